@@ -1,0 +1,1 @@
+//! Real processes with and without the library, compared.
