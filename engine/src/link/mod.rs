@@ -1,0 +1,93 @@
+//! Links move packets between two engines over reliable, ordered channels.
+//!
+//! A link knows nothing of sessions, never blocks, and is used under its owner's lock. It has two
+//! descriptors, so that a thread waiting for data is not woken by connection management.
+
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+/// The most private data that `connect`, `accept` and `reject` carry. Receivers may see it padded
+/// with zeros.
+pub const GREETING_BYTES: usize = 56;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum LinkKind {
+    Verbs,
+    Tcp,
+}
+
+/// Names one channel of one link. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ChannelId(pub u64);
+
+/// The channel takes no more until it reports [`Event::Writable`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Busy;
+
+/// Why a channel ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The peer closed it, or died.
+    Closed,
+    /// The peer's host answered that nobody listens.
+    NoListener,
+    /// The path stopped carrying packets, or the adapter went away.
+    PathFailed,
+}
+
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// A peer asks for a channel. Answer with `accept` or `reject`.
+    Requested { channel: ChannelId, local: IpAddr, peer: IpAddr, greeting: &'a [u8] },
+    /// The channel carries packets from now on. `greeting` is empty on the accepting side.
+    Established { channel: ChannelId, greeting: &'a [u8] },
+    /// The peer called `reject`. The channel is gone.
+    Rejected { channel: ChannelId, greeting: &'a [u8] },
+    Packet { channel: ChannelId, bytes: &'a [u8] },
+    /// The latest value that the peer passed to `acknowledge`.
+    Acknowledged { channel: ChannelId, value: u64 },
+    Writable { channel: ChannelId },
+    /// The channel is gone.
+    Ended { channel: ChannelId, why: Ending },
+    /// The result of `listeners` has changed.
+    ListenersChanged,
+}
+
+pub trait Link: Send {
+    /// Listens on exactly these local addresses, now and whenever they become usable.
+    fn set_rails(&mut self, rails: &[IpAddr]);
+    /// Where peers can connect now: one entry for each rail that this link can use.
+    fn listeners(&self) -> Vec<SocketAddr>;
+    /// The longest packet that `send` takes and that can be received.
+    fn max_packet_bytes(&self) -> usize;
+
+    /// Starts to open a channel. It has no deadline of its own: `close` abandons it.
+    fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId>;
+    fn accept(&mut self, channel: ChannelId, greeting: &[u8]);
+    fn reject(&mut self, channel: ChannelId, greeting: &[u8]);
+    /// Ends a channel at once. No further event names it.
+    fn close(&mut self, channel: ChannelId);
+
+    /// Copies one packet into the channel's queue. It leaves by the next `flush`.
+    fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy>;
+    /// Tells the peer a number that only grows. Values may be merged; the last always arrives.
+    fn acknowledge(&mut self, channel: ChannelId, value: u64);
+    /// Tests the path with something the peer's adapter or kernel answers even while its process is
+    /// stopped. A dead path ends the channel with [`Ending::PathFailed`].
+    fn heartbeat(&mut self, channel: ChannelId);
+    fn flush(&mut self);
+
+    /// Reports packets, acknowledgements and free space. Cheap enough to spin on. An
+    /// acknowledgement alone may not make `data_fd` readable.
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>));
+    /// Asks for `data_fd` to turn readable at the next packet. `poll` once more before sleeping.
+    fn arm(&mut self);
+    fn data_fd(&self) -> BorrowedFd<'_>;
+
+    /// Handles connection and device events, and returns when it next needs to run unprompted.
+    fn service(&mut self, now: Instant, sink: &mut dyn FnMut(Event<'_>)) -> Option<Instant>;
+    /// Readable when `service` has work.
+    fn service_fd(&self) -> BorrowedFd<'_>;
+}
