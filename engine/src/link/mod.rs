@@ -40,17 +40,39 @@ pub enum Ending {
 #[derive(Debug)]
 pub enum Event<'a> {
     /// A peer asks for a channel. Answer with `accept` or `reject`.
-    Requested { channel: ChannelId, local: IpAddr, peer: IpAddr, greeting: &'a [u8] },
+    Requested {
+        channel: ChannelId,
+        local: IpAddr,
+        peer: IpAddr,
+        greeting: &'a [u8],
+    },
     /// The channel carries packets from now on. `greeting` is empty on the accepting side.
-    Established { channel: ChannelId, greeting: &'a [u8] },
+    Established {
+        channel: ChannelId,
+        greeting: &'a [u8],
+    },
     /// The peer called `reject`. The channel is gone.
-    Rejected { channel: ChannelId, greeting: &'a [u8] },
-    Packet { channel: ChannelId, bytes: &'a [u8] },
+    Rejected {
+        channel: ChannelId,
+        greeting: &'a [u8],
+    },
+    Packet {
+        channel: ChannelId,
+        bytes: &'a [u8],
+    },
     /// The latest value that the peer passed to `acknowledge`.
-    Acknowledged { channel: ChannelId, value: u64 },
-    Writable { channel: ChannelId },
+    Acknowledged {
+        channel: ChannelId,
+        value: u64,
+    },
+    Writable {
+        channel: ChannelId,
+    },
     /// The channel is gone.
-    Ended { channel: ChannelId, why: Ending },
+    Ended {
+        channel: ChannelId,
+        why: Ending,
+    },
     /// The result of `listeners` has changed.
     ListenersChanged,
 }

@@ -1,0 +1,65 @@
+//! One row for each session, for `keelgram stat` and `RDS_INFO`.
+
+use std::net::IpAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::link::LinkKind;
+use crate::sys::sockaddr;
+
+pub(super) const ROWS: usize = 4096;
+pub(super) type Row = [AtomicU64; 16];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionRow {
+    /// The ends of the rail in use, or of the one being tried.
+    pub local: IpAddr,
+    pub peer: IpAddr,
+    /// `None` while no path is up.
+    pub link: Option<LinkKind>,
+    pub sent: u64,
+    pub received: u64,
+    pub unacknowledged: u64,
+    pub stalled_ports: u64,
+    pub failovers: u64,
+}
+
+/// Shows `row` in place `index`, which the caller keeps for the session's life.
+pub fn publish(index: usize, row: &SessionRow) {
+    let Some(words) = super::page().and_then(|page| page.rows().get(index)) else { return };
+    let [local, peer]: [[u64; 2]; 2] =
+        zerocopy::transmute!([row.local, row.peer].map(sockaddr::octets));
+    let figures = [row.sent, row.received, row.unacknowledged, row.stalled_ports, row.failovers];
+    for (word, value) in words[1..].iter().zip(local.into_iter().chain(peer).chain(figures)) {
+        word.store(value, Relaxed);
+    }
+    words[0].store(row.link.map_or(1, |link| 2 + link as u64), Release);
+    super::rows_in_use(index + 1);
+}
+
+pub fn withdraw(index: usize) {
+    if let Some(words) = super::page().and_then(|page| page.rows().get(index)) {
+        words[0].store(0, Release);
+    }
+}
+
+pub(super) fn read(words: &Row) -> Option<SessionRow> {
+    let link = match words[0].load(Acquire) {
+        1 => None,
+        2 => Some(LinkKind::Verbs),
+        3 => Some(LinkKind::Tcp),
+        _ => return None,
+    };
+    let word = |index: usize| words[index].load(Relaxed);
+    let address = |at| sockaddr::from_octets(zerocopy::transmute!([word(at), word(at + 1)]));
+    Some(SessionRow {
+        local: address(1),
+        peer: address(3),
+        link,
+        sent: word(5),
+        received: word(6),
+        unacknowledged: word(7),
+        stalled_ports: word(8),
+        failovers: word(9),
+    })
+}

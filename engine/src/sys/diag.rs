@@ -1,0 +1,81 @@
+//! Which socket the kernel would deliver to, asked through `sock_diag`.
+
+use std::net::SocketAddr;
+
+use rustix::net::netlink::SOCK_DIAG;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::netlink::Netlink;
+use super::{Errno, Result, sockaddr};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+
+pub(crate) static SOCKETS: Netlink = Netlink::new(Some(SOCK_DIAG));
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SocketId {
+    ports: [[u8; 2]; 2],
+    addresses: [[u8; 16]; 2],
+    interface: u32,
+    cookie: [u32; 2],
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct InetRequest {
+    family_and_protocol: [u8; 4],
+    states: u32,
+    id: SocketId,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct InetAnswer {
+    state: [u8; 4],
+    id: SocketId,
+    queues: [u32; 3],
+    user: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Found {
+    pub cookie: u64,
+    /// Who created the socket.
+    pub user: u32,
+}
+
+/// The UDP socket that would get a datagram arriving on `interface`. A wildcard socket matches any
+/// destination, so check first that the address is local.
+pub fn udp_receiver(
+    source: SocketAddr,
+    destination: SocketAddr,
+    interface: u32,
+) -> Result<Option<Found>> {
+    let ends = [source, destination];
+    let request = InetRequest {
+        family_and_protocol: [sockaddr::native(source.ip()).0, libc::IPPROTO_UDP as u8, 0, 0],
+        states: u32::MAX,
+        id: SocketId {
+            ports: ends.map(|end| end.port().to_be_bytes()),
+            addresses: ends.map(|end| sockaddr::native(end.ip()).1),
+            interface,
+            cookie: [u32::MAX; 2],
+        },
+    };
+    let found = SOCKETS.ask(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |answer| {
+        let (answer, _) = InetAnswer::read_from_prefix(answer).ok()?;
+        Some(Found { cookie: zerocopy::transmute!(answer.id.cookie), user: answer.user })
+    });
+    match found {
+        Err(Errno::NOENT) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// Whether a Unix socket is still open anywhere. Also false where the kernel cannot say.
+pub fn unix_socket_exists(inode: u64, cookie: u64) -> bool {
+    let family = libc::AF_UNIX as u32;
+    let request = [family, u32::MAX, inode as u32, 0, cookie as u32, (cookie >> 32) as u32];
+    SOCKETS.ask(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |_| Some(())).is_ok()
+}

@@ -1,0 +1,206 @@
+//! The library's own descriptors: out of the program's way, and out of its reach.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU8};
+
+use rustix::io::fcntl_dupfd_cloexec;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::lock::{Freeze, Lock};
+use super::table::FdTable;
+use super::{Errno, Result};
+
+/// The kernel's table grows to the highest open number and `fork` copies it, so stay below this
+/// where possible.
+const HIGHEST_START: u64 = 16_000;
+
+/// What a forked child does with a descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fork {
+    Keep,
+    Close,
+}
+
+struct Owner {
+    /// Where the owner reads the number, which changes if the program claims it with `dup2`.
+    number: &'static AtomicI32,
+    fork: Fork,
+}
+
+static OWNERS: Lock<BTreeMap<RawFd, Owner>> = Lock::new(BTreeMap::new());
+static PRIVATE: FdTable<AtomicU8> = FdTable::new();
+
+/// A descriptor that is high, close-on-exec, and that the program cannot close or overwrite.
+#[derive(Debug)]
+pub struct PrivateFd(Box<AtomicI32>);
+
+impl PrivateFd {
+    pub fn new(fd: OwnedFd, fork: Fork) -> io::Result<Self> {
+        Ok(Self::duplicate(fd.as_fd(), fork)?)
+    }
+
+    pub fn duplicate(fd: BorrowedFd<'_>, fork: Fork) -> Result<Self> {
+        let number = Box::new(AtomicI32::new(-1));
+        // SAFETY: the box stays in place, and `drop` withdraws it before it is freed.
+        register(fd, Owner { number: unsafe { AtomicI32::from_ptr(number.as_ptr()) }, fork })?;
+        Ok(Self(number))
+    }
+}
+
+impl AsRawFd for PrivateFd {
+    #[inline]
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.load(Relaxed)
+    }
+}
+
+impl AsFd for PrivateFd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        borrow(self.as_raw_fd())
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        let mut owners = OWNERS.lock();
+        let number = self.as_raw_fd();
+        if withdraw(&mut owners, number).is_some() {
+            close(number);
+        }
+    }
+}
+
+/// Protects a descriptor that a C library keeps in a structure and will close itself. A forked
+/// child closes its copy.
+#[derive(Debug)]
+pub struct ForeignFd(&'static AtomicI32);
+
+impl ForeignFd {
+    /// Moves the descriptor in `field` high and stores the new number there.
+    ///
+    /// # Safety
+    /// `field` must hold an open descriptor, and stay valid until the result is dropped.
+    pub unsafe fn adopt(field: *mut c_int) -> io::Result<Self> {
+        // SAFETY: the caller keeps the field valid.
+        let number = unsafe { AtomicI32::from_ptr(field) };
+        let low = number.load(Relaxed);
+        register(borrow(low), Owner { number, fork: Fork::Close })?;
+        close(low);
+        Ok(Self(number))
+    }
+}
+
+impl Drop for ForeignFd {
+    fn drop(&mut self) {
+        withdraw(&mut OWNERS.lock(), self.0.load(Relaxed));
+    }
+}
+
+/// Views a number as a descriptor. If it is not open, system calls answer `EBADF`.
+#[inline]
+pub fn borrow<'a>(fd: RawFd) -> BorrowedFd<'a> {
+    // SAFETY: never -1, and only ever handed to system calls, which check it.
+    unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
+}
+
+#[inline(always)]
+pub fn is_private(fd: RawFd) -> bool {
+    PRIVATE.get(fd).is_some_and(|mark| mark.load(Relaxed) != 0)
+}
+
+/// Calls `each` with the stretches of `first..=last` that hold none of the library's descriptors.
+pub fn for_each_public_range(
+    first: u32,
+    last: u32,
+    mut each: impl FnMut(u32, u32) -> Result<()>,
+) -> Result<()> {
+    let owners = OWNERS.lock();
+    let mut start = first;
+    for own in owners.keys().map(|&fd| fd as u32).filter(|fd| (first..=last).contains(fd)) {
+        if start < own {
+            each(start, own - 1)?;
+        }
+        start = own + 1;
+    }
+    if start <= last { each(start, last) } else { Ok(()) }
+}
+
+/// Gives up the number `fd`, which the program is about to overwrite.
+pub fn vacate(fd: RawFd) -> Result<()> {
+    let mut owners = OWNERS.lock();
+    if owners.contains_key(&fd) {
+        let moved = duplicate_high(borrow(fd))?;
+        if let Some(owner) = withdraw(&mut owners, fd) {
+            enter(&mut owners, moved, owner)?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn fork_lock() -> &'static impl Freeze {
+    &OWNERS
+}
+
+pub(crate) fn close_unwanted_in_child() {
+    OWNERS.lock().retain(|&fd, owner| {
+        if owner.fork == Fork::Close {
+            owner.number.store(-1, Relaxed);
+            unmark(fd);
+            close(fd);
+        }
+        owner.fork == Fork::Keep
+    });
+}
+
+fn register(fd: BorrowedFd<'_>, owner: Owner) -> Result<()> {
+    let mut owners = OWNERS.lock();
+    enter(&mut owners, duplicate_high(fd)?, owner)
+}
+
+fn enter(owners: &mut BTreeMap<RawFd, Owner>, fd: OwnedFd, owner: Owner) -> Result<()> {
+    PRIVATE.get_or_create(fd.as_raw_fd()).ok_or(Errno::NOMEM)?.store(1, Relaxed);
+    let fd = fd.into_raw_fd();
+    owner.number.store(fd, Relaxed);
+    owners.insert(fd, owner);
+    Ok(())
+}
+
+fn withdraw(owners: &mut BTreeMap<RawFd, Owner>, fd: RawFd) -> Option<Owner> {
+    unmark(fd);
+    owners.remove(&fd)
+}
+
+fn unmark(fd: RawFd) {
+    if let Some(mark) = PRIVATE.get(fd) {
+        mark.store(0, Relaxed);
+    }
+}
+
+fn close(fd: RawFd) {
+    // SAFETY: callers own the descriptor and forget its number.
+    drop(unsafe { OwnedFd::from_raw_fd(fd) });
+}
+
+/// Takes a number from the top quarter of the program's range. When that is full it borrows from
+/// above the soft limit, and then works down, never into the lowest quarter.
+fn duplicate_high(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
+    let limit = getrlimit(Resource::Nofile);
+    let soft = limit.current.unwrap_or(u64::MAX).min(RawFd::MAX as u64);
+    let above = |start: u64| fcntl_dupfd_cloexec(fd, start as RawFd);
+    let start = (soft / 4 * 3).min(HIGHEST_START);
+    let beyond_limit = || {
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+        let result = above(soft);
+        setrlimit(Resource::Nofile, limit).and(result)
+    };
+    above(start)
+        .or_else(|_| beyond_limit())
+        .or_else(|_| above(start / 3 * 2))
+        .or_else(|_| above(start / 3))
+        .map_err(|error| if error == Errno::INVAL { Errno::MFILE } else { error })
+}

@@ -1,0 +1,135 @@
+//! Memory shared with processes that may scribble on it or die.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{NonNull, copy_nonoverlapping, null_mut};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use zerocopy::FromBytes;
+
+use super::{Errno, Result};
+
+/// A file of zeros whose size nobody can change, so that touching a mapping of it never faults.
+pub fn create_file(name: &CStr, bytes: usize) -> Result<OwnedFd> {
+    check_file_size_limit(bytes)?;
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, bytes as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// A file that holds `parts` and that nobody can change.
+pub fn create_sealed(name: &CStr, parts: &[std::io::IoSlice<'_>]) -> Result<OwnedFd> {
+    let bytes = super::raw::total_bytes(parts);
+    check_file_size_limit(bytes)?;
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    if rustix::io::writev(&file, parts)? != bytes {
+        return Err(Errno::NOMEM);
+    }
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE)?;
+    Ok(file)
+}
+
+/// The owner and contents of a file made by `create_sealed`.
+pub fn read_sealed(file: BorrowedFd<'_>, most_bytes: usize) -> Option<(u32, Vec<u8>)> {
+    let fixed = SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE;
+    fs::fcntl_get_seals(file).ok().filter(|seals| seals.contains(fixed))?;
+    let stat = fs::fstat(file).ok().filter(|stat| stat.st_size as usize <= most_bytes)?;
+    let mut bytes = vec![0; stat.st_size as usize];
+    (rustix::io::pread(file, &mut bytes[..], 0) == Ok(bytes.len())).then_some((stat.st_uid, bytes))
+}
+
+/// Past this limit the kernel kills with `SIGXFSZ`.
+fn check_file_size_limit(bytes: usize) -> Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if limit.is_some_and(|limit| limit < bytes as u64) { Err(Errno::FBIG) } else { Ok(()) }
+}
+
+/// A mapping of a whole sealed file. Its bytes are reached only through atomics and copies.
+pub struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: the memory is shared by design, and every access allows for concurrent change.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Refuses a file that could shrink. With `MapFlags::PRIVATE`, writes stay in this process.
+    pub fn new(file: impl AsFd, sharing: MapFlags) -> Result<Self> {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(Errno::INVAL);
+        }
+        let bytes = fs::fstat(&file)?.st_size as usize;
+        // SAFETY: a new mapping at an address of the kernel's choice.
+        let start = unsafe { mm::mmap(null_mut(), bytes, ProtFlags::empty(), sharing, file, 0) }?;
+        let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, bytes };
+        // SAFETY: these change only the attributes of the new mapping. It opens for access last, so
+        // that neither `mlockall` nor a core dump fills in a sparse file.
+        unsafe {
+            let _ = mm::munlock(start, bytes);
+            let _ = mm::madvise(start, bytes, Advice::LinuxDontDump);
+            mm::mprotect(start, bytes, mm::MprotectFlags::READ | mm::MprotectFlags::WRITE)?;
+        }
+        Ok(mapping)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// `count` values at `offset`, which must be built of atomics only.
+    #[inline(always)]
+    pub fn slice<T: FromBytes + Sync>(&self, offset: usize, count: usize) -> &[T] {
+        assert!(offset.is_multiple_of(align_of::<T>()));
+        // SAFETY: in bounds and aligned, and any bytes are a valid `T`.
+        unsafe { std::slice::from_raw_parts(self.at(offset, count * size_of::<T>()).cast(), count) }
+    }
+
+    #[inline(always)]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: in bounds, and no Rust reference covers the bytes written.
+        unsafe { copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
+    }
+
+    /// The copy may be torn. The caller checks afterwards that nobody was entitled to write.
+    #[inline(always)]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: in bounds, and any bytes will do.
+        unsafe { copy_nonoverlapping(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// Starts to fetch a cache line that is about to be read.
+    #[inline(always)]
+    pub fn prefetch(&self, offset: usize) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.as_ptr().wrapping_add(offset).cast()) }
+    }
+
+    /// Starts to take over a cache line that is about to be written.
+    #[inline(always)]
+    pub fn prefetch_for_write(&self, offset: usize) {
+        let address = self.start.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch never faults, and processors without this one ignore it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset);
+        self.start.as_ptr().wrapping_add(offset)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: every reference into the mapping borrows `self`.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}

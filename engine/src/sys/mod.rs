@@ -1,0 +1,22 @@
+//! The thin, typed edge between the engine and Linux.
+
+pub mod clock;
+pub mod diag;
+pub mod fd;
+pub mod lock;
+pub mod memory;
+pub mod netlink;
+pub mod process;
+pub mod raw;
+pub mod route;
+pub mod section;
+pub mod sleep;
+pub mod sockaddr;
+pub mod table;
+
+pub use rustix::io::{Errno, Result};
+
+/// The errno behind a standard error.
+pub fn errno_of(error: &std::io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(Errno::IO)
+}

@@ -1,0 +1,120 @@
+//! Questions to the kernel that have a single answer.
+
+use std::os::fd::AsRawFd;
+
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::fd::{Fork, PrivateFd};
+use super::lock::Lock;
+use super::process::PerProcess;
+use super::{Errno, Result, errno_of, raw};
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    length: u32,
+    kind: u16,
+    flags: u16,
+    sequence: u32,
+    sender: u32,
+}
+
+/// This process's socket for one netlink protocol, opened on first use.
+pub struct Netlink {
+    protocol: Option<Protocol>,
+    connection: PerProcess<Lock<Option<Connection>>>,
+}
+
+struct Connection {
+    fd: PrivateFd,
+    sequence: u32,
+    namespace: u64,
+}
+
+impl Netlink {
+    pub const fn new(protocol: Option<Protocol>) -> Self {
+        Self { protocol, connection: PerProcess::new() }
+    }
+
+    /// Sends one request and passes the body of the answer to `read`.
+    pub fn ask<R>(
+        &self,
+        kind: u16,
+        body: &[u8],
+        read: impl FnOnce(&[u8]) -> Option<R>,
+    ) -> Result<R> {
+        let mut buffer = [0; 1024];
+        let answer = self.with(|connection| connection.exchange(kind, body, &mut buffer))?;
+        let (header, body) = Header::read_from_prefix(&buffer[..answer]).or(Err(Errno::PROTO))?;
+        if i32::from(header.kind) == libc::NLMSG_ERROR {
+            let code = i32::read_from_prefix(body).map_or(0, |(code, _)| code.wrapping_neg());
+            return Err(Errno::from_raw_os_error(code.clamp(1, 4095)));
+        }
+        read(body).ok_or(Errno::PROTO)
+    }
+
+    /// The network namespace that answers, or 0 on kernels before 5.14.
+    pub fn namespace(&self) -> Result<u64> {
+        self.with(|connection| Ok(connection.namespace))
+    }
+
+    /// The next question goes to the namespace that its thread is in.
+    pub fn disconnect(&self) {
+        if let Some(connection) = self.connection.get() {
+            *connection.lock() = None;
+        }
+    }
+
+    fn with<R>(&self, work: impl FnOnce(&mut Connection) -> Result<R>) -> Result<R> {
+        let mut connection = self.connection.get_or_init(Lock::default).lock();
+        match &mut *connection {
+            Some(open) => work(open),
+            None => work(connection.insert(Connection::open(self.protocol)?)),
+        }
+    }
+}
+
+impl Connection {
+    fn open(protocol: Option<Protocol>) -> Result<Self> {
+        let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+        let fd = rustix::net::socket_with(family, SocketType::DGRAM, flags, protocol)?;
+        let fd = PrivateFd::new(fd, Fork::Close).map_err(|error| errno_of(&error))?;
+        Ok(Self { namespace: namespace_of(fd.as_raw_fd()), fd, sequence: 0 })
+    }
+
+    fn exchange(&mut self, kind: u16, body: &[u8], buffer: &mut [u8]) -> Result<usize> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let length = size_of::<Header>() + body.len();
+        let flags = libc::NLM_F_REQUEST as u16;
+        let header =
+            Header { length: length as u32, kind, flags, sequence: self.sequence, sender: 0 };
+        let (start, rest) = buffer.split_at_mut(size_of::<Header>());
+        start.copy_from_slice(header.as_bytes());
+        rest[..body.len()].copy_from_slice(body);
+        rustix::net::send(&self.fd, &buffer[..length], SendFlags::empty())?;
+        // The kernel answers before `send` returns.
+        loop {
+            let (length, _) = rustix::net::recv(&self.fd, &mut *buffer, RecvFlags::DONTWAIT)?;
+            if Header::read_from_prefix(buffer).is_ok_and(|(it, _)| it.sequence == self.sequence) {
+                return Ok(length);
+            }
+        }
+    }
+}
+
+/// The network namespace of a socket, or 0 on kernels before 5.14.
+pub fn namespace_of(socket: std::os::fd::RawFd) -> u64 {
+    const SO_NETNS_COOKIE: i32 = 71;
+    raw::get_option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).unwrap_or(0)
+}
+
+/// The type and value of each attribute in `bytes`.
+pub fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let ([length, kind], _) = <[u16; 2]>::read_from_prefix(bytes).ok()?;
+        let value = bytes.get(4..usize::from(length))?;
+        bytes = bytes.get(usize::from(length).next_multiple_of(4)..).unwrap_or_default();
+        Some((kind, value))
+    })
+}
