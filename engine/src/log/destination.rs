@@ -7,7 +7,9 @@ use std::ptr;
 use once_cell::race::OnceBox;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
+
+use crate::sys::raw::mask_signals;
 
 /// How long a line waits for a full pipe before it is dropped.
 const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -32,31 +34,37 @@ fn is_original_standard_error() -> bool {
     remember_standard_error().is_some_and(|original| identity(STANDARD_ERROR) == Some(original))
 }
 
-/// Appends to `file`, or to standard error if there is none or it cannot be opened.
+/// Appends to `file`, or to standard error if there is none or it cannot be written.
 pub(super) fn write(file: Option<&Path>, line: &[u8]) {
     // Opened for each line, which follows rotation and leaves no descriptor behind.
-    let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC;
-    let flags = flags | OFlags::NOCTTY | OFlags::NONBLOCK;
-    match file.and_then(|path| rustix::fs::open(path, flags, Mode::from(0o644)).ok()) {
-        Some(file) => write_quietly(file.as_fd(), line),
-        None if is_original_standard_error() => write_quietly(STANDARD_ERROR, line),
-        None => {}
+    let is_filed = file.is_some_and(|path| write_file(path, OFlags::APPEND, line).is_ok());
+    if !is_filed && is_original_standard_error() {
+        let _ = write_quietly(STANDARD_ERROR, line);
     }
 }
 
-fn write_quietly(fd: BorrowedFd<'_>, line: &[u8]) {
+/// Creates or opens `path` with the further `flags`, and writes to it once.
+pub(crate) fn write_file(path: &Path, flags: OFlags, bytes: &[u8]) -> Result<()> {
+    let always =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;
+    write_quietly(rustix::fs::open(path, always | flags, Mode::from(0o644))?.as_fd(), bytes)
+}
+
+fn write_quietly(fd: BorrowedFd<'_>, line: &[u8]) -> Result<()> {
     if poll(&mut [PollFd::new(&fd, PollFlags::OUT)], Some(&PATIENCE)) == Ok(0) {
-        return;
+        return Err(Errno::AGAIN);
     }
     let raised_by_writes = bit(libc::SIGPIPE) | bit(libc::SIGXFSZ) | bit(libc::SIGTTOU);
-    let previous_mask = change_mask(libc::SIG_BLOCK, raised_by_writes);
+    let previous_mask = mask_signals(libc::SIG_BLOCK, raised_by_writes);
     let already_pending = pending();
-    match rustix::io::write(fd, line) {
+    let written = rustix::io::write(fd, line);
+    match written {
         Err(Errno::PIPE) => discard(bit(libc::SIGPIPE) & !already_pending),
         Err(Errno::FBIG) => discard(bit(libc::SIGXFSZ) & !already_pending),
         _ => {}
     }
-    change_mask(libc::SIG_SETMASK, previous_mask);
+    mask_signals(libc::SIG_SETMASK, previous_mask);
+    written.map(drop)
 }
 
 // Raw calls, because glibc's `sigtimedwait` is a cancellation point.
@@ -66,13 +74,6 @@ const SET_BYTES: usize = size_of::<SignalSet>();
 
 const fn bit(signal: i32) -> SignalSet {
     1 << (signal - 1)
-}
-
-fn change_mask(how: i32, set: SignalSet) -> SignalSet {
-    let mut previous: SignalSet = 0;
-    // SAFETY: both pointers are to live sets of the size given.
-    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, how, &set, &mut previous, SET_BYTES) };
-    previous
 }
 
 fn pending() -> SignalSet {

@@ -14,6 +14,7 @@ use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
+pub(crate) use destination::write_file;
 pub use filter::Filter;
 pub use throttle::Throttle;
 

@@ -1,6 +1,7 @@
 //! Counters, kept in a page that other processes can read without the program's help.
 
 mod counters;
+pub mod report;
 pub mod sessions;
 
 use std::ffi::CStr;
