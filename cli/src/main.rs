@@ -1,1 +1,81 @@
-fn main() {}
+//! The `keelgram` command.
+
+mod executable;
+mod flags;
+mod library;
+mod run;
+mod sigpipe;
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::{error, fmt, fs};
+
+use anyhow::{Context, Result};
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Reliable, ordered datagrams at memory and RDMA speed, for unmodified programs
+#[derive(Parser)]
+#[command(name = "keelgram", version, disable_help_subcommand = true)]
+struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a program with the library preloaded
+    ///
+    /// The settings are checked first, and a bad one ends the command with status 2. Otherwise the
+    /// program takes this process's place, so signals and the exit status are its own.
+    #[command(after_help = "Example: keelgram run --udp-ports 5000 -- nc -u -l 5000")]
+    Run(run::Options),
+    /// Print the library's path, for LD_PRELOAD
+    Lib,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a directory
+    Man { directory: PathBuf },
+}
+
+/// A mistake in what the user asked for, which ends the command with status 2.
+#[derive(Debug)]
+struct Misuse(String);
+
+impl fmt::Display for Misuse {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl error::Error for Misuse {}
+
+fn main() -> ExitCode {
+    sigpipe::restore_default();
+    perform(Arguments::parse().action).unwrap_or_else(|error| {
+        eprintln!("keelgram: {error:#}");
+        if error.is::<Misuse>() { 2 } else { 1 }.into()
+    })
+}
+
+fn perform(action: Action) -> Result<ExitCode> {
+    match action {
+        Action::Run(options) => return run::run(options),
+        Action::Lib => {
+            io::stdout().write_all(&[library::path()?.as_os_str().as_bytes(), b"\n"].concat())?;
+        }
+        Action::Completions { shell } => {
+            clap_complete::generate(
+                shell,
+                &mut Arguments::command(),
+                "keelgram",
+                &mut io::stdout(),
+            );
+        }
+        Action::Man { directory } => fs::create_dir_all(&directory)
+            .and_then(|()| clap_mangen::generate_to(Arguments::command(), &directory))
+            .with_context(|| format!("cannot write to {directory:?}"))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -16,7 +16,7 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 pub struct Variable {
     pub name: &'static str,
     /// Completes "expected ...".
-    accepted: &'static str,
+    pub accepted: &'static str,
     reader: Reader,
 }
 

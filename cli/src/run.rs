@@ -1,0 +1,49 @@
+//! `keelgram run`: becomes the program, so that its signals and exit status are its own.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::path;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use clap::ValueHint;
+
+use crate::flags::Flags;
+use crate::{executable, library, sigpipe};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
+    let settings = flags.checked()?;
+    let program = &words[0];
+    let mut command = Command::new(program);
+    command.args(&words[1..]).envs(flags.variables());
+    command.env("LD_PRELOAD", library::added_to_preload(&library::path()?));
+    // The program's children may start in other directories.
+    for (name, file) in [
+        ("KEELGRAM_LOG_FILE", settings.log_file),
+        ("KEELGRAM_STATS_FILE", settings.stats_file),
+        ("KEELGRAM_KEY_FILE", settings.key_file),
+    ] {
+        if let Some(file) = file {
+            command.env(name, path::absolute(file)?);
+        }
+    }
+    if let Some((file, obstacle)) = executable::obstacle(program) {
+        eprintln!("keelgram: warning: {file:?} {obstacle}");
+    }
+
+    sigpipe::pass_on(&mut command);
+    let error = command.exec();
+    eprintln!("keelgram: cannot run {program:?}: {error}");
+    // As a shell would.
+    Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into())
+}
