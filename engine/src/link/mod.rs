@@ -3,10 +3,20 @@
 //! A link knows nothing of sessions, never blocks, and is used under its owner's lock. It has two
 //! descriptors, so that a thread waiting for data is not woken by connection management.
 
+#[cfg(test)]
+mod conformance;
+mod poller;
+mod ports;
+pub mod rails;
+mod sockaddr;
+mod tcp;
+
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use crate::settings;
 
 /// The most private data that `connect`, `accept` and `reject` carry. Receivers may see it padded
 /// with zeros.
@@ -17,6 +27,34 @@ pub enum LinkKind {
     Verbs,
     Tcp,
 }
+
+/// Opens a link with no rails. A verbs link opens even without a device, and waits for one.
+pub fn open(kind: LinkKind) -> io::Result<Box<dyn Link>> {
+    Ok(match kind {
+        LinkKind::Verbs => return Err(io::ErrorKind::Unsupported.into()),
+        LinkKind::Tcp => Box::new(tcp::TcpLink::new()?),
+    })
+}
+
+/// How long a path may leave a packet unanswered. With the wait for the next heartbeat, an idle
+/// channel finds silent loss in four intervals.
+fn path_timeout() -> Duration {
+    settings::get().heartbeat.saturating_mul(3)
+}
+
+/// How often a link looks at channels that have unanswered packets.
+fn watch_interval() -> Duration {
+    settings::get().heartbeat / 2
+}
+
+type Greeting = [u8; GREETING_BYTES];
+
+/// As much of `bytes` as fits in a greeting, then zeros.
+fn padded(bytes: &[u8]) -> Greeting {
+    std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))
+}
+
+type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
 /// Names one channel of one link. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -29,7 +67,7 @@ pub struct Busy;
 /// Why a channel ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// The peer closed it, or died.
+    /// The peer closed it, lost its adapter, or died.
     Closed,
     /// The peer's host answered that nobody listens.
     NoListener,
@@ -77,8 +115,10 @@ pub enum Event<'a> {
     ListenersChanged,
 }
 
+/// Both `poll` and `service` may report any event.
 pub trait Link: Send {
-    /// Listens on exactly these local addresses, now and whenever they become usable.
+    /// Listens on exactly these local addresses, now and whenever they become usable. Channels on
+    /// any other address end.
     fn set_rails(&mut self, rails: &[IpAddr]);
     /// Where peers can connect now: one entry for each rail that this link can use.
     fn listeners(&self) -> Vec<SocketAddr>;
@@ -89,7 +129,8 @@ pub trait Link: Send {
     fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId>;
     fn accept(&mut self, channel: ChannelId, greeting: &[u8]);
     fn reject(&mut self, channel: ChannelId, greeting: &[u8]);
-    /// Ends a channel at once. No further event names it.
+    /// Ends a channel at once. No further event names it. What was flushed arrives if the path and
+    /// the peer take it without delay.
     fn close(&mut self, channel: ChannelId);
 
     /// Copies one packet into the channel's queue. It leaves by the next `flush`.

@@ -1,0 +1,194 @@
+//! One TCP connection and its buffers.
+
+use std::io::{self, IoSlice};
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, sockopt};
+
+use super::health::{Health, Sample, Verdict};
+use super::wire::{self, Frame, HELLO_BYTES, Hello};
+use crate::link::{ChannelId, Ending, Event, Greeting, Sink, path_timeout};
+use crate::sys::fd::PrivateFd;
+
+/// Past this, queued packets go to the kernel without waiting for a flush.
+const BATCH_BYTES: usize = 128 << 10;
+/// What an idle channel's buffers shrink to.
+const IDLE_BUFFER_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Our request is not yet written.
+    Connecting,
+    AwaitingAnswer,
+    AwaitingRequest,
+    /// The owner has the request.
+    Offered,
+    /// The owner has accepted, and has not yet heard that the channel is open.
+    Accepted,
+    Open,
+}
+
+pub struct Stream {
+    pub socket: PrivateFd,
+    pub local: IpAddr,
+    pub stage: Stage,
+    /// The kernel's buffer is full, and the link is watching for room.
+    pub is_blocked: bool,
+    /// The owner was told `Busy`.
+    pub owes_writable: bool,
+    /// The link has this stream on its list to flush.
+    pub is_dirty: bool,
+    /// The link has this stream on its list to judge.
+    pub is_watched: bool,
+    pub acknowledgement: Option<u64>,
+    outgoing: Vec<u8>,
+    /// The start of a hello or frame.
+    incoming: Vec<u8>,
+    /// A write took the socket's error, which the next read would have reported.
+    write_error: Option<Errno>,
+    health: Health,
+    was_used: bool,
+}
+
+impl Stream {
+    pub fn new(socket: PrivateFd, local: IpAddr, stage: Stage) -> io::Result<Self> {
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        Ok(Self {
+            socket,
+            local,
+            stage,
+            is_blocked: false,
+            owes_writable: false,
+            is_dirty: false,
+            is_watched: false,
+            acknowledgement: None,
+            outgoing: Vec::new(),
+            incoming: Vec::new(),
+            write_error: None,
+            health: Health::default(),
+            was_used: false,
+        })
+    }
+
+    pub fn queue_hello(&mut self, hello: Hello, greeting: &[u8]) {
+        hello.encode(greeting, &mut self.outgoing);
+    }
+
+    pub fn queue_packet(&mut self, parts: &[IoSlice<'_>]) {
+        wire::encode_packet(parts, &mut self.outgoing);
+        self.was_used = true;
+    }
+
+    pub fn queue_heartbeat(&mut self) {
+        if self.outgoing.is_empty() {
+            wire::encode_heartbeat(&mut self.outgoing);
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.outgoing.len() >= BATCH_BYTES
+    }
+
+    /// Gives the kernel what it will take, and says whether that was everything.
+    pub fn write(&mut self) -> bool {
+        if let Some(value) = self.acknowledgement.take() {
+            wire::encode_acknowledgement(value, &mut self.outgoing);
+        }
+        if self.outgoing.is_empty() {
+            return true;
+        }
+        match net::send(&self.socket, &self.outgoing, SendFlags::NOSIGNAL) {
+            Ok(written) => drop(self.outgoing.drain(..written)),
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => {}
+            // Reading ends the channel, after the packets that did arrive.
+            Err(error) => {
+                self.write_error.get_or_insert(error);
+                self.outgoing.clear();
+                let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+            }
+        }
+        self.outgoing.is_empty()
+    }
+
+    /// Reads no further than the end of the hello.
+    pub fn read_hello(&mut self) -> Result<Option<(Hello, Greeting)>, Ending> {
+        let mut bytes = [0; HELLO_BYTES];
+        let length = self.read(&mut bytes[self.incoming.len()..])?;
+        let start = self.incoming.len();
+        self.incoming.extend(&bytes[start..start + length]);
+        let hello = Hello::decode(&self.incoming).map_err(|_| Ending::PathFailed)?;
+        if hello.is_some() {
+            self.incoming.clear();
+        }
+        Ok(hello)
+    }
+
+    /// Reads once into `scratch`, which holds more than a frame. Says whether anything came.
+    pub fn read_frames(
+        &mut self,
+        channel: ChannelId,
+        scratch: &mut [u8],
+        sink: Sink<'_>,
+    ) -> Result<bool, Ending> {
+        let carried = self.incoming.len();
+        let length = self.read(&mut scratch[carried..])?;
+        if length == 0 {
+            return Ok(false);
+        }
+        scratch[..carried].copy_from_slice(&self.incoming);
+        let mut bytes = &scratch[..carried + length];
+        while let Some((frame, rest)) = Frame::decode(bytes).map_err(|_| Ending::PathFailed)? {
+            match frame {
+                Frame::Packet(bytes) => {
+                    self.was_used = true;
+                    sink(Event::Packet { channel, bytes });
+                }
+                Frame::Acknowledgement(value) => sink(Event::Acknowledged { channel, value }),
+                Frame::Heartbeat => {}
+            }
+            bytes = rest;
+        }
+        self.incoming.clear();
+        self.incoming.extend_from_slice(bytes);
+        Ok(true)
+    }
+
+    fn read(&mut self, into: &mut [u8]) -> Result<usize, Ending> {
+        match net::recv(&self.socket, into, RecvFlags::empty()) {
+            Ok((0, _)) => Err(self.write_error.map_or(Ending::Closed, ending_for)),
+            Ok((length, _)) => Ok(length),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Err(error) => Err(ending_for(self.write_error.unwrap_or(error))),
+        }
+    }
+
+    /// A stream is settled only after a whole interval without packets, and then frees its buffers.
+    pub fn judge(&mut self, now: Instant) -> Verdict {
+        let verdict = self.health.judge(Sample::take(self.socket.as_fd()), now, path_timeout());
+        match (verdict, std::mem::take(&mut self.was_used)) {
+            (Verdict::Settled, true) => return Verdict::Waiting,
+            (Verdict::Settled, false) => {
+                self.outgoing.shrink_to(IDLE_BUFFER_BYTES);
+                self.incoming.shrink_to(IDLE_BUFFER_BYTES);
+            }
+            _ => {}
+        }
+        verdict
+    }
+
+    /// Makes closing discard unsent bytes, so that the kernel does not go on retrying a dead path.
+    pub fn abort(&self) {
+        let _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
+    }
+}
+
+fn ending_for(error: Errno) -> Ending {
+    match error {
+        Errno::CONNREFUSED => Ending::NoListener,
+        Errno::CONNRESET | Errno::PIPE => Ending::Closed,
+        _ => Ending::PathFailed,
+    }
+}
