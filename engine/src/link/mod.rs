@@ -10,12 +10,14 @@ mod ports;
 pub mod rails;
 mod sockaddr;
 mod tcp;
+mod verbs;
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+pub use self::verbs::survey::{Device, LockedMemory, check_rdma_core, devices, locked_memory};
 use crate::settings;
 
 /// The most private data that `connect`, `accept` and `reject` carry. Receivers may see it padded
@@ -31,7 +33,7 @@ pub enum LinkKind {
 /// Opens a link with no rails. A verbs link opens even without a device, and waits for one.
 pub fn open(kind: LinkKind) -> io::Result<Box<dyn Link>> {
     Ok(match kind {
-        LinkKind::Verbs => return Err(io::ErrorKind::Unsupported.into()),
+        LinkKind::Verbs => Box::new(verbs::VerbsLink::new()?),
         LinkKind::Tcp => Box::new(tcp::TcpLink::new()?),
     })
 }

@@ -1,0 +1,287 @@
+//! The verbs link: reliable connections over InfiniBand and RoCE.
+//!
+//! `adapters` follows devices and rails, `connections` opens and closes channels, and `pool` and
+//! `endpoint` move their packets. Only `raw` calls rdma-core.
+
+mod adapters;
+mod connections;
+mod endpoint;
+mod pool;
+mod raw;
+pub mod survey;
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice};
+use std::mem;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+
+use self::adapters::Adapters;
+use self::connections::{Connection, Remnant};
+use self::endpoint::{Endpoint, MAX_PACKET_BYTES};
+use self::pool::Pool;
+use self::raw::DeviceEvent;
+use super::poller::{Agenda, Poller, Readiness};
+use super::rails::Watcher;
+use super::{Busy, ChannelId, Ending, Event, Link, Sink, padded};
+
+const CONNECTION_EVENTS: u64 = u64::MAX;
+const KERNEL_ANNOUNCEMENTS: u64 = u64::MAX - 1;
+const EVENTS_PER_SERVICE: usize = 64;
+
+/// A device's files and addresses appear some time after it is announced, so rails that have none
+/// are tried again, at intervals that double.
+const FIRST_SCAN_DELAY: Duration = Duration::from_millis(20);
+const LAST_SCAN_DELAY: Duration = Duration::from_secs(3);
+
+pub struct VerbsLink {
+    connections: BTreeMap<ChannelId, Connection>,
+    remnants: Vec<Remnant>,
+    adapters: Adapters,
+    agenda: Agenda,
+    data: Poller,
+    /// Absent where a sandbox forbids it. New devices are then found when rails change.
+    announcements: Option<Watcher>,
+    rails: Vec<IpAddr>,
+    /// When rails are next matched with devices, and the delay after that.
+    next_scan: Option<(Instant, Duration)>,
+    /// The last result of `listeners` that the owner was told about.
+    published: Vec<SocketAddr>,
+    /// The last reason given for not using a device, so that it is given once.
+    complaint: Option<String>,
+}
+
+impl VerbsLink {
+    pub fn new() -> io::Result<Self> {
+        let (agenda, announcements) = (Agenda::new()?, Watcher::for_devices().ok());
+        if let Some(watcher) = &announcements {
+            agenda.poller.add(watcher, KERNEL_ANNOUNCEMENTS, EventFlags::IN)?;
+        }
+        Ok(Self {
+            connections: BTreeMap::new(),
+            remnants: Vec::new(),
+            adapters: Adapters::default(),
+            agenda,
+            data: Poller::new()?,
+            announcements,
+            rails: Vec::new(),
+            next_scan: None,
+            published: Vec::new(),
+            complaint: None,
+        })
+    }
+
+    fn endpoint(&mut self, channel: ChannelId) -> Option<(&mut Pool, u32)> {
+        let connection = self.connections.get(&channel)?;
+        self.adapters.pool(connection.adapter).zip(connection.queue_pair)
+    }
+
+    fn touch(&mut self, channel: ChannelId) -> Option<&mut Endpoint> {
+        self.endpoint(channel).and_then(|(pool, number)| pool.touch(number))
+    }
+
+    fn poll_pools(&mut self, sink: Sink<'_>) {
+        self.adapters.pools().for_each(|pool| pool.poll(sink));
+    }
+
+    /// Asks for `service` if the data path has left it something to do.
+    fn review_pools(&mut self) {
+        for pool in self.adapters.pools() {
+            if mem::take(&mut pool.has_posted) {
+                self.agenda.watch();
+            }
+            if !pool.failed.is_empty() {
+                self.agenda.ring();
+            }
+        }
+    }
+
+    fn scan_soon(&mut self) {
+        self.next_scan = Some((Instant::now() + FIRST_SCAN_DELAY, 2 * FIRST_SCAN_DELAY));
+        self.agenda.ring();
+    }
+
+    fn scan(&mut self, may_complain: bool) {
+        let complaint = self.adapters.listen_on(&self.rails, &mut self.agenda).err();
+        if may_complain && complaint != self.complaint {
+            complaint.iter().for_each(|reason| tracing::warn!("not using verbs: {reason}"));
+            self.complaint = complaint;
+        }
+    }
+
+    /// Ends the channels of rails that are no longer usable, and tells the owner of any change.
+    fn publish(&mut self) {
+        let listeners = || self.adapters.active().map(|listener| listener.address);
+        if !listeners().eq(self.published.iter().copied()) {
+            let usable: Vec<_> = listeners().collect();
+            self.end_where(|connection| usable.iter().all(|it| it.ip() != connection.local));
+            self.published = usable;
+            self.agenda.note_listeners_changed();
+        }
+    }
+
+    /// Ends a device's channels and destroys its queue pairs, after delivering what has arrived.
+    fn empty_adapter(&mut self, token: u64, sink: Sink<'_>) {
+        self.poll_pools(sink);
+        self.end_where(|connection| connection.adapter == token);
+        self.remnants.retain(|remnant| remnant.adapter != token);
+        if let Some(adapter) = self.adapters.open.get_mut(&token) {
+            adapter.drop_pool(&self.data);
+        }
+    }
+
+    fn remove_adapter(&mut self, token: u64, sink: Sink<'_>) {
+        self.empty_adapter(token, sink);
+        self.adapters.remove(token, &self.agenda, &self.data);
+    }
+
+    fn read_connection_events(&mut self, sink: Sink<'_>) {
+        for _ in 0..EVENTS_PER_SERVICE {
+            let Some((token, event)) = self.adapters.events.as_ref().and_then(|it| it.next())
+            else {
+                return;
+            };
+            self.handle(token, event, sink);
+        }
+    }
+
+    fn read_device_events(&mut self, token: u64, flags: EventFlags, sink: Sink<'_>) {
+        while let Some(event) = self.adapters.open.get(&token).and_then(|it| it.device.next_event())
+        {
+            match event {
+                DeviceEvent::PortChanged => self.adapters.read_port_states(),
+                DeviceEvent::QueuePairFailed(number) => {
+                    self.adapters.pool(token).into_iter().for_each(|pool| pool.fail(number));
+                }
+                DeviceEvent::Failed => self.empty_adapter(token, sink),
+                DeviceEvent::Other => {}
+            }
+        }
+        // A driver that can disown its users does so without waiting for them.
+        if flags.intersects(EventFlags::ERR | EventFlags::HUP) {
+            self.remove_adapter(token, sink);
+        }
+    }
+
+    fn read_announcements(&mut self) {
+        const SUBSYSTEM: &[u8] = b"/infiniband";
+        let matters = |text: &[u8]| text.windows(SUBSYSTEM.len()).any(|part| part == SUBSYSTEM);
+        if self.announcements.as_ref().is_some_and(|watcher| watcher.announced(matters)) {
+            self.scan_soon();
+        }
+    }
+}
+
+impl Link for VerbsLink {
+    fn set_rails(&mut self, rails: &[IpAddr]) {
+        let has_new_rails = rails.iter().any(|rail| !self.rails.contains(rail));
+        self.rails = rails.to_vec();
+        self.scan(true);
+        self.publish();
+        if has_new_rails && self.adapters.events.is_some() {
+            self.scan_soon();
+        }
+    }
+
+    fn listeners(&self) -> Vec<SocketAddr> {
+        self.published.clone()
+    }
+
+    fn max_packet_bytes(&self) -> usize {
+        MAX_PACKET_BYTES
+    }
+
+    fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId> {
+        self.start_connecting(from, to, greeting)
+    }
+
+    fn accept(&mut self, channel: ChannelId, greeting: &[u8]) {
+        if self.answer_yes(channel, &padded(greeting)).is_err() {
+            self.end(channel, Ending::PathFailed);
+        }
+    }
+
+    fn reject(&mut self, channel: ChannelId, greeting: &[u8]) {
+        self.answer_no(channel, &padded(greeting));
+        self.close(channel);
+    }
+
+    fn close(&mut self, channel: ChannelId) {
+        self.agenda.forget(channel);
+        self.close_gently(channel);
+    }
+
+    fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
+        let (pool, number) = self.endpoint(channel).ok_or(Busy)?;
+        pool.send(number, parts)
+    }
+
+    fn acknowledge(&mut self, channel: ChannelId, value: u64) {
+        if let Some(endpoint) = self.touch(channel) {
+            endpoint.acknowledgement = Some(value);
+        }
+    }
+
+    fn heartbeat(&mut self, channel: ChannelId) {
+        if let Some(endpoint) = self.touch(channel) {
+            endpoint.wants_heartbeat = true;
+        }
+    }
+
+    fn flush(&mut self) {
+        self.adapters.pools().for_each(Pool::flush);
+        self.review_pools();
+    }
+
+    fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+        self.poll_pools(sink);
+        self.review_pools();
+    }
+
+    fn arm(&mut self) {
+        self.adapters.pools().for_each(Pool::arm);
+    }
+
+    fn data_fd(&self) -> BorrowedFd<'_> {
+        self.data.as_fd()
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn FnMut(Event<'_>)) -> Option<Instant> {
+        for (token, flags) in self.agenda.poller.ready(&mut Readiness::new()) {
+            match token {
+                CONNECTION_EVENTS => self.read_connection_events(sink),
+                KERNEL_ANNOUNCEMENTS => self.read_announcements(),
+                _ => self.read_device_events(token, flags, sink),
+            }
+        }
+        if let Some((_, delay)) = self.next_scan.take_if(|(due, _)| *due <= now) {
+            self.next_scan = (delay < LAST_SCAN_DELAY).then(|| (now + delay, 2 * delay));
+            self.scan(self.next_scan.is_none());
+        }
+        self.poll_pools(sink);
+        self.publish();
+        let mut is_watching = false;
+        if self.agenda.take_watch(now) {
+            self.adapters.pools().for_each(|pool| is_watching |= pool.watch());
+        }
+        let failed = self.adapters.pools().flat_map(|pool| pool.failed.drain(..));
+        for channel in failed.collect::<Vec<_>>() {
+            self.end(channel, Ending::PathFailed);
+        }
+        self.adapters.pools().for_each(|pool| is_watching |= mem::take(&mut pool.has_posted));
+        let deadlines = [
+            self.clear_remnants(now),
+            self.adapters.free_idle_pools(now, &self.data),
+            self.next_scan.map(|(due, _)| due),
+            self.agenda.finish(is_watching, now, sink),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn service_fd(&self) -> BorrowedFd<'_> {
+        self.agenda.poller.as_fd()
+    }
+}

@@ -1,0 +1,100 @@
+//! An open device and its protection domain.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, mem};
+
+use rdma_sys::*;
+
+use super::{EventFd, Handle, Id, Library, check};
+use crate::sys::fd::ForeignFd;
+
+pub enum DeviceEvent {
+    PortChanged,
+    QueuePairFailed(u32),
+    /// The device, or a queue that all its channels share, is unusable.
+    Failed,
+    Other,
+}
+
+/// A context of our own. librdmacm's is shared with the program, whose events it would take, and
+/// with forked children, which cannot post through it.
+pub struct Device {
+    pub name: String,
+    pub(super) library: &'static Library,
+    pub(super) limits: ibv_device_attr,
+    pub(super) domain: Handle<ibv_pd>,
+    events: EventFd,
+    _commands: ForeignFd,
+    pub(super) context: Handle<ibv_context>,
+}
+
+impl Device {
+    /// Opens the device that `id` is bound to.
+    pub fn open(id: &Id) -> io::Result<Arc<Self>> {
+        let (library, device) = (id.library(), id.device().ok_or(io::ErrorKind::NotFound)?);
+        // SAFETY: the id keeps the device alive until the context does. The fields are dropped
+        // before the context, and zero is valid for every attribute.
+        unsafe {
+            let context = Handle::new((library.ibv_open_device)(device), library.ibv_close_device)?;
+            let _commands = ForeignFd::adopt(&raw mut (*context.get()).cmd_fd)?;
+            let events = EventFd::adopt(&raw mut (*context.get()).async_fd)?;
+            let mut limits = mem::zeroed();
+            check((library.ibv_query_device)(context.get(), &mut limits))?;
+            if limits.max_srq == 0 {
+                return Err(io::Error::other("the device has no shared receive queues"));
+            }
+            let domain = (library.ibv_alloc_pd)(context.get());
+            let domain = Handle::new(domain, library.ibv_dealloc_pd)?;
+            let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
+            Ok(Arc::new(Self { name, library, limits, domain, events, _commands, context }))
+        }
+    }
+
+    pub fn owns(&self, id: &Id) -> bool {
+        // SAFETY: the context is alive.
+        id.device() == Some(unsafe { (*self.context.get()).device })
+    }
+
+    pub fn is_port_active(&self, port: u8) -> bool {
+        // SAFETY: the context is alive, and zero is valid for every attribute.
+        unsafe {
+            let mut attributes: ibv_port_attr = mem::zeroed();
+            (self.library.ibv_query_port)(self.context.get(), port, &mut attributes) == 0
+                && attributes.state == ibv_port_state::IBV_PORT_ACTIVE
+        }
+    }
+
+    pub fn next_event(&self) -> Option<DeviceEvent> {
+        use ibv_event_type::*;
+        let mut event = mem::MaybeUninit::<ibv_async_event>::zeroed();
+        let event = event.as_mut_ptr();
+        // SAFETY: the event's object is alive until it is acknowledged. The type is read as a
+        // number, since a newer kernel may send one that the enum lacks.
+        unsafe {
+            check((self.library.ibv_get_async_event)(self.context.get(), event)).ok()?;
+            let kind = (&raw const (*event).event_type).cast::<u32>().read();
+            let is_among = |kinds: &[ibv_event_type]| kinds.iter().any(|k| *k as u32 == kind);
+            let copy = if is_among(&[IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR]) {
+                DeviceEvent::PortChanged
+            } else if is_among(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR])
+            {
+                DeviceEvent::QueuePairFailed((*(*event).element.qp).qp_num)
+            } else if is_among(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR]) {
+                DeviceEvent::Failed
+            } else {
+                DeviceEvent::Other
+            };
+            (self.library.ibv_ack_async_event)(event);
+            Some(copy)
+        }
+    }
+}
+
+impl AsFd for Device {
+    /// Readable when [`Self::next_event`] has one.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.get()
+    }
+}

@@ -1,0 +1,187 @@
+//! Loads rdma-core on first need, so that hosts without it can still run the engine.
+
+use std::cell::UnsafeCell;
+use std::ffi::{CStr, c_int, c_void};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::{mem, ptr};
+
+use libc::sockaddr;
+use rdma_sys::*;
+
+use crate::sys::process::{self, PerProcess};
+
+const VERBS: &CStr = c"libibverbs.so.1";
+const CM: &CStr = c"librdmacm.so.1";
+const SYSTEM_PROVIDERS: &str = "/etc/libibverbs.d";
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        /// The exported functions of librdmacm and libibverbs. The fast path needs none of them:
+        /// it goes through each device's own table.
+        pub struct Library {
+            $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// The program loaded librdmacm itself, and may rely on the contexts it keeps.
+            pub(super) is_shared: bool,
+        }
+
+        impl Library {
+            /// # Safety
+            /// `handle` is librdmacm, which depends on libibverbs.
+            unsafe fn resolve(handle: *mut c_void, is_shared: bool) -> Result<Self, String> {
+                Ok(Self {
+                    $($name: {
+                        type Function = unsafe extern "C" fn($($argument),*) $(-> $result)?;
+                        let name = concat!(stringify!($name), "\0");
+                        // SAFETY: the name ends in a zero, and the type is the one in the header.
+                        let function: Option<Function> =
+                            unsafe { mem::transmute(libc::dlsym(handle, name.as_ptr().cast())) };
+                        function.ok_or(concat!("rdma-core is too old for ", stringify!($name)))?
+                    },)*
+                    is_shared,
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    ibv_ack_async_event(*mut ibv_async_event);
+    ibv_ack_cq_events(*mut ibv_cq, u32);
+    ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+    ibv_close_device(*mut ibv_context) -> c_int;
+    ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
+    ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+    ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+    ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
+    ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+    ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
+    ibv_destroy_cq(*mut ibv_cq) -> c_int;
+    ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    ibv_destroy_srq(*mut ibv_srq) -> c_int;
+    ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+    ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+    ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+    ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
+    rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+    rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
+    rdma_bind_addr(*mut rdma_cm_id, *const sockaddr) -> c_int;
+    rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
+    rdma_create_event_channel() -> *mut rdma_event_channel;
+    rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> c_int;
+    rdma_destroy_event_channel(*mut rdma_event_channel);
+    rdma_destroy_id(*mut rdma_cm_id) -> c_int;
+    rdma_disconnect(*mut rdma_cm_id) -> c_int;
+    rdma_establish(*mut rdma_cm_id) -> c_int;
+    rdma_free_devices(*mut *mut ibv_context);
+    rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
+    rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
+    rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+    rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
+    rdma_resolve_addr(*mut rdma_cm_id, *const sockaddr, *const sockaddr, c_int) -> c_int;
+    rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+}
+
+impl Library {
+    /// Loads rdma-core, once in each process.
+    pub fn get() -> Result<&'static Self, &'static str> {
+        static LOADED: PerProcess<Result<Library, String>> = PerProcess::new();
+        LOADED.get_or_init(Self::load).as_ref().map_err(String::as_str)
+    }
+
+    fn load() -> Result<Self, String> {
+        if process::is_confined() {
+            return Err("the process changed its root before rdma-core was needed".into());
+        }
+        hold_forks_back();
+        let (handle, is_shared) = without_forks(open_fresh);
+        if handle.is_null() {
+            return Err("cannot load librdmacm.so.1 and libibverbs.so.1: install rdma-core".into());
+        }
+        // SAFETY: the handle is librdmacm's.
+        let library = unsafe { Self::resolve(handle, is_shared) }?;
+        // libibverbs would say this on the program's standard error.
+        if library.is_the_systems() && !Path::new(SYSTEM_PROVIDERS).exists() {
+            return Err("libibverbs has no drivers: install ibverbs-providers".into());
+        }
+        Ok(library)
+    }
+
+    fn is_the_systems(&self) -> bool {
+        // SAFETY: dladdr fills in `found`, whose name lives as long as the library.
+        let path = unsafe {
+            let mut found: libc::Dl_info = mem::zeroed();
+            if libc::dladdr(self.ibv_open_device as *const c_void, &mut found) == 0 {
+                return false;
+            }
+            CStr::from_ptr(found.dli_fname).to_bytes()
+        };
+        path.starts_with(b"/lib") || path.starts_with(b"/usr/lib")
+    }
+}
+
+/// Returns librdmacm or null, and whether the program had loaded it already.
+///
+/// librdmacm keeps one context for each device for ever, and a forked child cannot use its
+/// parent's. Unloading the inherited copy is the only way to make it forget them.
+fn open_fresh() -> (*mut c_void, bool) {
+    static INHERITED: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+    // SAFETY: the names are C strings. Nothing of the parent's is used or dropped in a child.
+    unsafe {
+        let inherited = INHERITED.load(Ordering::Relaxed);
+        if !inherited.is_null() {
+            libc::dlclose(inherited);
+        }
+        // Its drivers register themselves with libibverbs, so that one must stay.
+        libc::dlopen(VERBS.as_ptr(), libc::RTLD_NOW | libc::RTLD_NODELETE);
+        let mut handle = libc::dlopen(CM.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let is_shared = !handle.is_null();
+        if !is_shared {
+            handle = libc::dlopen(CM.as_ptr(), libc::RTLD_NOW);
+        }
+        // A failure of ours must not be what the program's next dlerror returns.
+        libc::dlerror();
+        INHERITED.store(handle, Ordering::Relaxed);
+        (handle, is_shared)
+    }
+}
+
+struct ForkGate(UnsafeCell<libc::pthread_mutex_t>);
+
+// SAFETY: it is only used through the pthread functions.
+unsafe impl Sync for ForkGate {}
+
+static FORK_GATE: ForkGate = ForkGate(UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER));
+
+extern "C" fn close_gate() {
+    // SAFETY: the mutex is initialised and static.
+    unsafe { libc::pthread_mutex_lock(FORK_GATE.0.get()) };
+}
+
+extern "C" fn open_gate() {
+    // SAFETY: this thread holds the mutex, or is the forked copy of the one that does.
+    unsafe { libc::pthread_mutex_unlock(FORK_GATE.0.get()) };
+}
+
+fn hold_forks_back() {
+    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+    if !IS_REGISTERED.swap(true, Ordering::Relaxed) {
+        // SAFETY: the handlers only take and release the gate.
+        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
+    }
+}
+
+/// Runs a call that takes one of rdma-core's global locks, which a child must not inherit held.
+/// `call` must take no lock of the engine's, and so must not allocate.
+pub(super) fn without_forks<T>(call: impl FnOnce() -> T) -> T {
+    close_gate();
+    let result = call();
+    open_gate();
+    result
+}
