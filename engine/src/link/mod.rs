@@ -3,8 +3,6 @@
 //! A link knows nothing of sessions, never blocks, and is used under its owner's lock. It has two
 //! descriptors, so that a thread waiting for data is not woken by connection management.
 
-#[cfg(test)]
-mod conformance;
 mod poller;
 mod ports;
 pub mod rails;

@@ -78,4 +78,5 @@ counters! {
     total RdsRecvQueued "rds_recv_queued" "RDS messages queued on a socket."
     total RdsRecvDelivered "rds_recv_delivered" "RDS messages read by the program."
     total RdsPings "rds_pings" "RDS pings answered."
+    total HalfOpenDropped "half_open_dropped" "TCP connections dropped before they asked for a session."
 }

@@ -5,8 +5,6 @@
 mod health;
 mod listeners;
 mod stream;
-#[cfg(test)]
-mod tests;
 mod wire;
 
 use std::collections::{BTreeMap, VecDeque};

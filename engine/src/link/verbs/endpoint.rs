@@ -155,7 +155,7 @@ impl Endpoint {
         if works.is_empty() {
             return Ok(());
         }
-        stats::add(Counter::VerbsPosts, self.posted - first);
+        stats::add(Counter::PostedSends, self.posted - first);
         self.queue_pair.post(works)
     }
 

@@ -16,7 +16,7 @@ use super::library::without_forks;
 use super::queue_pair::{RETRIES, RNR_RETRIES};
 use super::{EventFd, Library, QueuePair, check};
 use crate::link::{GREETING_BYTES, Greeting, padded, sockaddr};
-use crate::sys::fd::ForeignFd;
+use crate::sys::fd::{self, ForeignFd};
 
 /// Reasons for rejection, from the InfiniBand specification's REJ message.
 const INVALID_SERVICE_ID: c_int = 8;
@@ -298,7 +298,9 @@ impl SharedContext {
     pub fn new(id: Id) -> io::Result<Self> {
         let context = NonNull::new(id.fields().verbs).ok_or(io::ErrorKind::NotFound)?.as_ptr();
         let mut protection = None;
-        if !id.library().is_shared {
+        // SAFETY: the id keeps the context alive.
+        let is_held_by_another_link = fd::is_private(unsafe { (*context).cmd_fd });
+        if !id.library().is_shared && !is_held_by_another_link {
             // SAFETY: `protection` is dropped before `id`, which keeps the context alive.
             protection = Some(unsafe {
                 let commands = ForeignFd::adopt(&raw mut (*context).cmd_fd)?;

@@ -33,8 +33,8 @@ macro_rules! functions {
                     $($name: {
                         type Function = unsafe extern "C" fn($($argument),*) $(-> $result)?;
                         let name = concat!(stringify!($name), "\0");
-                        // SAFETY: the name ends in a zero, and the type is the one in the header.
                         let function: Option<Function> =
+                            // SAFETY: the name ends in a zero, and the type is the header's.
                             unsafe { mem::transmute(libc::dlsym(handle, name.as_ptr().cast())) };
                         function.ok_or(concat!("rdma-core is too old for ", stringify!($name)))?
                     },)*

@@ -14,6 +14,7 @@ use std::ffi::c_int;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 pub use cm::{CmEvent, EventChannel, Id, SharedContext};
 pub use device::{Device, DeviceEvent};
@@ -22,7 +23,7 @@ pub use memory::{Mailbox, RemoteMailbox, SLOT_BYTES, SendSlots, Slot};
 pub use queue_pair::{QueuePair, SEND_QUEUE_DEPTH, Work};
 pub use queues::{CompletionChannel, CompletionQueue, Received, Receiver};
 
-use crate::sys::fd::ForeignFd;
+use crate::sys::fd::{self, ForeignFd};
 
 /// An object of libibverbs, with the function that destroys it.
 struct Handle<T> {
@@ -64,7 +65,7 @@ fn check(result: c_int) -> io::Result<()> {
 
 /// A descriptor for events inside an rdma-core object: non-blocking, high and protected.
 struct EventFd {
-    number: c_int,
+    number: &'static AtomicI32,
     _protection: ForeignFd,
 }
 
@@ -73,13 +74,13 @@ impl EventFd {
     /// `field` holds an open descriptor, and both outlive the result.
     unsafe fn adopt(field: *mut c_int) -> io::Result<Self> {
         // SAFETY: the caller vouches for the field.
-        let this = unsafe { Self { _protection: ForeignFd::adopt(field)?, number: *field } };
+        let (_protection, number) = unsafe { (ForeignFd::adopt(field)?, AtomicI32::from_ptr(field)) };
+        let this = Self { number, _protection };
         rustix::fs::fcntl_setfl(this.get(), rustix::fs::OFlags::NONBLOCK)?;
         Ok(this)
     }
 
     fn get(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor outlives `self`.
-        unsafe { BorrowedFd::borrow_raw(self.number) }
+        fd::borrow(self.number.load(Ordering::Relaxed))
     }
 }

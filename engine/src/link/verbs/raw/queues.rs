@@ -10,6 +10,7 @@ use rdma_sys::*;
 
 use super::memory::Region;
 use super::{Device, EventFd, Handle, SLOT_BYTES, check};
+use crate::stats::{self, Counter};
 
 const COMPLETIONS_PER_CALL: usize = 16;
 const REFILL_BATCH: usize = 16;
@@ -209,6 +210,7 @@ impl Receiver {
     }
 
     fn refill(&mut self) -> io::Result<()> {
+        stats::add(Counter::PostRecvBufCalled, 1);
         for batch in self.spent.chunks(REFILL_BATCH) {
             // SAFETY: zero is valid for every field.
             let mut chain: [(ibv_recv_wr, ibv_sge); REFILL_BATCH] = unsafe { mem::zeroed() };
