@@ -56,7 +56,8 @@ impl Interfaces {
 
     fn rails_under(&self, settings: &Settings) -> Vec<Rail> {
         let rank = |rail: &Rail| settings.rail_rank(&rail.interface, rail.address);
-        let mut rails: Vec<_> = self.0.iter().filter(|rail| rank(rail).is_some()).cloned().collect();
+        let mut rails: Vec<_> =
+            self.0.iter().filter(|rail| rank(rail).is_some()).cloned().collect();
         rails.sort_by_key(|rail| (rank(rail), rail.address.is_loopback(), rail.address.is_ipv6()));
         rails
     }

@@ -49,7 +49,8 @@ impl Adapters {
     pub fn listen_on(&mut self, rails: &[IpAddr], agenda: &mut Agenda) -> Result<(), String> {
         self.listeners.retain(|listener| rails.contains(&listener.address.ip()));
         let is_new = |rail: &IpAddr| self.listeners.iter().all(|it| it.address.ip() != *rail);
-        let new: Vec<_> = rails.iter().copied().filter(|it| !it.is_loopback() && is_new(it)).collect();
+        let new: Vec<_> =
+            rails.iter().copied().filter(|it| !it.is_loopback() && is_new(it)).collect();
         let mut outcome = Ok(());
         if !new.is_empty() && (self.events.is_some() || survey::has_devices()) {
             let events = self.event_channel(agenda)?;

@@ -19,7 +19,11 @@ const LAST_RESOLVE_TIMEOUT: Duration = Duration::from_secs(1);
 const FAILED_LINGER: Duration = Duration::from_secs(4);
 
 enum Stage {
-    Resolving { to: SocketAddr, greeting: Greeting, timeout: Duration },
+    Resolving {
+        to: SocketAddr,
+        greeting: Greeting,
+        timeout: Duration,
+    },
     /// The owner has the request.
     Offered,
     /// It has a queue pair, which knows the rest.
@@ -72,7 +76,9 @@ impl VerbsLink {
                 self.remove_adapter(token, sink);
             }
             // A bond moved the address to another device, or the listener's device is going.
-            CmEvent::Failed | CmEvent::DeviceRemoved if !self.connections.contains_key(&channel) => {
+            CmEvent::Failed | CmEvent::DeviceRemoved
+                if !self.connections.contains_key(&channel) =>
+            {
                 self.adapters.listeners.retain(|listener| listener.token != token);
                 self.scan_soon();
             }
@@ -142,8 +148,13 @@ impl VerbsLink {
         let (local, Some(peer)) = (rail.address.ip(), id.destination()) else { return };
         let channel = ChannelId(self.agenda.new_token());
         id.set_token(channel.0);
-        let connection =
-            Connection { id, stage: Stage::Offered, local, adapter: rail.adapter, queue_pair: None };
+        let connection = Connection {
+            id,
+            stage: Stage::Offered,
+            local,
+            adapter: rail.adapter,
+            queue_pair: None,
+        };
         self.connections.insert(channel, connection);
         sink(Event::Requested { channel, local, peer: peer.ip(), greeting });
     }

@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
 use super::raw::{
-    Mailbox, QueuePair, Received, RemoteMailbox, SEND_QUEUE_DEPTH, SLOT_BYTES, SendSlots, Slot, Work,
+    Mailbox, QueuePair, Received, RemoteMailbox, SEND_QUEUE_DEPTH, SLOT_BYTES, SendSlots, Slot,
+    Work,
 };
 use crate::link::{ChannelId, Event, Sink};
 use crate::stats::{self, Counter};

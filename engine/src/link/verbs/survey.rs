@@ -41,7 +41,8 @@ pub fn devices() -> Vec<Device> {
     let mut found = Vec::new();
     for (name, directory) in children(Path::new(DEVICES)) {
         for (port, directory) in children(&directory.join("ports")) {
-            let read = |file| Some(fs::read_to_string(directory.join(file)).ok()?.trim().to_owned());
+            let read =
+                |file| Some(fs::read_to_string(directory.join(file)).ok()?.trim().to_owned());
             found.push(Device {
                 name: name.clone(),
                 port: port.parse().unwrap_or(0),

@@ -44,7 +44,8 @@ impl Region {
             let start = mm::mmap_anonymous(ptr::null_mut(), length, protection, MapFlags::PRIVATE)?;
             let mapping = Mapping { start: NonNull::new_unchecked(start.cast()), length };
             mm::madvise(start, length, Advice::LinuxDontFork)?;
-            let region = (library.ibv_reg_mr)(device.domain.get(), start, length, access.0 as c_int);
+            let region =
+                (library.ibv_reg_mr)(device.domain.get(), start, length, access.0 as c_int);
             let registration = Handle::new(region, library.ibv_dereg_mr)?;
             Ok(Self { registration, mapping, _device: device.clone() })
         }
@@ -162,7 +163,8 @@ impl Mailbox {
 
     /// The value that the peer last wrote, unless it is writing now or never has.
     pub fn incoming(&self) -> Option<u64> {
-        let [value, check] = self.words(Self::INCOMING).each_ref().map(|word| word.load(Ordering::Acquire));
+        let [value, check] =
+            self.words(Self::INCOMING).each_ref().map(|word| word.load(Ordering::Acquire));
         (value == !check).then_some(u64::from_le(value))
     }
 

@@ -74,7 +74,8 @@ impl EventFd {
     /// `field` holds an open descriptor, and both outlive the result.
     unsafe fn adopt(field: *mut c_int) -> io::Result<Self> {
         // SAFETY: the caller vouches for the field.
-        let (_protection, number) = unsafe { (ForeignFd::adopt(field)?, AtomicI32::from_ptr(field)) };
+        let (_protection, number) =
+            unsafe { (ForeignFd::adopt(field)?, AtomicI32::from_ptr(field)) };
         let this = Self { number, _protection };
         rustix::fs::fcntl_setfl(this.get(), rustix::fs::OFlags::NONBLOCK)?;
         Ok(this)

@@ -123,7 +123,8 @@ impl QueuePair {
 
     /// Posts `works` with one doorbell. Those that have a number report it when they complete.
     pub fn post(&self, works: &[(Work, Option<u64>)]) -> io::Result<()> {
-        let mut chain = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; SEND_QUEUE_DEPTH];
+        let mut chain =
+            [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; SEND_QUEUE_DEPTH];
         if works.len() > chain.len() {
             return Err(io::ErrorKind::InvalidInput.into());
         }

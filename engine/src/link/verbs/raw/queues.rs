@@ -221,7 +221,8 @@ impl Receiver {
                 next = request;
             }
             // SAFETY: the chain is valid during the call, and nothing refers to its buffers.
-            let posted = unsafe { ibv_post_srq_recv(self.shared.0.get(), next, &mut ptr::null_mut()) };
+            let posted =
+                unsafe { ibv_post_srq_recv(self.shared.0.get(), next, &mut ptr::null_mut()) };
             if let Err(error) = check(posted) {
                 self.spent.clear();
                 return Err(error);
