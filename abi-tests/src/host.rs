@@ -19,7 +19,11 @@ use crate::skip::{Skip, search_path};
 use crate::{repository, wait_until};
 
 /// Process 1 of a host. It reaps orphans, and takes the host with it when its input closes.
-const INIT: &str = "ip link set lo up && { mount -t sysfs sysfs /sys 2>/dev/null; echo; read -r; }";
+/// Ephemeral ports lie above every port that tests name.
+const INIT: &str = "ip link set lo up || exit
+    echo 49152 60999 >/proc/sys/net/ipv4/ip_local_port_range
+    mount -t sysfs sysfs /sys
+    echo; read -r";
 
 /// Somewhere to run programs. Clones are the same host.
 #[derive(Clone)]
@@ -41,6 +45,14 @@ pub struct KernelUdp {
     pub refused: u64,
     /// Datagrams dropped at a socket, usually a full one.
     pub dropped: u64,
+}
+
+impl KernelUdp {
+    /// Whether no socket got a datagram from the kernel. One for a port that nobody holds is the
+    /// kernel's to refuse, with or without the library.
+    pub fn was_bypassed(self) -> bool {
+        self.received == 0 && self.sent == self.refused
+    }
 }
 
 impl Host {
@@ -169,6 +181,13 @@ impl Host {
             refused: total("NoPorts"),
             dropped: total("InErrors"),
         }
+    }
+
+    /// Checks that the kernel's UDP delivered nothing here.
+    #[track_caller]
+    pub fn assert_kernel_bypassed(&self) {
+        let kernel = self.kernel_udp();
+        assert!(kernel.was_bypassed(), "datagrams went through the kernel: {kernel:?}");
     }
 
     /// Whether a socket of `protocol`, `"udp"` or `"tcp"`, is waiting for peers on `port`.

@@ -9,13 +9,14 @@
 //! let sent = stream().words("send --to 127.0.0.1:5000 --count 100").succeed();
 //! assert_eq!(receiver.succeed().field("received"), 100);
 //! assert_eq!(sent.counter("tx_shm"), 101);
-//! assert_eq!(host.kernel_udp().sent, 0);
+//! host.assert_kernel_bypassed();
 //! ```
 //!
 //! Every wait has a deadline and panics with what the program printed. Dropping a [`Process`]
 //! kills it, and dropping a [`Host`] kills whatever still runs there, daemons included.
 
 mod artifacts;
+pub mod cases;
 mod command;
 mod host;
 mod output;

@@ -1,0 +1,133 @@
+"""A slow reader loses nothing, and a stuck reader delays a sender once."""
+
+import itertools
+import select
+import socket
+import struct
+import time
+from select import EPOLLET, EPOLLOUT, POLLOUT
+
+from suite import PATIENCE, case, drain, main, warm_pair
+from udp_probe import alarms, at, attempt, call, epoll, epolled, later, pair, polled, server, thread
+
+NEVER = "KEELGRAM_STALL_TIMEOUT=never"
+SIZE = 8000
+FAR_TOO_MANY = 8000  # 64 MB
+
+
+def numbered(number):
+    return struct.pack("I", number).ljust(SIZE)
+
+
+def fill(c):
+    """Sends until the port stalls, and returns how many datagrams were accepted."""
+    for number in range(FAR_TOO_MANY):
+        if attempt(c.send, numbered(number), socket.MSG_DONTWAIT) == "EAGAIN":
+            return number
+    raise AssertionError("the port never stalled")
+
+
+def assert_holds(s, count):
+    assert drain(s) == [numbered(number) for number in range(count)]
+
+
+@case(NEVER)
+def a_full_socket_refuses_and_loses_nothing():
+    for make in (pair, warm_pair):
+        s, c = make()
+        other = server(k=1)
+        with s, other:
+            accepted = fill(c)
+            assert accepted * SIZE >= 100_000, accepted
+            assert polled(c, 0, POLLOUT) == "none"
+            assert c.sendto(b"a", socket.MSG_DONTWAIT, at(k=1)) == 1 and other.recv(9) == b"a"
+            assert_holds(s, accepted)
+            assert polled(c, PATIENCE, POLLOUT) == "OUT"
+
+
+@case(NEVER)
+def every_wait_for_room_ends_when_the_reader_drains():
+    s, c = warm_pair()
+    level, edge = epoll(c, EPOLLOUT), epoll(c, EPOLLOUT | EPOLLET)
+    for label, writable in dict(poll=lambda seconds: polled(c, seconds, POLLOUT) == "OUT",
+                                select=lambda seconds: select.select([], [c], [], seconds)[1] == [c],
+                                level=lambda seconds: epolled(level, seconds) == "OUT",
+                                edge=lambda seconds: epolled(edge, seconds) == "OUT").items():
+        accepted = fill(c)
+        assert not writable(0.05), label
+        reader = later(drain, s)
+        assert writable(PATIENCE), label
+        assert len(reader()) == accepted
+
+
+@case(NEVER)
+def a_blocked_sender_uses_no_cpu_and_resumes():
+    s, c = warm_pair()
+    accepted = fill(c)
+    before = time.process_time()
+    sender = thread(c.send, numbered(accepted))
+    time.sleep(1)
+    assert time.process_time() - before < 0.1
+    assert [s.recv(SIZE) for _ in range(accepted + 1)] == [numbered(number) for number in range(accepted + 1)]
+    assert sender() == SIZE
+
+
+@case(NEVER)
+def a_blocked_send_obeys_its_timeout_and_signals():
+    s, c = warm_pair()
+    accepted = fill(c)
+    c.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 50_000))
+    assert call("send", c, b"a", 1, 0) == "EAGAIN"
+    c.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, bytes(16))
+    alarms(restart=False)
+    assert call("send", c, b"a", 1, 0) == "EINTR"
+    assert_holds(s, accepted)
+
+
+@case(NEVER)
+def closing_the_full_socket_releases_its_sender():
+    s, c = warm_pair()
+    fill(c)
+    later(s.close)
+    assert attempt(c.send, b"a") in (1, "ECONNREFUSED")
+
+
+@case("KEELGRAM_STALL_TIMEOUT=500ms")
+def a_stuck_reader_delays_once_and_recovers():
+    s, c = warm_pair()
+    for _ in range(2):
+        start = time.monotonic()
+        # Waiting for each of these would take an hour.
+        assert all(c.send(numbered(number)) == SIZE for number in range(FAR_TOO_MANY))
+        assert time.monotonic() - start >= 0.45
+        kept = drain(s)
+        assert 0 < len(kept) < FAR_TOO_MANY
+        assert kept == [numbered(number) for number in range(len(kept))]
+        c.send(b"heard again")
+        assert s.recv(99) == b"heard again"
+
+
+@case("KEELGRAM_STALL_TIMEOUT=300ms")
+def a_nonblocking_sender_is_released_by_the_timeout():
+    s, c = warm_pair()
+    accepted = fill(c)
+    assert polled(c, PATIENCE, POLLOUT) == "OUT"
+    assert c.send(b"dropped", socket.MSG_DONTWAIT) == 7
+    assert_holds(s, accepted)
+
+
+@case("KEELGRAM_STALL_TIMEOUT=0")
+def a_timeout_of_zero_never_refuses():
+    s, c = warm_pair()
+    assert all(c.send(numbered(number), socket.MSG_DONTWAIT) == SIZE for number in range(FAR_TOO_MANY))
+    assert 0 < len(drain(s)) < FAR_TOO_MANY
+
+
+@case(NEVER)
+def empty_datagrams_stall_too():
+    s, c = warm_pair()
+    accepted = next(n for n in itertools.count() if attempt(c.send, b"", socket.MSG_DONTWAIT) == "EAGAIN")
+    assert len(drain(s)) == accepted
+
+
+main()

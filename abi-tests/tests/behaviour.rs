@@ -1,0 +1,59 @@
+//! Linux's behaviour beyond the probes. The cases are in `abi-tests/cases`.
+
+use std::path::PathBuf;
+
+use harness::{build_c, cases, installed, library, require};
+
+fn compare(file: &str) {
+    cases::compare_with_kernel(|host| host.python(&format!("abi-tests/cases/{file}.py")));
+}
+
+fn hosting() -> PathBuf {
+    build_c("abi-tests/cases/hosting.c", "hosting", &[])
+}
+
+#[test]
+fn sharing_between_processes() {
+    compare("sharing");
+}
+
+#[test]
+fn descriptors() {
+    compare("descriptors");
+}
+
+#[test]
+fn data_and_control_messages() {
+    compare("data");
+}
+
+#[test]
+fn waiting() {
+    compare("waiting");
+}
+
+#[test]
+fn signals_and_threads() {
+    cases::compare_with_kernel(|host| host.command(hosting()));
+}
+
+#[test]
+fn signals_and_threads_under_jemalloc() {
+    const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc.so.2";
+    require!(installed(&[JEMALLOC]));
+    let both = format!("{JEMALLOC} {}", library().display());
+    cases::compare_loaded(
+        |host| host.command(hosting()),
+        |command| command.env("LD_PRELOAD", &both),
+    );
+}
+
+#[test]
+fn stalls() {
+    cases::check(|host| host.python("abi-tests/cases/stalls.py"));
+}
+
+#[test]
+fn rds() {
+    cases::check(|host| host.python("abi-tests/cases/rds.py"));
+}

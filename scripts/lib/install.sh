@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# Sourced by the scripts that install what they lack, on Debian and Ubuntu.
+
+PATH=$PATH:/usr/sbin:/sbin
+
+# What `cargo build` needs besides Rust.
+# shellcheck disable=SC2034 # read by the scripts that source this file
+build_packages=(gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev)
+
+say() { echo "${0##*/}: $*" >&2; }
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# install_packages [COMMAND:]PACKAGE...
+# Installs each package that is missing, unless its COMMAND came from elsewhere.
+# No service is started, now or at the next boot.
+install_packages() {
+    local wanted missing=()
+    for wanted; do
+        [[ $wanted == *:* ]] && command -v "${wanted%:*}" >/dev/null && continue
+        [[ $(dpkg-query -Wf '${Status}' "${wanted#*:}" 2>/dev/null) == *'ok installed'* ]] ||
+            missing+=("${wanted#*:}")
+    done
+    ((${#missing[@]})) || return 0
+    if ! command -v apt-get >/dev/null; then
+        say "this is not Debian or Ubuntu; going on, but it may need the equivalents of: ${missing[*]}"
+        return 0
+    fi
+    say "installing ${missing[*]}"
+    if ! as_root bash -euc "$(declare -f install_without_services); install_without_services \"\$@\"" - "${missing[@]}"; then
+        say "could not install them; as root, run: apt-get install ${missing[*]}"
+        return 1
+    fi
+}
+
+# Runs as root, in a shell of its own.
+install_without_services() {
+    local policy=/usr/sbin/policy-rc.d unit
+    if [[ ! -e $policy ]]; then
+        trap 'rm -f /usr/sbin/policy-rc.d' EXIT
+        printf '#!/bin/sh\nexit 101\n' >"$policy"
+        chmod +x "$policy"
+    fi
+    export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
+    apt-get -qq update || true # one unreachable source need not stop the rest
+    apt-get -qq -o DPkg::Lock::Timeout=300 install --no-remove --no-install-recommends "$@" >/dev/null
+    for unit in $(dpkg-query -L "$@" 2>/dev/null | grep '/systemd/system/[^/@]*\.service$'); do
+        systemctl --quiet disable "${unit##*/}" 2>/dev/null || true
+    done
+}
