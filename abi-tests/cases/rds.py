@@ -30,8 +30,8 @@ def assert_two_echoes(sender, address, holder):
 def a_socket_crosses_exec_with_its_queue():
     sender, receiver, address = pair()
     sendto(sender, b"before", address)
-    code = f"import socket; s = socket.socket(fileno={receiver}); assert s.family == {AF_RDS}\n{ECHO_TWICE}"
-    holder = subprocess.Popen(python(code), pass_fds=[receiver])
+    code = f"from socket import *; s = socket(fileno={receiver}); assert s.getsockopt(1, SO_DOMAIN) == AF_RDS\n"
+    holder = subprocess.Popen(python(code + ECHO_TWICE), pass_fds=[receiver])
     os.close(receiver)
     assert_two_echoes(sender, address, holder)
 

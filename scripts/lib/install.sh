@@ -1,11 +1,11 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # the lists are read by the scripts that source this file
 # Sourced by the scripts that install what they lack, on Debian and Ubuntu.
 
 PATH=$PATH:/usr/sbin:/sbin
 
-# What `cargo build` needs besides Rust.
-# shellcheck disable=SC2034 # read by the scripts that source this file
+# What `cargo build` needs besides Rust, and what scripts/rxe-vm needs.
 build_packages=(gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev)
+guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 ibverbs-providers rdmacm-utils)
 
 say() { echo "${0##*/}: $*" >&2; }
 
