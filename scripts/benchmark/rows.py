@@ -1,0 +1,239 @@
+"""Everything that is measured, and what it should reach."""
+
+import resource
+from dataclasses import replace
+
+from . import staged, tools
+from .hosts import Pair, Settings
+from .model import Contender, Place, Round, Row, Target, ratio, value
+
+SHM: Settings = {}
+TCP: Settings = {"KEELGRAM_LINKS": "tcp"}
+# Emulation stretches a round trip far past the default spin.
+VERBS_POLLING: Settings = {"KEELGRAM_LINKS": "verbs", "KEELGRAM_SPIN": "20ms"}
+KIB = 1024
+# A routed socket takes up to four descriptors.
+MOST_SOCKETS = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 5)
+
+
+def latency(name: str, label: str, settings: Settings | None, *options: str, wait: str | None = None) -> Contender:
+    return Contender(
+        name,
+        f"{label} (sockperf)",
+        lambda pair: tools.sockperf_latency(pair, settings, *options, wait=wait),
+    )
+
+
+def rate(name: str, label: str, settings: Settings | None, size: int, *options: str) -> Contender:
+    return Contender(name, f"{label} (sockperf)", lambda pair: tools.sockperf_rate(pair, settings, size, *options))
+
+
+def own(name: str, label: str, settings: Settings | None, program: str, **options: object) -> Contender:
+    return Contender(name, f"{label} ({program}.c)", lambda pair: staged.run(pair, settings, program, **options))
+
+
+def qperf(name: str, label: str, settings: Settings | None, test: str, size: int) -> Contender:
+    return Contender(name, f"{label} (qperf {test})", lambda pair: tools.qperf(pair, settings, test, size))
+
+
+def iperf3(name: str, label: str, settings: Settings | None) -> Contender:
+    return Contender(name, f"{label}, 8 KiB (iperf3)", lambda pair: tools.iperf3_rate(pair, settings, 8 * KIB))
+
+
+def ucx_rate(size: int) -> Contender:
+    return Contender("ucx", "UCX shared memory (ucx_perftest)", lambda pair: tools.ucx_rate(pair, size))
+
+
+def on_one_core(contender: Contender) -> Contender:
+    def measure(pair: Pair) -> tools.Sample:
+        return contender.measure(replace(pair, server=replace(pair.server, cpu=pair.client.cpu)))
+
+    return replace(contender, measure=measure)
+
+
+def times(text: str, metric: str, above: str, below: str, **limit: float) -> Target:
+    return Target(text, ratio(metric, above, below), "×", **limit)
+
+
+def above_ring(runs: Round) -> float:
+    return 1000 * (runs["keelgram-loop"]["median_us"] - runs["ring"]["median_us"])
+
+
+def added_instructions(runs: Round) -> float:
+    return max(runs["keelgram"][call] - runs["plain"][call] for call in staged.COUNTED_CALLS)
+
+
+def added_start_up(runs: Round) -> float:
+    return (runs["keelgram"]["mean_us"] - runs["plain"]["mean_us"]) / 1000
+
+
+NONE_LOST = Target("lost", value("loss_percent"), "%", at_most=0)
+AS_GOOD_AS_UDP = [
+    times("latency over UDP's", "median_us", "keelgram", "udp", at_most=1),
+    times("CPU over UDP's", "cpu_us", "keelgram", "udp", at_most=2),
+]
+UDP_LATENCY = latency("udp", "Kernel UDP, blocking", None)
+TCP_LATENCY = latency("tcp", "Kernel TCP", None, "--tcp")
+IB_SEND_LAT = Contender("ib_send_lat", "Verbs, polling (ib_send_lat)", tools.ib_send_lat)
+IB_SEND_BW = Contender("ib_send_bw", "Verbs (ib_send_bw)", tools.ib_send_bw)
+
+
+def bulk(kibibytes: int, factor: float) -> Row:
+    size = kibibytes * KIB
+    contenders = [
+        rate("keelgram", "Keelgram", SHM, size),
+        rate("udp", "Kernel UDP", None, size),
+        ucx_rate(size),
+    ]
+    target = times("bytes over UDP's", "mb_per_second", "keelgram", "udp", at_least=factor)
+    title = f"Delivered bytes, {kibibytes} KiB"
+    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, [target, NONE_LOST])
+
+
+def tenfold(*metrics: tuple[str, str]) -> list[Target]:
+    """Linear growth leaves the cost of each unit alone; twice allows for caches."""
+    return [times(f"{text}, tenfold over usual", metric, "tenfold", "usual", at_most=2) for metric, text in metrics]
+
+
+def peers(name: str, count: int) -> Contender:
+    label = f"Keelgram, {count:,} peers (idle_peers.c)"
+    return Contender(name, label, lambda pair: staged.idle_peers(pair, TCP, count))
+
+
+def in_epoll(name: str, count: int) -> Contender:
+    return own(name, f"Keelgram, {count:,} in epoll", SHM, "ping_pong", sockets=count)
+
+
+def backlog(name: str, mebibytes: int) -> Contender:
+    settings, depth = {"KEELGRAM_INBOX_SIZE": f"{mebibytes}MiB"}, 2000 * mebibytes
+    return own(name, f"Keelgram, {depth:,} queued", settings, "backlog", depth=depth)
+
+
+# fmt: off
+ROWS = [
+    Row("latency", "Latency, 64 B", Place.HOST, [
+        latency("keelgram", "Keelgram", SHM),
+        Contender("ucx", "UCX shared memory (ucx_perftest)", tools.ucx_latency),
+        own("keelgram-loop", "Keelgram", SHM, "ping_pong"),
+        own("ring", "Bare ring", None, "ping_pong", over="ring"),
+        UDP_LATENCY,
+        latency("udp-busy", "Kernel UDP, busy-polling", None, "--nonblocked"),
+        TCP_LATENCY,
+        own("unix", "Unix datagrams", None, "ping_pong", over="unix"),
+    ], [
+        times("below blocking UDP", "median_us", "udp", "keelgram", at_least=10),
+        times("below busy-polling UDP", "median_us", "udp-busy", "keelgram", at_least=4),
+        Target("above the bare ring, in the same loop", above_ring, "ns", at_most=100),
+        times("over UCX's", "median_us", "keelgram", "ucx", at_most=1.25),
+    ]),
+    Row("waiting", "Latency through poll and epoll", Place.HOST, [
+        latency("blocking", "Keelgram, blocking", SHM),
+        latency("poll", "Keelgram, poll", SHM, wait="poll"),
+        latency("epoll", "Keelgram, epoll", SHM, wait="epoll"),
+    ], [
+        times("poll over the blocking call", "median_us", "poll", "blocking", at_most=1.5),
+        times("epoll over the blocking call", "median_us", "epoll", "blocking", at_most=1.5),
+    ]),
+    Row("rate", "Delivered rate, 64 B", Place.HOST, [
+        rate("keelgram", "Keelgram", SHM, 64),
+        rate("udp", "Kernel UDP", None, 64),
+        ucx_rate(64),
+        own("unix", "Unix datagrams", None, "stream", over="unix"),
+    ], [
+        times("over UDP's", "per_second", "keelgram", "udp", at_least=25),
+        NONE_LOST,
+    ]),
+    bulk(8, factor=5),
+    bulk(63, factor=2),
+    Row("programs", "iperf3 and qperf", Place.HOST, [
+        iperf3("iperf3", "Keelgram", SHM),
+        iperf3("iperf3-udp", "Kernel UDP", None),
+        qperf("rds-latency", "Keelgram AF_RDS, 64 B", SHM, "rds_lat", 64),
+        qperf("udp-latency", "Kernel UDP, 64 B", None, "udp_lat", 64),
+        qperf("rds-bytes", "Keelgram AF_RDS, 8 KiB", SHM, "rds_bw", 8 * KIB),
+    ]),
+    Row("one-core", "Both ends on one core", Place.HOST, [
+        on_one_core(latency("keelgram", "Keelgram", SHM)),
+        on_one_core(UDP_LATENCY),
+    ], AS_GOOD_AS_UDP),
+    Row("paced", "One datagram a millisecond", Place.HOST, [
+        own("keelgram", "Keelgram", SHM, "ping_pong", pause_us=1000, milliseconds=1500),
+        own("udp", "Kernel UDP", None, "ping_pong", pause_us=1000, milliseconds=1500),
+    ], AS_GOOD_AS_UDP),
+    Row("fresh-socket", "A new socket for each request", Place.HOST, [
+        own("keelgram", "Keelgram", SHM, "ping_pong", fresh=1),
+        own("udp", "Kernel UDP", None, "ping_pong", fresh=1),
+    ], [times("time over UDP's", "median_us", "keelgram", "udp", at_most=3)]),
+    Row("unrouted", "Instructions a call on descriptors that are not routed", Place.HOST, [
+        Contender("keelgram", "With the library (callgrind)", lambda pair: staged.instructions(pair, SHM)),
+        Contender("plain", "Without it (callgrind)", lambda pair: staged.instructions(pair, None)),
+    ], [Target("added to the worst call", added_instructions, "", at_most=30)], most_rounds=1),
+    Row("start-up", "Starting and ending a program", Place.HOST, [
+        own("keelgram", "With the library", SHM, "start_up"),
+        own("plain", "Without it", None, "start_up"),
+    ], [Target("added", added_start_up, "ms", at_most=1)]),
+    Row("many-sockets", "Many sockets in one epoll, one active", Place.HOST, [
+        in_epoll("one", 1), in_epoll("thousand", 1000),
+        in_epoll("usual", MOST_SOCKETS // 10), in_epoll("tenfold", MOST_SOCKETS),
+    ], [
+        times("latency with 1,000 over one", "median_us", "thousand", "one", at_most=2),
+        *tenfold(("median_us", "latency"), ("setup_us", "time a socket"), ("each_kib", "memory a socket")),
+    ]),
+    Row("many-senders", "Many senders into one socket", Place.HOST, [
+        own("one", "Keelgram, 1 sender", SHM, "stream"),
+        own("many", "Keelgram, 64 senders", SHM, "stream", senders=64, milliseconds=2000),
+        own("udp", "Kernel UDP, 64 senders", None, "stream", senders=64, milliseconds=2000),
+    ], [
+        times("rate with 64 over one", "per_second", "many", "one", at_least=0.5),
+        Target("smallest share over an equal one", value("least_share", "many"), "×", at_least=0.5),
+    ]),
+    Row("backlog", "A deep queue", Place.HOST, [backlog("usual", 1), backlog("tenfold", 10)],
+        tenfold(("cpu_us", "time a datagram"), ("each_kib", "memory a datagram"))),
+    Row("tcp-latency", "TCP link: latency, 64 B", Place.NAMESPACES, [
+        latency("keelgram", "Keelgram", TCP), TCP_LATENCY, UDP_LATENCY,
+    ], [times("over plain TCP's", "median_us", "keelgram", "tcp", at_most=1.3)]),
+    Row("tcp-rate", "TCP link: delivered rate, 64 B", Place.NAMESPACES, [
+        rate("keelgram", "Keelgram", TCP, 64), rate("udp", "Kernel UDP", None, 64),
+    ], [times("over UDP's", "per_second", "keelgram", "udp", at_least=2), NONE_LOST]),
+    Row("idle-peers", "Idle peers of one engine", Place.NAMESPACES, [
+        peers("usual", 250), peers("tenfold", 2500),
+    ], [
+        Target("peers with a session, of 250", value("peers_routed", "usual"), "", at_least=250),
+        Target("memory a session", value("each_kib", "usual"), "KiB", at_most=256),
+        Target("of a core, with 250", value("core_percent", "usual"), "%", at_most=1),
+        *tenfold(("setup_us", "time a session"), ("each_kib", "memory a session")),
+    ], most_rounds=1),
+    Row("verbs-latency", "Verbs: latency, 64 B", Place.GUEST, [
+        latency("keelgram", "Keelgram, polling", VERBS_POLLING),
+        IB_SEND_LAT,
+        Contender("rsockets", "rsockets, polling (rstream)", tools.rsockets_latency),
+        qperf("keelgram-rds", "Keelgram AF_RDS, polling", VERBS_POLLING, "rds_lat", 64),
+        qperf("kernel-rds", "Kernel RDS", None, "rds_lat", 64),
+    ], [
+        times("over ib_send_lat's", "median_us", "keelgram", "ib_send_lat", at_most=1.5),
+        times("over kernel RDS's", "mean_us", "keelgram-rds", "kernel-rds", at_most=0.5),
+    ]),
+    Row("verbs-bulk", "Verbs: delivered bytes, 64 KiB", Place.GUEST, [
+        qperf("keelgram", "Keelgram AF_RDS", VERBS_POLLING, "rds_bw", 64 * KIB),
+        IB_SEND_BW,
+        qperf("kernel-rds", "Kernel RDS", None, "rds_bw", 64 * KIB),
+    ], [times("over ib_send_bw's", "mb_per_second", "keelgram", "ib_send_bw", at_least=0.8)]),
+    Row("verbs-counted", "Verbs: work for each datagram", Place.GUEST, [
+        Contender("keelgram", "Keelgram, polling (sockperf)", lambda pair: tools.sockperf_work(pair, VERBS_POLLING)),
+    ], [
+        Target("posted requests", value("posts"), "", at_most=1.1),
+        # Set-up and timers are spread over the run's datagrams, so these are never quite zero.
+        Target("allocations", value("allocations"), "", at_most=0.1),
+        Target("thread hand-offs", value("hand_offs"), "", at_most=0.1),
+    ], most_rounds=1),
+    Row("remote-latency", "Latency, 64 B", Place.REMOTE, [
+        latency("keelgram", "Keelgram", {}), UDP_LATENCY, TCP_LATENCY, IB_SEND_LAT,
+    ]),
+    Row("remote-rate", "Delivered rate, 64 B", Place.REMOTE, [
+        rate("keelgram", "Keelgram", {}, 64), rate("udp", "Kernel UDP", None, 64),
+    ], [NONE_LOST]),
+    Row("remote-bulk", "Delivered bytes, 63 KiB", Place.REMOTE, [
+        rate("keelgram", "Keelgram", {}, 63 * KIB), rate("udp", "Kernel UDP", None, 63 * KIB), IB_SEND_BW,
+    ], [NONE_LOST]),
+]
+# fmt: on
