@@ -4,7 +4,7 @@
 //! descriptors, so that a thread waiting for data is not woken by connection management.
 
 mod poller;
-mod ports;
+pub(crate) mod ports;
 pub mod rails;
 mod sockaddr;
 mod tcp;

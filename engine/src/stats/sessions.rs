@@ -24,7 +24,7 @@ pub struct SessionRow {
     pub failovers: u64,
 }
 
-/// Shows `row` in place `index`, which the caller keeps for the session's life.
+/// Shows `row` in place `index`.
 pub fn publish(index: usize, row: &SessionRow) {
     let Some(words) = super::page().and_then(|page| page.rows().get(index)) else { return };
     let [local, peer]: [[u64; 2]; 2] =

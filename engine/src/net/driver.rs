@@ -1,0 +1,341 @@
+//! Feeds the engine events and time, and carries out what it asks.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ipnet::IpNet;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::Refusal;
+use super::coalescing::Coalescer;
+use super::discovery_socket::DiscoverySocket;
+use super::host::Process;
+use super::rows::Rows;
+use super::tasks::Duty;
+use super::watch::Watch;
+use crate::background::{Handle, Next};
+use crate::envelope::{Envelope, MAX_MESSAGE_BYTES};
+use crate::link::rails::{Interfaces, Watcher};
+use crate::link::{self, Event, Link, LinkKind};
+use crate::session::wire::Listener;
+use crate::session::wire::discovery::QUERY_BYTES;
+use crate::session::{Config, Engine, Limits, Links, Locality};
+use crate::settings::{self, LinkChoice};
+use crate::socket::Socket;
+use crate::sys::fd::{Fork, PrivateFd};
+
+/// Discovery datagrams read before the lock is let go, so that a flood starves no session.
+const DISCOVERY_BATCH: usize = 32;
+
+pub struct Driver {
+    // Tasks end before the descriptors that they watch close.
+    data_task: Handle,
+    _other_tasks: Vec<Handle>,
+    /// When the data task will next run unprompted.
+    wakes_at: Option<Instant>,
+
+    pub engine: Engine<Process>,
+    links: LinkSet,
+    /// Readable when any link's data descriptor is. `None` with just one link.
+    any_data: Option<PrivateFd>,
+    shared_port: Option<DiscoverySocket>,
+    watcher: Watcher,
+    locality: Locality,
+    have_listeners_changed: bool,
+
+    now: Instant,
+    watch: Watch,
+    coalescer: Coalescer,
+    rows: Rows,
+}
+
+struct LinkSet(Vec<(LinkKind, Box<dyn Link>)>);
+
+impl Links for LinkSet {
+    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn Link> {
+        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| &mut **link as _)
+    }
+}
+
+/// The links between hosts that `KEELGRAM_LINKS` allows, best first.
+pub fn allowed_links() -> impl Iterator<Item = LinkKind> {
+    settings::get().links.iter().filter_map(|choice| match choice {
+        LinkChoice::Shm => None,
+        LinkChoice::Verbs => Some(LinkKind::Verbs),
+        LinkChoice::Tcp => Some(LinkKind::Tcp),
+    })
+}
+
+fn configure(private_port: u16) -> io::Result<Config> {
+    let settings = settings::get();
+    let mut seed = [0; 32];
+    rustix::io::retry_on_intr(|| getrandom(&mut seed, GetRandomFlags::empty()))?;
+    let limits = Limits::default();
+    let reassembly_bytes =
+        (settings.receive_memory_bytes / 4).clamp(2 * MAX_MESSAGE_BYTES, limits.reassembly_bytes);
+    Ok(Config {
+        seed,
+        key: settings.key.as_ref().map(|key| key.as_bytes().to_vec()).unwrap_or_default(),
+        links: allowed_links().collect(),
+        rails_are_ranked: !settings.rails.is_empty(),
+        peers: settings.peers.clone(),
+        discovery_port: settings.discovery_port,
+        private_port,
+        fallback: settings.fallback,
+        discovery_timeout: settings.discovery_timeout,
+        stall_timeout: settings.stall_timeout,
+        heartbeat: settings.heartbeat,
+        idle_timeout: settings.idle_timeout,
+        segment_bytes: settings.segment_bytes,
+        limits: Limits { sessions: settings.max_sessions, reassembly_bytes, ..limits },
+    })
+}
+
+impl LinkSet {
+    fn open() -> Self {
+        let open = |kind| {
+            let complain =
+                |error: &io::Error| tracing::warn!("the {kind:?} link is unusable: {error}");
+            Some((kind, link::open(kind).inspect_err(complain).ok()?))
+        };
+        Self(allowed_links().filter_map(open).collect())
+    }
+
+    fn merge_data_fds(&self) -> io::Result<Option<PrivateFd>> {
+        if self.0.len() == 1 {
+            return Ok(None);
+        }
+        let merged = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, Fork::Close)?;
+        for (_, link) in &self.0 {
+            epoll::add(&merged, link.data_fd(), EventData::new_u64(0), EventFlags::IN)?;
+        }
+        Ok(Some(merged))
+    }
+
+    fn data_fd<'a>(&'a self, merged: &'a Option<PrivateFd>) -> BorrowedFd<'a> {
+        merged.as_ref().map_or_else(|| self.0[0].1.data_fd(), AsFd::as_fd)
+    }
+}
+
+impl Driver {
+    /// Its tasks wait for the lock that the caller holds until the driver is in place.
+    pub fn start() -> io::Result<Box<Self>> {
+        let private = DiscoverySocket::private()?;
+        let config = configure(private.port()?)?;
+        let watcher = Watcher::new()?;
+        let links = LinkSet::open();
+        let any_data = links.merge_data_fds()?;
+        let complain = |error: &io::Error| {
+            let port = config.discovery_port;
+            tracing::warn!("other hosts may not find this process: UDP port {port}: {error}");
+        };
+        let shared_port = DiscoverySocket::shared().inspect_err(complain).ok();
+
+        let data_task = Duty::Data.start(links.data_fd(&any_data))?;
+        let mut duties =
+            vec![(Duty::PrivatePort, private.as_fd()), (Duty::Interfaces, watcher.as_fd())];
+        duties.extend(shared_port.as_ref().map(|socket| (Duty::SharedPort, socket.as_fd())));
+        duties.extend(links.0.iter().map(|(kind, link)| (Duty::Service(*kind), link.service_fd())));
+        let other_tasks =
+            duties.into_iter().map(|(duty, fd)| duty.start(fd)).collect::<io::Result<_>>()?;
+
+        let now = Instant::now();
+        let mut driver = Box::new(Self {
+            data_task,
+            _other_tasks: other_tasks,
+            wakes_at: None,
+            engine: Engine::new(config, Process { private, has_news: false }, now),
+            links,
+            any_data,
+            shared_port,
+            watcher,
+            locality: Locality::default(),
+            have_listeners_changed: false,
+            now,
+            watch: Watch::default(),
+            coalescer: Coalescer::default(),
+            rows: Rows::default(),
+        });
+        driver.read_interfaces()?;
+        Ok(driver)
+    }
+
+    pub fn read_clock(&mut self) {
+        self.now = Instant::now();
+        self.engine.set_time(self.now);
+    }
+
+    pub fn send(
+        &mut self,
+        origin: &Arc<Socket>,
+        envelope: &Envelope,
+        payload: &[IoSlice<'_>],
+    ) -> Result<(), Refusal> {
+        let mut result = self.engine.send(origin, envelope, payload);
+        if matches!(result, Err(Refusal::Stalled | Refusal::QueueFull)) {
+            self.pump();
+            result = self.engine.send(origin, envelope, payload);
+        }
+        if self.coalescer.holds(self.now) {
+            self.engine.transmit(&mut self.links);
+            self.wake_in_time();
+        } else {
+            self.settle();
+            self.coalescer.wrote(Instant::now());
+        }
+        result
+    }
+
+    /// Takes in what the links have, and sends what follows from it.
+    pub fn pump(&mut self) {
+        self.poll_links();
+        self.settle();
+    }
+
+    fn poll_links(&mut self) {
+        let must_arm = self.watch.has_sleeper();
+        for (kind, link) in &mut self.links.0 {
+            if must_arm {
+                link.arm();
+            }
+            if self.engine.uses(*kind) {
+                link.poll(&mut |event| {
+                    self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
+                    self.engine.handle_link_event(*kind, event);
+                });
+            }
+        }
+    }
+
+    /// Carries out what the engine has decided, and sees that it is woken for what comes next.
+    pub fn settle(&mut self) {
+        self.write();
+        self.wake_in_time();
+    }
+
+    fn write(&mut self) {
+        if std::mem::take(&mut self.have_listeners_changed) {
+            self.announce_listeners();
+        }
+        self.engine.transmit(&mut self.links);
+        self.links.0.iter_mut().for_each(|(_, link)| link.flush());
+        self.coalescer.flushed();
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        let rows = self.rows.deadline(&mut self.engine, self.now);
+        let others = [self.engine.deadline(), self.watch.deadline(), self.coalescer.deadline()];
+        others.into_iter().flatten().chain(rows).min()
+    }
+
+    fn wake_in_time(&mut self) {
+        if let Some(at) = self.deadline().filter(|at| self.wakes_at.is_none_or(|due| *at < due)) {
+            self.wakes_at = Some(at);
+            self.data_task.wake_at(at);
+        }
+    }
+
+    pub fn poll_for_program(&mut self) {
+        self.coalescer.end_stream();
+        self.watch.program_polls();
+        self.engine.handle_reading();
+        self.pump();
+    }
+
+    pub fn attend(&mut self) -> RawFd {
+        self.watch.arrive();
+        self.poll_for_program();
+        self.links.data_fd(&self.any_data).as_raw_fd()
+    }
+
+    pub fn leave(&mut self) {
+        self.watch.leave(self.now);
+        self.wake_in_time();
+    }
+
+    pub fn run_in_background(&mut self) -> Next {
+        self.watch.review(self.now);
+        self.poll_links();
+        self.engine.handle_timers();
+        self.write();
+        if self.rows.deadline(&mut self.engine, self.now).is_some_and(|due| due <= self.now) {
+            self.publish_rows();
+        }
+        self.wakes_at = self.deadline();
+        Next { watch: self.watch.is_background_duty(), at: self.wakes_at }
+    }
+
+    pub fn publish_rows(&mut self) {
+        self.rows.publish(&self.engine);
+    }
+
+    pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
+        let next = self.links.get(kind)?.service(self.now, &mut |event| {
+            self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
+            self.engine.handle_link_event(kind, event);
+        });
+        // A device or channel that is new since the last arming must wake the sleepers too.
+        self.poll_links();
+        next
+    }
+
+    pub fn read_shared_port(&mut self) {
+        self.read_discovery(|driver| driver.shared_port.as_ref());
+    }
+
+    pub fn read_private_port(&mut self) {
+        self.read_discovery(|driver| Some(&driver.engine.host.private));
+        for _ in 0..DISCOVERY_BATCH {
+            match self.engine.host.private.receive_error() {
+                Some((destination, true)) => self.engine.handle_unreachable(destination),
+                Some((_, false)) => {}
+                None => break,
+            }
+        }
+    }
+
+    fn read_discovery(&mut self, socket: fn(&Self) -> Option<&DiscoverySocket>) {
+        // One byte more than any message, so that a longer datagram is not mistaken for one.
+        let mut room = [0; QUERY_BYTES + 1];
+        for _ in 0..DISCOVERY_BATCH {
+            let Some((from, to, length)) =
+                socket(self).and_then(|socket| socket.receive(&mut room))
+            else {
+                return;
+            };
+            self.engine.handle_discovery(from, to, &room[..length]);
+        }
+    }
+
+    pub fn follow_interfaces(&mut self) {
+        if self.watcher.changed()
+            && let Err(error) = self.read_interfaces()
+        {
+            tracing::warn!("cannot read the host's addresses: {error}");
+        }
+    }
+
+    fn read_interfaces(&mut self) -> io::Result<()> {
+        let interfaces = Interfaces::read()?;
+        let addresses = interfaces.addresses().iter();
+        self.locality.addresses = addresses
+            .filter_map(|own| IpNet::new(own.address, own.subnet.prefix_len()).ok())
+            .collect();
+        let rails = interfaces.rails().into_iter().filter(|rail| rail.has_carrier);
+        self.locality.rails = rails.map(|rail| rail.address).collect();
+        self.links.0.iter_mut().for_each(|(_, link)| link.set_rails(&self.locality.rails));
+        self.announce_listeners();
+        Ok(())
+    }
+
+    fn announce_listeners(&mut self) {
+        let listeners = self.links.0.iter().flat_map(|&(link, ref open)| {
+            open.listeners().into_iter().map(move |address| Listener { link, address })
+        });
+        self.locality.listeners = listeners.collect();
+        self.engine.set_locality(self.locality.clone());
+    }
+}

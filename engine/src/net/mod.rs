@@ -1,0 +1,248 @@
+//! Datagrams between hosts: runs the protocol of [`crate::session`] on real links and sockets.
+//!
+//! The calling thread posts and polls. The background thread does the rest, and takes over the
+//! polling when no thread of the program has done it lately.
+
+mod coalescing;
+mod discovery_socket;
+mod driver;
+mod host;
+mod rows;
+mod tasks;
+mod watch;
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use self::driver::Driver;
+use crate::envelope::{Envelope, Kind};
+use crate::log::Throttle;
+pub use crate::session::Hindrance as Refusal;
+use crate::session::wire::Ends;
+use crate::settings;
+use crate::socket::Socket;
+use crate::stats::Counter;
+use crate::sys::lock::Lock;
+use crate::sys::process::{self, PerProcess};
+
+/// The longest that `close`, or a send that may not fall back, waits for a session to open.
+const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
+/// The longest that an exiting process waits for its peers to hear that their sessions are closed.
+const PARTING_TIMEOUT: Duration = Duration::from_millis(100);
+/// How soon an engine that could not start is tried again.
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Net {
+    state: Lock<State>,
+    is_running: AtomicBool,
+    has_sessions: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    driver: Option<Box<Driver>>,
+    failed_at: Option<Instant>,
+}
+
+static NET: PerProcess<Net> = PerProcess::new();
+
+impl Net {
+    fn run<R>(&self, state: &mut State, work: impl FnOnce(&mut Driver) -> R) -> Option<R> {
+        let driver = state.driver.as_mut()?;
+        driver.read_clock();
+        let result = work(driver);
+        self.has_sessions.store(driver.engine.has_sessions(), Relaxed);
+        Some(result)
+    }
+}
+
+/// `None` if this process has no engine.
+fn with_driver<R>(work: impl FnOnce(&mut Driver) -> R) -> Option<R> {
+    let net = NET.get()?;
+    net.run(&mut net.state.lock(), work)
+}
+
+#[cold]
+fn start() {
+    let net = NET.get_or_init(Net::default);
+    let mut state = net.state.lock();
+    if state.driver.is_some() || state.failed_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE) {
+        return;
+    }
+    match Driver::start() {
+        Ok(driver) => {
+            state.driver = Some(driver);
+            net.is_running.store(true, Relaxed);
+        }
+        Err(error) => {
+            static THROTTLE: Throttle = Throttle::new();
+            state.failed_at = Some(Instant::now());
+            if THROTTLE.allow() {
+                tracing::warn!("no sessions with other hosts: {error}");
+            }
+        }
+    }
+}
+
+fn is_running() -> bool {
+    NET.get().is_some_and(|net| net.is_running.load(Relaxed))
+}
+
+/// Starts the engine if need be, so that other hosts can find this process's sockets.
+pub fn serve() {
+    if !is_running() && driver::allowed_links().next().is_some() {
+        start();
+    }
+}
+
+/// Queues a datagram and posts it. A UDP datagram that has waited out the stall timeout is dropped
+/// and counted. It blocks only for a flow's discovery, when `KEELGRAM_FALLBACK` is off.
+pub fn send(
+    origin: &Arc<Socket>,
+    envelope: &Envelope,
+    payload: &[IoSlice<'_>],
+) -> Result<(), Refusal> {
+    let is_udp = envelope.kind == Kind::Udp;
+    if !is_running() {
+        if is_udp && driver::allowed_links().next().is_none() {
+            return Err(Refusal::Kernel(Counter::FallbackNoLink));
+        }
+        start();
+    }
+    if is_udp && !settings::get().fallback {
+        // The send that no link can carry must be the one that fails.
+        wait_until(RESOLUTION_TIMEOUT, |driver| !driver.engine.resolve(origin, Ends::of(envelope)));
+    }
+    let sent = with_driver(|driver| driver.send(origin, envelope, payload));
+    sent.unwrap_or(Err(if is_udp {
+        Refusal::Kernel(Counter::FallbackResources)
+    } else {
+        Refusal::QueueFull
+    }))
+}
+
+/// What [`send`] would refuse with now.
+pub fn refusal(origin: &Socket, envelope: &Envelope) -> Option<Refusal> {
+    with_driver(|driver| {
+        let ask = |driver: &Driver| {
+            driver.engine.hindrance(origin.cookie(), origin.send_limit(), Ends::of(envelope))
+        };
+        ask(driver)?;
+        driver.pump();
+        ask(driver)
+    })?
+}
+
+/// The payload bytes that this process has sent from `origin` and that no peer has acknowledged.
+pub fn unacknowledged_bytes(origin: &Socket) -> usize {
+    let bytes = with_driver(|driver| {
+        if driver.engine.unacknowledged_bytes(origin.cookie()) >= origin.send_limit() {
+            driver.pump();
+        }
+        driver.engine.unacknowledged_bytes(origin.cookie())
+    });
+    bytes.unwrap_or(0)
+}
+
+/// Forgets the unacknowledged messages from `origin` to `destination`.
+pub fn cancel(origin: &Socket, destination: SocketAddr) {
+    with_driver(|driver| {
+        driver.engine.cancel(origin.cookie(), destination);
+        driver.settle();
+    });
+}
+
+/// Some process has handed `socket` what it says is a query from another engine.
+pub fn relayed(socket: &Arc<Socket>, query: &[u8]) {
+    serve();
+    with_driver(|driver| driver.engine.handle_relayed(socket, query));
+}
+
+/// This process is about to close its last descriptor for `socket`.
+pub fn closing(socket: &Socket) {
+    let cookie = socket.cookie();
+    if with_driver(|driver| driver.engine.is_resolving(cookie)) == Some(true) {
+        let limit =
+            (settings::get().discovery_timeout + RESOLUTION_TIMEOUT).min(settings::get().linger);
+        wait_until(limit, |driver| !driver.engine.is_resolving(cookie));
+    }
+    with_driver(|driver| {
+        driver.engine.handle_socket_closed(cookie);
+        driver.settle();
+    });
+}
+
+/// Whether this process has any session.
+#[inline]
+pub fn is_active() -> bool {
+    NET.get().is_some_and(|net| net.has_sessions.load(Relaxed))
+}
+
+/// Polls the links from one of the program's threads, unless another thread is at it.
+pub fn progress() {
+    if let Some(net) = NET.get()
+        && let Some(mut state) = net.state.try_lock()
+    {
+        net.run(&mut state, Driver::poll_for_program);
+    }
+}
+
+/// A thread's promise to call [`progress`] when [`Attendance::fd`] turns readable.
+pub struct Attendance {
+    fd: RawFd,
+    generation: u32,
+}
+
+/// Arms the links for a thread that is about to sleep. It may deliver datagrams.
+pub fn attend() -> Option<Attendance> {
+    let fd = is_active().then(|| with_driver(Driver::attend))??;
+    Some(Attendance { fd, generation: process::generation() })
+}
+
+impl Attendance {
+    pub fn fd(&self) -> RawFd {
+        self.fd
+    }
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        // A signal handler may have forked meanwhile.
+        if self.generation == process::generation() {
+            with_driver(Driver::leave);
+        }
+    }
+}
+
+/// Waits up to the linger for acknowledgements, counts what is lost, and closes every session.
+/// Sending may begin again afterwards.
+pub fn drain() {
+    wait_until(settings::get().linger, |driver| driver.engine.is_drained());
+    with_driver(|driver| driver.engine.close_all());
+    wait_until(PARTING_TIMEOUT, |driver| driver.engine.has_parted());
+    with_driver(Driver::publish_rows);
+}
+
+/// Drives the engine from this thread until `is_done` or for `limit`.
+fn wait_until(limit: Duration, is_done: impl Fn(&mut Driver) -> bool) {
+    const SHORTEST_NAP: Duration = Duration::from_micros(50);
+    const LONGEST_NAP: Duration = Duration::from_millis(2);
+    let started = Instant::now();
+    let step = |driver: &mut Driver| {
+        is_done(driver) || {
+            driver.pump();
+            is_done(driver)
+        }
+    };
+    while with_driver(step) == Some(false) && started.elapsed() < limit {
+        let nap = (started.elapsed() / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
+        // Unlike libc's, this sleep is no cancellation point.
+        let _ = rustix::thread::nanosleep(&nap.try_into().unwrap_or_default());
+    }
+}

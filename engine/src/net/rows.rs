@@ -1,0 +1,49 @@
+//! Shows the sessions to `keelgram stat`.
+
+use std::time::{Duration, Instant};
+
+use super::host::Process;
+use crate::session::Engine;
+use crate::stats::sessions::{self, SessionRow};
+use crate::stats::{self, Counter};
+
+/// How far the rows may lag while traffic flows.
+const LAG: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Rows {
+    shown: usize,
+    due: Option<Instant>,
+}
+
+impl Rows {
+    /// When the rows should next be published.
+    pub fn deadline(&mut self, engine: &mut Engine<Process>, now: Instant) -> Option<Instant> {
+        if std::mem::take(&mut engine.host.has_news) {
+            self.due.get_or_insert(now + LAG);
+        }
+        self.due
+    }
+
+    pub fn publish(&mut self, engine: &Engine<Process>) {
+        let mut count = 0;
+        for session in engine.summaries() {
+            let row = SessionRow {
+                local: session.path.map_or(session.address, |path| path.local),
+                peer: session.path.map_or(session.peer, |path| path.remote),
+                link: session.path.map(|path| path.link),
+                sent: session.totals.sent,
+                received: session.totals.received,
+                unacknowledged: session.unacknowledged,
+                stalled_ports: session.remote_stalls as u64,
+                failovers: session.totals.failovers,
+            };
+            sessions::publish(count, &row);
+            count += 1;
+        }
+        (count..self.shown).for_each(sessions::withdraw);
+        stats::set(Counter::Nsessions, count as u64);
+        stats::set(Counter::RxPktsPending, engine.partial_datagrams() as u64);
+        *self = Self { shown: count, due: None };
+    }
+}

@@ -1,0 +1,383 @@
+//! Discovery, as the sender sees it: query, answer, proof, grant; or the fall back to kernel UDP.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::engine::Engine;
+use super::flow::{Fate, Flow, Inquiry, Route};
+use super::host::{Host, Notice};
+use super::state::{FlowId, Peer, SessionKey};
+use super::timers::Target;
+use super::wire::Ends;
+use super::wire::discovery::{Asker, Body, Denial, Discovery, Holder};
+use super::wire::greeting::Cause;
+use crate::envelope::Kind;
+use crate::stats::Counter;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(320);
+/// The longest that a flow which is using the kernel goes without asking again.
+const LONGEST_REST: Duration = Duration::from_secs(1);
+/// Discovery timeouts allowed where an engine is known to be, or to have been.
+const PATIENCE: u32 = 8;
+/// Routes that a UDP flow may lose in a row before it falls back.
+const MAX_SETBACKS: u32 = 6;
+const SILENCE_REMEMBERED: Duration = Duration::from_secs(30);
+/// Linux sends a host one ICMP error a second, so asking more often would meet silence.
+const REFUSAL_REMEMBERED: Duration = Duration::from_secs(1);
+const MAX_ABSENCES: usize = 4096;
+
+/// A host that no link reaches. New flows to it use the kernel without waiting.
+#[derive(Clone, Copy)]
+pub struct Absence {
+    reason: Counter,
+    until: Instant,
+    ask_at: Instant,
+}
+
+impl<H: Host> Engine<H> {
+    /// Starts an inquiry if the flow has no route, or one whose far end may have gone.
+    pub(super) fn seek_route(&mut self, id: FlowId) {
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        if flow.fallback.is_some() {
+            flow.progressed_at = self.now;
+        }
+        if flow.inquiry.is_some() {
+            return;
+        }
+        if let Some(session) = flow.session() {
+            self.start_repair(session, None);
+            if !self.is_in_doubt(session) {
+                return;
+            }
+        }
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        if self.now < flow.ask_at {
+            let at = flow.ask_at;
+            return self.schedule(Target::Flow(id), at);
+        }
+        if flow.inquiry.is_some() || !self.config.admits(&self.locality, flow.ends.destination.ip())
+        {
+            return;
+        }
+        if let Some(absence) = self.absences.get_mut(&flow.ends.destination.ip()) {
+            absence.ask_at = self.now + LONGEST_REST;
+        }
+        let nonce = self.secrets.random();
+        let timeouts = if flow.was_carried { PATIENCE } else { 1 };
+        flow.inquiry = Some(Box::new(Inquiry {
+            nonce,
+            holder: None,
+            gives_up_at: self.now + self.config.discovery_timeout * timeouts,
+            sends_at: self.now,
+            pause: FIRST_PAUSE,
+            sends: 0,
+            covers: flow.queue.last(),
+            has_met_engine: false,
+            was_refused: false,
+        }));
+        self.flows_by_nonce.insert(nonce, id);
+        self.tend_inquiry(id);
+    }
+
+    pub(super) fn end_inquiry(&mut self, id: FlowId) -> Option<Box<Inquiry>> {
+        let inquiry = self.flows.get_mut(&id)?.inquiry.take()?;
+        self.flows_by_nonce.remove(&inquiry.nonce);
+        Some(inquiry)
+    }
+
+    pub(super) fn tend_inquiry(&mut self, id: FlowId) {
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(inquiry) = &mut flow.inquiry else { return };
+        if self.now >= inquiry.gives_up_at {
+            return self.give_up_inquiry(id);
+        }
+        if self.now >= inquiry.sends_at {
+            let ends = flow.ends;
+            let asker = Asker { ends, engine: self.incarnation, port: self.config.private_port };
+            let (port, body) = match &inquiry.holder {
+                Some(holder) => (holder.port, Body::Proof { asker, flow: flow.name }),
+                None => {
+                    let is_repeat = inquiry.sends > 0;
+                    (self.config.discovery_port, Body::Query { asker, is_repeat })
+                }
+            };
+            let to = SocketAddr::new(ends.destination.ip(), port);
+            let message = Discovery { nonce: inquiry.nonce, body }.encode();
+            match (&inquiry.holder, ends.kind, &flow.origin) {
+                (Some(_), Kind::Udp, Some(origin)) => {
+                    let envelope = Ends { destination: to, ..ends }.plain_envelope();
+                    self.host.send_from(origin, &envelope, &message);
+                }
+                (Some(_), Kind::Udp, None) => return self.give_up_inquiry(id),
+                _ => self.host.send_private(ends.source.ip(), to, &message),
+            }
+            self.host.count(Counter::DiscoverySent, 1);
+            inquiry.sends += 1;
+            inquiry.sends_at = self.now + inquiry.pause;
+            inquiry.pause = (inquiry.pause * 2).min(LONGEST_PAUSE);
+        }
+        let at = inquiry.sends_at.min(inquiry.gives_up_at);
+        self.schedule(Target::Flow(id), at);
+    }
+
+    fn give_up_inquiry(&mut self, id: FlowId) {
+        let Some(inquiry) = self.end_inquiry(id) else { return };
+        let Some(flow) = self.flows.get(&id) else { return };
+        let is_trustworthy = inquiry.was_refused && self.is_forsaken(flow);
+        if flow.route.is_some() && !is_trustworthy {
+            // Silence while the session is down is only the same outage.
+            return self.ask_later(id);
+        }
+        if !inquiry.has_met_engine && flow.ends.kind == Kind::Udp {
+            let lasts = if inquiry.was_refused { REFUSAL_REMEMBERED } else { SILENCE_REMEMBERED };
+            self.note_absence(flow.ends.destination, Counter::FallbackNoEngine, lasts);
+        }
+        self.fall_back(id, Counter::FallbackNoEngine);
+    }
+
+    /// Whether bad news from discovery can be believed, since the flow has no session to wait for.
+    fn is_forsaken(&self, flow: &Flow<H::Socket>) -> bool {
+        flow.session().is_none_or(|session| self.has_lost_listener(session))
+    }
+
+    /// The host at `destination` answered a datagram from the private port with "port unreachable".
+    pub fn handle_unreachable(&mut self, destination: SocketAddr) {
+        if destination.port() != self.config.discovery_port {
+            return;
+        }
+        for id in self.flows_by_nonce.values().copied().collect::<Vec<_>>() {
+            let Some(flow) = self.flows.get_mut(&id) else { continue };
+            let is_concerned = flow.ends.destination.ip() == destination.ip();
+            let Some(inquiry) = flow.inquiry.as_mut().filter(|_| is_concerned) else { continue };
+            if inquiry.holder.is_some() || flow.ends.kind == Kind::Rds {
+                continue;
+            }
+            // The socket of a flow that was carried may be between two serving processes.
+            let grace =
+                if flow.was_carried { self.config.discovery_timeout } else { Duration::ZERO };
+            inquiry.gives_up_at = inquiry.gives_up_at.min(self.now + grace);
+            inquiry.was_refused = true;
+            self.tend_inquiry(id);
+        }
+    }
+
+    pub(super) fn handle_reply(&mut self, from: SocketAddr, reply: Discovery) {
+        let Some(&id) = self.flows_by_nonce.get(&reply.nonce) else { return };
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(inquiry) = &mut flow.inquiry else { return };
+        let ends = flow.ends;
+        if from.ip() != ends.destination.ip() {
+            return;
+        }
+        inquiry.has_met_engine = true;
+        match (reply.body, &inquiry.holder) {
+            // Anyone may relay a query, but only the socket's holder can send from its port.
+            (Body::Answer { holder }, None)
+                if ends.kind == Kind::Rds || from.port() == ends.destination.port() =>
+            {
+                self.handle_answer(id, holder);
+            }
+            (Body::Grant { pass }, Some(holder)) if from.port() == holder.port => {
+                self.handle_grant(id, pass);
+            }
+            (Body::Denial { cause: Denial::NotAPeer }, None) => {
+                self.handle_refusal(id, from, Cause::NotAPeer)
+            }
+            (Body::Denial { cause }, None) => self.handle_denial(id, cause),
+            (Body::OtherVersion { version }, None) => {
+                self.handle_refusal(id, from, Cause::Version { theirs: version });
+            }
+            _ => {}
+        }
+    }
+
+    fn session_for(&self, flow: &Flow<H::Socket>, holder: &Holder) -> (SessionKey, Peer) {
+        let address = flow.ends.destination.ip();
+        let issued = self.secrets.ticket(holder.engine, SocketAddr::new(address, holder.port));
+        let key =
+            SessionKey { issued: issued.name, received: holder.ticket.name, is_mirror: false };
+        (key, Peer { engine: holder.engine, address, ticket: holder.ticket })
+    }
+
+    fn handle_answer(&mut self, id: FlowId, holder: Holder) {
+        let Some(flow) = self.flows.get(&id) else { return };
+        let address = flow.ends.destination.ip();
+        if self.absences.get(&address).is_some_and(|old| old.reason == Counter::FallbackNoEngine) {
+            self.absences.remove(&address);
+        }
+        let known = self.sessions_by_key.get(&self.session_for(flow, &holder).0).copied();
+        if let Some(session) = known.filter(|_| known == flow.session()) {
+            // The same engine still serves the flow, so only a path is missing.
+            self.end_inquiry(id);
+            self.ask_later(id);
+            return self.learn_listeners(session, holder.listeners);
+        }
+        let flow = self.flows.get_mut(&id);
+        let Some(inquiry) = flow.and_then(|flow| flow.inquiry.as_mut()) else { return };
+        inquiry.holder = Some(holder);
+        inquiry.gives_up_at = self.now + self.config.discovery_timeout * PATIENCE;
+        inquiry.sends_at = self.now;
+        inquiry.pause = FIRST_PAUSE;
+        inquiry.sends = 0;
+        self.tend_inquiry(id);
+    }
+
+    fn handle_grant(&mut self, id: FlowId, pass: u64) {
+        let Some(holder) = self.end_inquiry(id).and_then(|inquiry| inquiry.holder) else { return };
+        self.detach(id, Fate::Unknown);
+        let Some(flow) = self.flows.get(&id) else { return };
+        let (key, peer) = self.session_for(flow, &holder);
+        let address = flow.ends.source.ip();
+        if flow.cookie != holder.cookie {
+            self.lose(id, flow.doubtful, Counter::LostPeerDied);
+        }
+        let Some(session_id) = self.find_or_create_session(key, address, peer) else {
+            self.report_limit(peer.address, Counter::RefusedSessionLimit);
+            return self.fall_back(id, Counter::FallbackResources);
+        };
+        let (Some(flow), Some(session)) =
+            (self.flows.get_mut(&id), self.sessions.get_mut(&session_id))
+        else {
+            return;
+        };
+        flow.cookie = holder.cookie;
+        flow.route = Some(Route { session: session_id, pass });
+        session.flows.insert(id);
+        session.used_at = self.now;
+        if session.is_up() {
+            self.carry(id);
+        } else {
+            self.learn_listeners(session_id, holder.listeners);
+            self.start_repair(session_id, None);
+        }
+    }
+
+    /// The flow's session is ready for it.
+    pub(super) fn carry(&mut self, id: FlowId) {
+        self.end_inquiry(id);
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        flow.fallback = None;
+        flow.was_carried = true;
+        self.absences.remove(&flow.ends.destination.ip());
+        self.make_ready(id);
+    }
+
+    fn handle_refusal(&mut self, id: FlowId, from: SocketAddr, cause: Cause) {
+        self.report_refusal_by(from.ip(), cause);
+        self.handle_denial(id, Denial::NotAPeer);
+    }
+
+    fn handle_denial(&mut self, id: FlowId, denial: Denial) {
+        let Some(flow) = self.flows.get(&id).filter(|flow| self.is_forsaken(flow)) else { return };
+        let (ends, doubtful) = (flow.ends, flow.doubtful);
+        let Some(inquiry) = self.end_inquiry(id) else { return };
+        self.absences.remove(&ends.destination.ip());
+        match (denial, ends.kind) {
+            (Denial::NoSocket, Kind::Rds) => {
+                self.detach(id, Fate::Unknown);
+                self.lose(id, doubtful, Counter::LostPeerDied);
+                self.lose(id, inquiry.covers, Counter::LostNoSocket);
+                self.tend_flow(id);
+            }
+            (Denial::NoSocket, Kind::Udp) => self.fall_back(id, Counter::FallbackNoSocket),
+            (Denial::Unheard, _) => self.fall_back(id, Counter::FallbackUnheard),
+            (Denial::Unrouted, _) => self.fall_back(id, Counter::FallbackNoEngine),
+            (Denial::NotAPeer, _) => self.fall_back(id, Counter::FallbackRefused),
+        }
+    }
+
+    /// The flow has lost its route, and the destination's host is within reach.
+    pub(super) fn reroute(&mut self, id: FlowId, fate: Fate) {
+        self.detach(id, fate);
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        flow.ask_at = self.now;
+        if flow.queue.is_empty() && flow.was_carried {
+            return;
+        }
+        match flow.setbacks {
+            0 => flow.setbacks = 1,
+            1..MAX_SETBACKS => self.ask_later(id),
+            _ => return self.fall_back(id, Counter::FallbackNoLink),
+        }
+        self.seek_route(id);
+    }
+
+    fn ask_later(&mut self, id: FlowId) {
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let rest = (FIRST_PAUSE * (1 << flow.setbacks.min(8))).min(LONGEST_REST);
+        flow.setbacks = flow.setbacks.saturating_add(1);
+        flow.ask_at = self.now + rest;
+        if !flow.queue.is_empty() {
+            self.schedule(Target::Flow(id), self.now + rest);
+        }
+    }
+
+    /// No link can carry the flow for now. UDP goes through the kernel, in order; RDS waits.
+    pub(super) fn fall_back(&mut self, id: FlowId, reason: Counter) {
+        self.end_inquiry(id);
+        self.detach(id, Fate::Unknown);
+        self.ask_later(id);
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        if flow.ends.kind == Kind::Rds {
+            flow.ask_at = flow.ask_at.min(self.now + LONGEST_PAUSE);
+            let at = flow.ask_at;
+            if flow.origin.is_none() {
+                self.lose(id, u64::MAX, Counter::LostNoLink);
+            }
+            return self.schedule(Target::Flow(id), at);
+        }
+        flow.was_carried = false;
+        if flow.fallback.replace(reason) != Some(reason) {
+            self.host.notify(Notice::FellBack { ends: flow.ends, reason });
+        }
+        let doubtful = flow.doubtful;
+        self.lose(id, doubtful, Counter::LostPeerDied);
+        self.send_queue_through_kernel(id, reason);
+        let is_unbound = reason == Counter::FallbackNoSocket;
+        self.lose(
+            id,
+            u64::MAX,
+            if is_unbound { Counter::LostNoSocket } else { Counter::LostNoLink },
+        );
+    }
+
+    fn send_queue_through_kernel(&mut self, id: FlowId, reason: Counter) {
+        let Some(flow) = self.flows.get(&id).filter(|_| self.config.fallback) else { return };
+        let (Some(origin), ends) = (&flow.origin, flow.ends) else { return };
+        let mut sent = 0;
+        let sequences = flow.queue.first()..=flow.queue.last();
+        for entry in sequences.filter_map(|sequence| flow.queue.get(sequence)) {
+            let payload = flow.queue.read(entry, 0, entry.length as usize).concat();
+            sent += u64::from(self.host.send_from(
+                origin,
+                &ends.envelope(entry.tos, entry.ttl),
+                &payload,
+            ));
+        }
+        self.host.count(reason, sent);
+        let refused = self.release(id, u64::MAX) - sent;
+        self.report_loss(ends, refused, Counter::LostNoLink);
+    }
+
+    pub(super) fn note_unreachable_engine(&mut self, destination: SocketAddr) {
+        self.note_absence(destination, Counter::FallbackNoLink, SILENCE_REMEMBERED);
+    }
+
+    fn note_absence(&mut self, destination: SocketAddr, reason: Counter, lasts: Duration) {
+        if self.absences.len() >= MAX_ABSENCES {
+            self.absences.pop_first();
+        }
+        let absence = Absence { reason, until: self.now + lasts, ask_at: self.now + FIRST_PAUSE };
+        self.absences.insert(destination.ip(), absence);
+    }
+
+    pub(super) fn recall_absence(&self, flow: &mut Flow<H::Socket>) {
+        let absence = self.absences.get(&flow.ends.destination.ip());
+        let is_udp = flow.ends.kind == Kind::Udp;
+        if let Some(absence) = absence.filter(|absence| is_udp && self.now < absence.until) {
+            flow.fallback = Some(absence.reason);
+            flow.ask_at = absence.ask_at;
+        }
+    }
+}

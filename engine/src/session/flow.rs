@@ -1,0 +1,134 @@
+//! The sending end of a flow.
+
+use std::time::{Duration, Instant};
+
+use super::queue::Queue;
+use super::state::SessionId;
+use super::timers::Alarm;
+use super::wire::Ends;
+use super::wire::discovery::Holder;
+use crate::stats::Counter;
+
+pub struct Flow<S> {
+    /// Random. The destination's inbox knows the flow by it.
+    pub name: u64,
+    pub ends: Ends,
+    /// The sending socket's cookie.
+    pub owner: u64,
+    /// `None` once the socket is closed, and for answers to pings.
+    pub origin: Option<S>,
+    pub queue: Queue,
+
+    pub route: Option<Route>,
+    pub inquiry: Option<Box<Inquiry>>,
+    /// Why new datagrams go through the kernel. The queue is empty while this is set.
+    pub fallback: Option<Counter>,
+    /// Whether a connection has ever been ready for this flow since it last fell back.
+    pub was_carried: bool,
+    /// Routes lost or refused since the last acknowledgement.
+    pub setbacks: u32,
+    /// The earliest start of the next inquiry.
+    pub ask_at: Instant,
+
+    /// The socket that was last sent to.
+    pub cookie: u64,
+    /// Datagrams up to here may be in that socket. They may go there again, and nowhere else.
+    pub doubtful: u64,
+    pub cursor: Cursor,
+    /// Whether the flow is in its session's ring of flows with something to send.
+    pub is_ready: bool,
+
+    /// When the queue last shrank, or stopped being empty.
+    pub progressed_at: Instant,
+    pub alarm: Alarm,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub session: SessionId,
+    pub pass: u64,
+}
+
+/// How far a flow has got on the current connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    pub is_open: bool,
+    /// Bounced for lack of room, and waiting for the port to recover.
+    pub is_paused: bool,
+    /// The last datagram sent whole.
+    pub sent: u64,
+    /// Bytes sent of the next.
+    pub offset: usize,
+}
+
+/// One run of discovery.
+pub struct Inquiry {
+    pub nonce: u64,
+    /// `Some` once an answer has come and the source is being proved.
+    pub holder: Option<Holder>,
+    pub gives_up_at: Instant,
+    pub sends_at: Instant,
+    pub pause: Duration,
+    pub sends: u32,
+    /// The last datagram queued before it began. A denial says nothing of later ones.
+    pub covers: u64,
+    pub has_met_engine: bool,
+    pub was_refused: bool,
+}
+
+impl<S> Flow<S> {
+    pub fn new(name: u64, ends: Ends, owner: u64, origin: Option<S>, now: Instant) -> Self {
+        Self {
+            name,
+            ends,
+            owner,
+            origin,
+            queue: Queue::default(),
+            route: None,
+            inquiry: None,
+            fallback: None,
+            was_carried: false,
+            setbacks: 0,
+            ask_at: now,
+            cookie: 0,
+            doubtful: 0,
+            cursor: Cursor::default(),
+            is_ready: false,
+            progressed_at: now,
+            alarm: Alarm::default(),
+        }
+    }
+
+    pub fn session(&self) -> Option<SessionId> {
+        self.route.map(|route| route.session)
+    }
+
+    pub fn next_sequence(&self) -> u64 {
+        self.queue.first().max(self.cursor.sent + 1)
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.cursor.is_paused && self.next_sequence() <= self.queue.last()
+    }
+
+    /// The length of the datagram that has been sent in part.
+    pub fn partial_bytes(&self) -> usize {
+        let entry = self.queue.get(self.next_sequence()).filter(|_| self.cursor.offset > 0);
+        entry.map_or(0, |entry| entry.length as usize)
+    }
+
+    /// Goes back to the first unacknowledged datagram.
+    pub fn rewind(&mut self, fate: Fate) {
+        if fate == Fate::Unknown {
+            self.doubtful = self.doubtful.max(self.cursor.sent);
+        }
+        self.cursor = Cursor::default();
+    }
+}
+
+/// What became of datagrams that were sent and not acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    NotDelivered,
+    Unknown,
+}

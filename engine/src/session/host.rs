@@ -1,0 +1,120 @@
+//! What an engine needs from the world around it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::paths::Path;
+use super::wire::Ends;
+use super::wire::control::Port;
+use super::wire::greeting::Cause;
+use crate::envelope::{Envelope, Kind};
+use crate::link::{Link, LinkKind};
+use crate::socket::remote::{Delivery, Mark};
+use crate::stats::Counter;
+
+/// The host's sockets, the engine's private UDP port, and the operator.
+pub trait Host {
+    type Socket: Clone;
+    /// A way into one socket for one flow.
+    type Inlet;
+
+    /// The socket's identity on its host.
+    fn cookie(socket: &Self::Socket) -> u64;
+    fn send_limit(socket: &Self::Socket) -> usize;
+    fn is_stalled(socket: &Self::Socket) -> bool;
+    /// Whether the program reads the socket only where the library cannot see.
+    fn is_unheard(socket: &Self::Socket) -> bool;
+
+    /// Sends kernel UDP from a program's socket, and says whether the kernel took it.
+    fn send_from(&mut self, socket: &Self::Socket, envelope: &Envelope, bytes: &[u8]) -> bool;
+    /// Sends kernel UDP from the private port.
+    fn send_private(&mut self, from: IpAddr, to: SocketAddr, bytes: &[u8]);
+
+    /// Finds the socket that would receive a flow. If it is another process's, that gets `query`.
+    fn locate(&mut self, ends: Ends, query: &[u8]) -> Located<Self::Socket>;
+    fn open(&mut self, ends: Ends) -> Option<(Self::Inlet, Self::Socket)>;
+    fn deliver(
+        &mut self,
+        inlet: &mut Self::Inlet,
+        envelope: &Envelope,
+        mark: Mark,
+        link: LinkKind,
+        payload: &[u8],
+    ) -> Delivery;
+
+    fn count(&mut self, counter: Counter, amount: u64);
+    fn notify(&mut self, notice: Notice);
+}
+
+pub enum Located<S> {
+    Here(S),
+    Relayed,
+    /// A program without the library holds it.
+    Unrouted,
+    Nowhere,
+}
+
+pub trait Links {
+    fn get(&mut self, kind: LinkKind) -> Option<&mut dyn Link>;
+}
+
+/// Something that an operator may want to read about.
+#[derive(Clone, Copy, Debug)]
+pub enum Notice {
+    Lost {
+        ends: Ends,
+        datagrams: u64,
+        reason: Counter,
+    },
+    FellBack {
+        ends: Ends,
+        reason: Counter,
+    },
+    RefusedPeer {
+        peer: IpAddr,
+        cause: Cause,
+    },
+    RefusedByPeer {
+        peer: IpAddr,
+        cause: Cause,
+    },
+    /// A limit other than a handshake's was reached.
+    Limited {
+        peer: IpAddr,
+        limit: Counter,
+    },
+    BrokeProtocol {
+        peer: IpAddr,
+    },
+    Connected {
+        peer: IpAddr,
+        path: Path,
+    },
+    PathFailed {
+        peer: IpAddr,
+        path: Path,
+    },
+}
+
+impl Ends {
+    pub fn of(envelope: &Envelope) -> Self {
+        Self { kind: envelope.kind, source: envelope.source, destination: envelope.destination }
+    }
+
+    pub fn envelope(self, tos: u8, ttl: u8) -> Envelope {
+        Envelope { kind: self.kind, source: self.source, destination: self.destination, tos, ttl }
+    }
+
+    /// An envelope with Linux's default header fields.
+    pub fn plain_envelope(self) -> Envelope {
+        self.envelope(0, 64)
+    }
+
+    /// RDS messages to port 0 are answered by the host itself.
+    pub(super) fn is_ping(self) -> bool {
+        self.kind == Kind::Rds && self.destination.port() == 0
+    }
+
+    pub(super) fn port(self) -> Port {
+        Port { kind: self.kind, number: self.destination.port() }
+    }
+}

@@ -1,0 +1,89 @@
+//! A flow's datagrams, from the send call to the acknowledgement.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+
+/// What a datagram is charged beyond its payload, so that empty ones are bounded too.
+pub const OVERHEAD_BYTES: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    /// Of the payload, counted from the flow's first byte.
+    position: u64,
+    pub length: u32,
+    pub tos: u8,
+    pub ttl: u8,
+}
+
+/// Two rings, which stop allocating once they have grown to the flow's window.
+#[derive(Debug, Default)]
+pub struct Queue {
+    bytes: VecDeque<u8>,
+    entries: VecDeque<Entry>,
+    released_bytes: u64,
+    /// The sequence number of the last datagram removed.
+    released: u64,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn payload_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn charged_bytes(&self) -> usize {
+        self.bytes.len() + self.entries.len() * OVERHEAD_BYTES
+    }
+
+    pub fn first(&self) -> u64 {
+        self.released + 1
+    }
+
+    pub fn last(&self) -> u64 {
+        self.released + self.entries.len() as u64
+    }
+
+    pub fn push(&mut self, tos: u8, ttl: u8, payload: &[IoSlice<'_>]) {
+        let start = self.bytes.len();
+        payload.iter().for_each(|part| self.bytes.extend(&**part));
+        let length = (self.bytes.len() - start) as u32;
+        let position = self.released_bytes + start as u64;
+        self.entries.push_back(Entry { position, length, tos, ttl });
+    }
+
+    pub fn get(&self, sequence: u64) -> Option<Entry> {
+        self.entries.get(sequence.checked_sub(self.first())? as usize).copied()
+    }
+
+    /// Part of a payload, in two pieces where the ring wraps.
+    pub fn read(&self, entry: Entry, offset: usize, length: usize) -> [&[u8]; 2] {
+        let start = (entry.position - self.released_bytes) as usize + offset;
+        let end = start + length;
+        let (front, back) = self.bytes.as_slices();
+        let seam = front.len();
+        [
+            &front[start.min(seam)..end.min(seam)],
+            &back[start.max(seam) - seam..end.max(seam) - seam],
+        ]
+    }
+
+    /// Removes datagrams up to and including `sequence`, and returns how many went.
+    pub fn release(&mut self, sequence: u64) -> u64 {
+        let count = sequence.min(self.last()).saturating_sub(self.released);
+        self.entries.drain(..count as usize);
+        let kept_from = self.entries.front().map(|entry| entry.position - self.released_bytes);
+        let bytes = kept_from.map_or(self.bytes.len(), |offset| offset as usize);
+        self.bytes.drain(..bytes);
+        self.released_bytes += bytes as u64;
+        self.released += count;
+        count
+    }
+
+    pub fn shrink(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.entries.shrink_to_fit();
+    }
+}

@@ -1,0 +1,32 @@
+//! The packets of a data channel. Each side numbers them from 1 by counting.
+
+use super::{Ends, record, tagged};
+
+/// Room for the longest header that precedes a payload.
+pub const HEADER_BYTES: usize = 32;
+
+record! {
+    /// The header of a datagram, or of a piece of one. The payload follows it.
+    #[derive(Copy)]
+    Segment {
+        wants_acknowledgement: bool,
+        tos: u8,
+        ttl: u8,
+        /// Of the whole datagram. A flow's pieces come in order, so they need no offset.
+        length: u32,
+        flow: u64,
+        sequence: u64,
+        /// Data packets dealt with in the other direction.
+        acknowledged: u64,
+    }
+}
+
+tagged! {
+    Data {
+        1 => Segment { segment: Segment },
+        /// Precedes a flow's segments on each connection, and again after a bounce.
+        2 => Open { flow: u64, ends: Ends, cookie: u64, pass: u64 },
+        /// The flow is over. A datagram sent only in part is dropped.
+        3 => Retire { flow: u64 },
+    }
+}

@@ -1,0 +1,96 @@
+//! The UDP messages that find the engine behind an address and port.
+
+use super::{
+    Encoded, Ends, Field, Listener, Ticket, VERSION, put_preamble, record, tagged, take_preamble,
+};
+
+/// Queries are padded to the size of all their replies, so that a forged one amplifies nothing.
+pub const QUERY_BYTES: usize = 400;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Discovery {
+    /// Chosen by the asker and repeated in every reply.
+    pub nonce: u64,
+    pub body: Body,
+}
+
+record! {
+    /// Who asks, and about what.
+    #[derive(Copy)]
+    Asker {
+        ends: Ends,
+        engine: u64,
+        /// The asking engine's private port, at the source address.
+        port: u16,
+    }
+}
+
+record! {
+    Holder {
+        engine: u64,
+        /// The holding engine's private port, at the destination address.
+        port: u16,
+        cookie: u64,
+        ticket: Ticket,
+        listeners: Vec<Listener>,
+    }
+}
+
+tagged! {
+    Body {
+        /// In every version: the message was of another version than the one given here.
+        0 => OtherVersion { version: u8 },
+        /// To the discovery port.
+        1 => Query { asker: Asker, is_repeat: bool },
+        /// From the destination socket itself.
+        2 => Answer { holder: Holder },
+        3 => Denial { cause: Denial },
+        /// The destination's holder has the query, and may be slow.
+        4 => Relayed,
+        /// From the source socket itself, to the holder's private port.
+        5 => Proof { asker: Asker, flow: u64 },
+        6 => Grant { pass: u64 },
+    }
+}
+
+tagged! {
+    #[derive(Copy)]
+    Denial {
+        1 => NoSocket,
+        2 => Unheard,
+        3 => NotAPeer,
+        4 => Unrouted,
+    }
+}
+
+/// A well-formed start in another version of the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Foreign {
+    pub nonce: u64,
+    pub version: u8,
+}
+
+impl Discovery {
+    pub fn encode(&self) -> Encoded {
+        let mut out = [].encode();
+        put_preamble(&mut out);
+        self.nonce.put(&mut out);
+        self.body.put(&mut out);
+        if matches!(self.body, Body::Query { .. }) {
+            out.length = QUERY_BYTES;
+        }
+        out
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Result<Self, Foreign>> {
+        let input = &mut &*bytes;
+        let version = take_preamble(input)?;
+        let nonce = u64::take(input)?;
+        match Body::take(input) {
+            Some(body @ Body::OtherVersion { .. }) => Some(Ok(Self { nonce, body })),
+            _ if version != VERSION => Some(Err(Foreign { nonce, version })),
+            Some(Body::Query { .. }) if bytes.len() != QUERY_BYTES => None,
+            body => Some(Ok(Self { nonce, body: body? })),
+        }
+    }
+}

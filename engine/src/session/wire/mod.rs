@@ -1,0 +1,246 @@
+//! What engines say to each other. `docs/protocol.md` draws every message.
+//!
+//! Integers are big-endian. A decoder returns `None` for anything its encoder could not have
+//! written, apart from trailing padding.
+
+pub mod control;
+pub mod data;
+pub mod discovery;
+pub mod greeting;
+
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use crate::envelope::Kind;
+use crate::link::LinkKind;
+
+pub const VERSION: u8 = 1;
+const MAGIC: [u8; 4] = *b"KEEL";
+
+/// The most listeners that one message names.
+pub const MAX_LISTENERS: usize = 16;
+const MAX_ENCODED_BYTES: usize = 512;
+
+/// A value with one encoding.
+pub trait Field: Sized {
+    fn put(&self, out: &mut Encoded);
+    fn take(input: &mut &[u8]) -> Option<Self>;
+
+    fn encode(&self) -> Encoded {
+        let mut out = Encoded { bytes: [0; MAX_ENCODED_BYTES], length: 0 };
+        self.put(&mut out);
+        out
+    }
+
+    fn decode(mut input: &[u8]) -> Option<Self> {
+        Self::take(&mut input)
+    }
+}
+
+/// A message or header, on the stack.
+pub struct Encoded {
+    bytes: [u8; MAX_ENCODED_BYTES],
+    length: usize,
+}
+
+impl Encoded {
+    fn append(&mut self, bytes: &[u8]) {
+        self.length += (&mut self.bytes[self.length..]).write(bytes).unwrap_or(0);
+    }
+}
+
+impl std::ops::Deref for Encoded {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.length]
+    }
+}
+
+/// Defines a struct whose encoding is its fields in order.
+macro_rules! record {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $kind:ty,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct $name { $($(#[$doc])* pub $field: $kind,)* }
+
+        impl $crate::session::wire::Field for $name {
+            fn put(&self, out: &mut $crate::session::wire::Encoded) {
+                $(self.$field.put(out);)*
+            }
+
+            fn take(input: &mut &[u8]) -> Option<Self> {
+                Some(Self { $($field: $crate::session::wire::Field::take(input)?,)* })
+            }
+        }
+    };
+}
+
+/// Defines an enum whose encoding is a tag byte and then the variant's fields in order.
+macro_rules! tagged {
+    ($(#[$meta:meta])* $name:ident { $(
+        $(#[$doc:meta])* $tag:literal => $variant:ident $({ $($field:ident: $kind:ty),* })?,
+    )* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$doc])* $variant $({ $($field: $kind),* })?,)* }
+
+        $crate::session::wire::tagged!(@field $name { $($tag => $variant $({ $($field),* })?,)* });
+    };
+    (@field $name:ident { $($tag:literal => $variant:ident $({ $($field:ident),* })?,)* }) => {
+        impl $crate::session::wire::Field for $name {
+            fn put(&self, out: &mut $crate::session::wire::Encoded) {
+                match self {
+                    $(Self::$variant $({ $($field),* })? => {
+                        out.append(&[$tag]);
+                        $($($field.put(out);)*)?
+                    })*
+                }
+            }
+
+            fn take(input: &mut &[u8]) -> Option<Self> {
+                match u8::take(input)? {
+                    $($tag => Some(Self::$variant $({
+                        $($field: $crate::session::wire::Field::take(input)?),*
+                    })?),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+use {record, tagged};
+
+macro_rules! integers {
+    ($($kind:ty),*) => {$(
+        impl Field for $kind {
+            fn put(&self, out: &mut Encoded) {
+                out.append(&self.to_be_bytes());
+            }
+
+            fn take(input: &mut &[u8]) -> Option<Self> {
+                Field::take(input).map(Self::from_be_bytes)
+            }
+        }
+    )*};
+}
+integers!(u8, u16, u32, u64);
+
+tagged!(@field Kind { 1 => Udp, 2 => Rds, });
+tagged!(@field LinkKind { 1 => Verbs, 2 => Tcp, });
+
+impl<const N: usize> Field for [u8; N] {
+    fn put(&self, out: &mut Encoded) {
+        out.append(self);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let (bytes, rest) = input.split_first_chunk()?;
+        *input = rest;
+        Some(*bytes)
+    }
+}
+
+impl Field for bool {
+    fn put(&self, out: &mut Encoded) {
+        u8::from(*self).put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        u8::take(input).filter(|byte| *byte <= 1).map(|byte| byte == 1)
+    }
+}
+
+impl Field for IpAddr {
+    fn put(&self, out: &mut Encoded) {
+        match self {
+            Self::V4(address) => (4u8, address.octets()).put(out),
+            Self::V6(address) => (6u8, address.octets()).put(out),
+        }
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let address: Self = match u8::take(input)? {
+            4 => Ipv4Addr::from(<[u8; 4]>::take(input)?).into(),
+            6 => Ipv6Addr::from(<[u8; 16]>::take(input)?).into(),
+            _ => return None,
+        };
+        // A mapped address would slip past checks made on its IPv4 spelling.
+        let is_concrete = !address.is_unspecified() && !address.is_multicast();
+        (is_concrete && address == address.to_canonical()).then_some(address)
+    }
+}
+
+impl Field for SocketAddr {
+    fn put(&self, out: &mut Encoded) {
+        (self.ip(), self.port()).put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        <(IpAddr, u16)>::take(input).map(Self::from)
+    }
+}
+
+impl<A: Field, B: Field> Field for (A, B) {
+    fn put(&self, out: &mut Encoded) {
+        self.0.put(out);
+        self.1.put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        Some((A::take(input)?, B::take(input)?))
+    }
+}
+
+record! {
+    /// Where an engine accepts channels.
+    #[derive(Copy)]
+    Listener {
+        link: LinkKind,
+        address: SocketAddr,
+    }
+}
+
+impl Field for Vec<Listener> {
+    fn put(&self, out: &mut Encoded) {
+        let listeners = &self[..self.len().min(MAX_LISTENERS)];
+        (listeners.len() as u8).put(out);
+        listeners.iter().for_each(|listener| listener.put(out));
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let count = usize::from(u8::take(input)?);
+        (count <= MAX_LISTENERS).then(|| (0..count).map(|_| Listener::take(input)).collect())?
+    }
+}
+
+record! {
+    /// The two sockets of a flow.
+    #[derive(Copy, PartialOrd, Ord)]
+    Ends {
+        kind: Kind,
+        source: SocketAddr,
+        destination: SocketAddr,
+    }
+}
+
+record! {
+    /// What one engine gives another to know it by. Only those two ever see it.
+    #[derive(Copy)]
+    Ticket {
+        name: u64,
+        /// Only the issuer can work this out from the name, so it shows who accepted a channel.
+        seal: u64,
+    }
+}
+
+/// The magic number and version that begin discovery messages and greetings in every version.
+fn put_preamble(out: &mut Encoded) {
+    (MAGIC, VERSION).put(out);
+}
+
+/// Returns the sender's version.
+fn take_preamble(input: &mut &[u8]) -> Option<u8> {
+    let (magic, version) = <([u8; 4], u8)>::take(input)?;
+    (magic == MAGIC).then_some(version)
+}
