@@ -3,20 +3,13 @@
 import ctypes
 import fcntl
 import os
-import resource
 import select
 import socket
 
-from suite import case, cold_and_warm, drain, main, open_descriptors, warm, warm_pair
+from suite import case, cold_and_warm, drain, main, open_descriptors, set_limit, warm, warm_pair
 from udp_probe import SYS, at, attempt, call, child, client, echo, epoll, epolled, libc, pair, polled, server, udp
 
 SYS_CLOSE_RANGE, CLOSE_RANGE_CLOEXEC, EVERYTHING = 436, 4, 2**32 - 1
-
-
-def set_limit(soft):
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard), hard))
-    return min(soft, hard)
 
 
 def survives(sweep):

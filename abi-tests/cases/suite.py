@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+import resource
 import signal
 import sys
 import time
@@ -107,3 +108,22 @@ class Gate:
 
     def wait(self):
         os.read(self.reader, 1)
+
+
+def library_files(kind, process="self"):
+    """The paths, under /proc, of a process's memory files of one kind, such as "inbox"."""
+    paths = (f"/proc/{process}/fd/{fd}" for fd in open_descriptors(process))
+    return [path for path in paths if f"keelgram-{kind}" in os.readlink(path)]
+
+
+def proc_status(name):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(f"{name}:"))
+
+
+def set_limit(soft, kind=resource.RLIMIT_NOFILE):
+    """Sets a soft limit, as near as the hard one allows, and returns it."""
+    hard = resource.getrlimit(kind)[1]
+    soft = soft if hard == resource.RLIM_INFINITY else min(soft, hard)
+    resource.setrlimit(kind, (soft, hard))
+    return soft

@@ -10,7 +10,7 @@ import subprocess
 import time
 from select import EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, POLLIN
 
-from suite import PATIENCE, Gate, case, cold_and_warm, drain, kill, main, until, warm, warm_pair
+from suite import PATIENCE, Gate, case, cold_and_warm, drain, kill, main, set_limit, until, warm, warm_pair
 from udp_probe import (at, attempt, buffer, call, child, client, epoll, epolled, later, polled, python, server,
                        set_timeout, settle, thread, udp)
 
@@ -141,7 +141,7 @@ def ready_sockets_take_turns():
 
 @case
 def one_active_socket_among_many():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    set_limit(4096)
     servers, ep, c = [server(k=k) for k in range(300)], select.epoll(), udp()
     for s in servers:
         ep.register(s, EPOLLIN)

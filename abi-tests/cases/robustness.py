@@ -1,0 +1,259 @@
+"""Shortages, kills, stops and corruption: nothing hangs, and nothing arrives twice or damaged."""
+
+import mmap
+import os
+import random
+import resource
+import select
+import signal
+import socket
+import struct
+import time
+
+from suite import (NOBODY, Gate, become, case, drain, kill, library_files, main, open_descriptors, proc_status,
+                   set_limit, until, warm, warm_pair)
+from af_rds_probe import AF_RDS, bind, call, recv, sendto
+from udp_probe import LO, attempt, child, client, pair, polled, server, set_timeout
+
+NEVER = "KEELGRAM_STALL_TIMEOUT=never"
+HEADER = struct.Struct("II")  # sender, number
+rng = random.Random(1)
+
+
+def message(sender, number):
+    return HEADER.pack(sender, number) * (1, 9, 200, 7000)[number % 4]
+
+
+def parse(data):
+    sender, number = HEADER.unpack_from(data)
+    assert data == message(sender, number), "damaged"
+    return sender, number
+
+
+def shared_counts(length):
+    return memoryview(mmap.mmap(-1, 4 * length)).cast("I")
+
+
+def udp_and_rds_work():
+    """UDP has the kernel to fall back on. RDS may refuse, but what it accepts must arrive."""
+    s, c = pair()
+    with s, c:
+        warm(s, c)
+    fd = call("socket", AF_RDS, socket.SOCK_SEQPACKET, 0)
+    if isinstance(fd, int) and bind(fd, (LO, 4000)) == 0:
+        for _ in range(5):
+            assert sendto(fd, b"a", (LO, 4000)) != 1 or recv(fd) == b"a"
+
+
+@case("mixed")
+def with_each_small_number_of_descriptors_to_spare():
+    def run(spare):
+        set_limit(max(open_descriptors()) + 1 + spare)
+        udp_and_rds_work()
+
+    assert [child(run, spare)() for spare in range(2, 24)] == ["ok"] * 22
+
+
+@case("mixed")
+def with_little_address_space_to_spare():
+    def run(mebibytes):
+        set_limit((proc_status("VmSize") << 10) + (mebibytes << 20), resource.RLIMIT_AS)
+        udp_and_rds_work()
+
+    amounts = (1, 2, 4, 16, 36, 48, 70, 100, 140)
+    assert [child(run, amount)() for amount in amounts] == ["ok"] * len(amounts)
+
+
+@case("mixed")
+def with_no_file_size_allowed():
+    """Memory files obey this limit too, and exceeding it raises a fatal signal."""
+
+    def run():
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        set_limit(0, resource.RLIMIT_FSIZE)
+        udp_and_rds_work()
+
+    assert child(run)() == "ok"
+
+
+def without_threads():
+    become(NOBODY)
+    set_limit(0, resource.RLIMIT_NPROC)
+    udp_and_rds_work()
+
+
+@case("root")
+def with_no_thread_allowed():
+    assert child(without_threads)() == "ok"
+
+
+@case("root", "mixed", "KEELGRAM_LINKS=tcp")
+def with_no_thread_allowed_for_sessions():
+    assert child(without_threads)() == "ok"
+
+
+def send_for_ever(sender, completed):
+    c = client()
+    for number in range(2**32):
+        c.send(message(sender, number))
+        completed[sender] = number + 1
+
+
+def receive_for(seconds, s, arrived):
+    """Reads for a while, and checks that each sender's numbers go on without a gap."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if (data := attempt(s.recv, 65535)) != "EAGAIN":
+            sender, number = parse(data)
+            assert number == arrived[sender], (sender, number, arrived[sender])
+            arrived[sender] += 1
+
+
+@case(NEVER)
+def senders_killed_at_random_points():
+    s, completed, arrived = server(), shared_counts(200), [0] * 200
+    set_timeout(s, 0.001)
+    for first in range(0, 200, 2):
+        senders = [child(send_for_ever, sender, completed) for sender in (first, first + 1)]
+        receive_for(rng.uniform(0, 0.02), s, arrived)
+        for sender in senders:
+            kill(sender)
+    # A send that had returned must arrive, and the one under way may.
+    until(lambda: receive_for(0.05, s, arrived) or all(0 <= arrived[n] - completed[n] <= 1 for n in range(200)))
+    assert sum(arrived) > 1000
+    assert drain(s) == []
+
+
+@case(NEVER)
+def a_stopped_sender_holds_up_no_other():
+    s, completed, arrived = server(), shared_counts(2), [0, 0]
+    set_timeout(s, 0.001)
+    senders = [child(send_for_ever, sender, completed) for sender in (0, 1)]
+    for turn in range(60):
+        stopped, running = senders[turn % 2].pid, 1 - turn % 2
+        receive_for(rng.uniform(0, 0.003), s, arrived)
+        os.kill(stopped, signal.SIGSTOP)
+        os.waitpid(stopped, os.WUNTRACED)
+        goal = completed[running] + 10
+        while arrived[running] < goal:
+            receive_for(0.001, s, arrived)
+        os.kill(stopped, signal.SIGCONT)
+
+
+@case(NEVER)
+def receivers_killed_and_stopped_at_random_points():
+    def receive():
+        while True:
+            times_seen[parse(s.recv(65535))[1]] += 1
+
+    s, completed, times_seen = server(), shared_counts(1), shared_counts(1 << 24)
+    sender, receivers, kills = child(send_for_ever, 0, completed), [child(receive), child(receive)], 60
+    for _ in range(kills):
+        time.sleep(rng.uniform(0, 0.005))
+        victim = receivers.pop(0)
+        os.kill(victim.pid, signal.SIGSTOP)
+        # The other goes on meanwhile.
+        goal = completed[0] + 200
+        until(lambda goal=goal: completed[0] >= goal)
+        os.kill(victim.pid, signal.SIGKILL)
+        assert victim() == "status -9"
+        receivers.append(child(receive))
+    kill(sender)
+    until(lambda: polled(s, 0) == "none")
+    time.sleep(0.2)
+    counts = times_seen[: completed[0]].tolist()
+    assert max(counts) == 1, "a datagram arrived twice"
+    # Linux too loses the datagram that a killed reader had just taken.
+    assert counts.count(0) <= kills, counts.count(0)
+
+
+@case(NEVER)
+def a_blocked_sender_outlives_its_killed_receiver():
+    gate, completed = Gate(), shared_counts(1)
+
+    def receive():
+        s = server()
+        gate.open()
+        for _ in range(100):
+            s.recv(9)
+        Gate().wait()
+
+    receiver = child(receive)
+    gate.wait()
+    sender = child(send_for_ever, 0, completed)
+    until(lambda: (before := completed[0]) > 100 and not time.sleep(0.2) and completed[0] == before)
+    kill(receiver)
+    assert sender() == "ECONNREFUSED"
+
+
+def scribble(path):
+    with open(path, "r+b", buffering=0) as file:
+        assert attempt(file.truncate, 0) == "EPERM", "a shorter file would crash whoever maps it"
+        # Every page that has been used, and most often the first, where the indices are.
+        pages, offset = [0] * 8, 0
+        while isinstance(offset := attempt(os.lseek, file.fileno(), offset, os.SEEK_DATA), int):
+            pages.append(offset)
+            offset += mmap.PAGESIZE
+        for _ in range(rng.choice([1, 10, 200])):
+            word = rng.choice([rng.randbytes(8), b"\xff" * 8, bytes(8), rng.randbytes(1), rng.randbytes(512)])
+            os.pwrite(file.fileno(), word, rng.choice(pages) + 8 * rng.randrange(128))
+
+
+@case("mixed", "KEELGRAM_LOG=off")
+def a_corrupted_inbox_harms_no_other_socket():
+    def run(seed):
+        rng.seed(seed)
+        s = server()
+        (inbox,) = library_files("inbox")
+        c, ep = warm(s, client())[1], select.epoll()
+        ep.register(s, select.EPOLLIN)
+        for number in range(20):
+            c.send(message(0, number))
+        scribble(inbox)
+        for number in range(50):
+            attempt(c.send, message(0, number), socket.MSG_DONTWAIT)
+            attempt(s.recvmsg, 65535, 999, socket.MSG_DONTWAIT | rng.choice([0, socket.MSG_PEEK]))
+            attempt(s.sendto, b"a", socket.MSG_DONTWAIT, c.getsockname())
+            polled(s, 0)
+            ep.poll(0)
+        s.close()
+        warm_pair()
+
+    failures = {seed: result for seed in range(150) if (result := child(run, seed)()) != "ok"}
+    assert not failures, failures
+
+
+@case(NEVER)
+def soak():
+    """Socket churn and killed senders for ABI_SOAK_SECONDS keep descriptors and memory flat."""
+
+    def churn(seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            signal.alarm(60)
+            completed[0] = arrived[0] = 0
+            sender = child(send_for_ever, 0, completed)
+            with server(k=1) as brief, client(k=1) as asker:
+                ep.register(brief, select.EPOLLIN)
+                warm(brief, asker)
+                for _ in range(5):
+                    with client(k=1) as once:
+                        once.send(b"a")
+                        ep.poll()
+                        brief.sendto(*brief.recvfrom(9))
+            receive_for(rng.uniform(0, 0.01), s, arrived)
+            kill(sender)
+            until(lambda: receive_for(0.002, s, arrived) or polled(s, 0) == "none")
+            assert arrived[0] >= completed[0]
+        return len(open_descriptors()), proc_status("Threads"), proc_status("RssAnon"), proc_status("RssShmem")
+
+    s, ep, completed, arrived = server(), select.epoll(), shared_counts(1), [0]
+    set_timeout(s, 0.001)
+    seconds = int(os.environ["ABI_SOAK_SECONDS"])
+    early, late = churn(seconds / 3), churn(seconds * 2 / 3)
+    # Descriptors, threads, private KiB, and shared KiB, which may grow to one whole inbox.
+    for before, after, slack in zip(early, late, (8, 1, 1024, 34_000), strict=True):
+        assert after - before <= slack, (early, late)
+
+
+main()

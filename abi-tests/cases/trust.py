@@ -1,0 +1,236 @@
+"""No new doors: what another user can and cannot do to a routed socket.
+
+The letters here are written by hand, in the format of engine/src/socket/door/letter.rs. Each
+refusal is paired with an honest letter that is accepted, so that a stale format cannot pass.
+"""
+
+import contextlib
+import os
+import random
+import socket
+import struct
+
+from suite import NOBODY, Gate, become, case, drain, library_files, main, until, warm, warm_pair
+from af_rds_probe import bound, recvmsg
+from udp_probe import ANY, LO, LO2, at, attempt, child, client, echo, polled, server, udp
+
+SO_COOKIE = 57
+ONE_DATAGRAM, DATAGRAM, CLAIM = 0, 1, 3
+FREE_PORT = 40000
+
+
+def cookie(sock):
+    return struct.unpack("Q", sock.getsockopt(socket.SOL_SOCKET, SO_COOKIE, 8))[0]
+
+
+def udp_door(number):
+    return f"\0keelgram/udp/{number:x}"
+
+
+def knock(door):
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.connect(door)
+    return connection
+
+
+def letter(purpose, source, destination, payload=b""):
+    hosts = (socket.inet_pton(socket.AF_INET6, f"::ffff:{host}") for host, _ in (source, destination))
+    record = struct.pack("=16s16sQIHHHBBB11x", *hosts, 0, 1, source[1], destination[1], 0, 0, 64, 0)
+    return b"KGd\1" + struct.pack("=B3xQ", purpose, 0) + record + payload
+
+
+def as_user(user, function, holding=()):
+    """Runs `function` in a child that has let go of the sockets in `holding` and become `user`."""
+
+    def run():
+        for sock in holding:
+            sock.close()
+        become(user)
+        return function()
+
+    return child(run)
+
+
+def files_granted(s, user, purpose, proof=()):
+    """How many descriptors the door of `s` hands to `user`."""
+    door, gate = udp_door(cookie(s)), Gate()
+
+    def ask():
+        connection = knock(door)
+        socket.send_fds(connection, [letter(purpose, (LO, FREE_PORT), at())], [make() for make in proof])
+        gate.open()
+        return len(socket.recv_fds(connection, 99, 9)[1])
+
+    asker = as_user(user, ask, [s])
+    gate.wait()
+    polled(s, 0.1)
+    drain(s)
+    return int(asker())
+
+
+@case("root")
+def only_a_trusted_user_is_given_the_inbox():
+    s = server()
+    assert files_granted(s, NOBODY, DATAGRAM) == 0
+    assert files_granted(s, 0, DATAGRAM) > 0
+
+
+@case("root")
+def a_claim_needs_the_socket_itself():
+    s = server()
+    assert files_granted(s, NOBODY, CLAIM) == 0
+    assert files_granted(s, NOBODY, CLAIM, [lambda: udp().detach()]) == 0
+    copy = s.dup()
+    assert files_granted(s, NOBODY, CLAIM, [copy.fileno]) > 0
+
+
+def maps_file(inode):
+    with open("/proc/self/maps") as maps:
+        mapped = any(line.split()[4] == str(inode) and "keelgram-inbox" in line for line in maps)
+    return mapped or inode in [os.stat(path).st_ino for path in library_files("inbox")]
+
+
+def converse(then):
+    """Calls `then` with the inbox's inode, in a child that must ask root's echo server 400 times."""
+    s = server()
+    (inbox,) = library_files("inbox")
+    inode = os.stat(inbox).st_ino
+
+    def run():
+        s.close()
+        return then(inode)
+
+    peer = child(run)
+    for _ in range(400):
+        echo(s)
+    return peer()
+
+
+def ask(c):
+    for _ in range(200):
+        c.send(b"a")
+        c.recv(9)
+
+
+@case("root")
+def another_users_sender_never_holds_the_inbox():
+    def run(inode):
+        become(NOBODY)
+        ask(c := client())
+        ask(c)
+        return maps_file(inode)
+
+    assert converse(run) == "False"
+
+
+@case("root")
+def giving_up_root_gives_up_the_inboxes_of_others():
+    def run(inode):
+        ask(c := client())
+        held = maps_file(inode)
+        become(NOBODY)
+        kept = maps_file(inode)
+        ask(c)
+        return held, kept, maps_file(inode)
+
+    assert converse(run) == "[True,False,False]"
+
+
+@case("root")
+def proc_does_not_open_the_inbox_to_another_user():
+    s, _ = warm_pair()
+    paths = library_files("inbox", os.getpid())
+    assert paths
+    assert as_user(NOBODY, lambda: {attempt(open, path) for path in paths} == {"EACCES"}, [s])() == "True"
+
+
+def post(door, letters):
+    def run():
+        for each in letters:
+            knock(door).send(each)
+
+    assert as_user(NOBODY, run)() == "ok"
+
+
+@case("root")
+def another_user_cannot_forge_a_udp_source():
+    s, roots = server(ANY), server(k=1)
+    sources = dict(taken=roots.getsockname(), privileged=(LO, 53), foreign=("192.0.2.1", FREE_PORT),
+                   honest=(LO, FREE_PORT))
+    post(udp_door(cookie(s)), [letter(ONE_DATAGRAM, source, at(), label.encode()) for label, source in sources.items()])
+    assert [s.recv(99), *drain(s)] == [b"honest"]
+
+
+@case("root")
+def a_forged_source_cannot_follow_an_honest_one():
+    s = server()
+
+    def run():
+        connection = knock(udp_door(cookie(s)))
+        for port, word in ((FREE_PORT, b"honest"), (53, b"forged")):
+            connection.send(letter(DATAGRAM, (LO, port), at(), word))
+
+    assert as_user(NOBODY, run)() == "ok"
+    assert [s.recv(99), *drain(s)] == [b"honest"]
+
+
+@case("root")
+def the_door_admits_only_what_the_kernel_would_deliver():
+    s = server()
+    s.connect((LO, FREE_PORT))
+    ends = dict(host=((LO, FREE_PORT), at(LO2)), port=((LO, FREE_PORT), at(k=1)), peer=((LO, FREE_PORT + 1), at()),
+                honest=((LO, FREE_PORT), at()))
+    post(udp_door(cookie(s)), [letter(ONE_DATAGRAM, *pair, label.encode()) for label, pair in ends.items()])
+    assert [s.recv(99), *drain(s)] == [b"honest"]
+
+
+@case("root")
+def another_user_cannot_forge_an_rds_source():
+    (receiver, address), (_, roots) = bound(LO, 4000), bound(LO, 4001)
+    sources = dict(taken=roots, ping=(LO, 0), foreign=("192.0.2.1", FREE_PORT), honest=(LO, FREE_PORT))
+    post(f"\0keelgram/rds/{LO}:4000",
+         [letter(ONE_DATAGRAM, source, address, label.encode()) for label, source in sources.items()])
+    assert recvmsg(receiver).data == b"honest"
+    assert recvmsg(receiver, flags=socket.MSG_DONTWAIT).result == "EAGAIN"
+
+
+@case("root", "mixed")
+def a_door_opened_by_another_user_only_forces_kernel_udp():
+    s, squatting, finished = udp(), Gate(), Gate()
+    name = udp_door(cookie(s))
+
+    def squat():
+        door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        door.bind(name)
+        door.listen(999)
+        squatting.open()
+        finished.wait()
+        heard = b""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                heard += door.accept()[0].recv(999)
+        return heard
+
+    squatter = as_user(NOBODY, squat, [s])
+    squatting.wait()
+    s.bind(at())
+    warm(s, client())
+    finished.open()
+    assert squatter() == "''"
+
+
+@case("root")
+def garbage_and_silence_at_the_door_stop_nothing():
+    s, c = warm_pair()
+    door, rng = udp_door(cookie(s)), random.Random(1)
+    whole = letter(DATAGRAM, (LO, 53), at(), b"payload")
+    garbage = [whole[:length] for length in range(80)] + [whole[:4] + rng.randbytes(90) for _ in range(100)]
+    post(door, [*garbage, rng.randbytes(100_000)])
+    silent = [knock(door) for _ in range(50)]
+    newcomer = as_user(NOBODY, lambda: client().send(b"new"), [s, c])
+    assert s.recv(99) == b"new" and newcomer() == "3"
+    warm(s, c)
+    until(lambda: not drain(s) and all(polled(connection, 0) != "none" for connection in silent))
+
+
+main()
