@@ -95,7 +95,10 @@ impl<H: Host> Engine<H> {
         if self.now >= inquiry.sends_at {
             let ends = flow.ends;
             let asker = Asker { ends, engine: self.incarnation, port: self.config.private_port };
-            let (port, body) = match &inquiry.holder {
+            // The holder that answered may have died since, so repeats alternate with queries.
+            let holder =
+                inquiry.holder.as_ref().filter(|_| inquiry.sends < 2 || inquiry.sends % 2 == 1);
+            let (port, body) = match holder {
                 Some(holder) => (holder.port, Body::Proof { asker, flow: flow.name }),
                 None => {
                     let is_repeat = inquiry.sends > 0;
@@ -104,7 +107,7 @@ impl<H: Host> Engine<H> {
             };
             let to = SocketAddr::new(ends.destination.ip(), port);
             let message = Discovery { nonce: inquiry.nonce, body }.encode();
-            match (&inquiry.holder, ends.kind, &flow.origin) {
+            match (holder, ends.kind, &flow.origin) {
                 (Some(_), Kind::Udp, Some(origin)) => {
                     let envelope = Ends { destination: to, ..ends }.plain_envelope();
                     self.host.send_from(origin, &envelope, &message);
@@ -150,7 +153,7 @@ impl<H: Host> Engine<H> {
             let Some(flow) = self.flows.get_mut(&id) else { continue };
             let is_concerned = flow.ends.destination.ip() == destination.ip();
             let Some(inquiry) = flow.inquiry.as_mut().filter(|_| is_concerned) else { continue };
-            if inquiry.holder.is_some() || flow.ends.kind == Kind::Rds {
+            if flow.ends.kind == Kind::Rds {
                 continue;
             }
             // The socket of a flow that was carried may be between two serving processes.
@@ -173,8 +176,9 @@ impl<H: Host> Engine<H> {
         inquiry.has_met_engine = true;
         match (reply.body, &inquiry.holder) {
             // Anyone may relay a query, but only the socket's holder can send from its port.
-            (Body::Answer { holder }, None)
-                if ends.kind == Kind::Rds || from.port() == ends.destination.port() =>
+            (Body::Answer { holder }, known)
+                if (ends.kind == Kind::Rds || from.port() == ends.destination.port())
+                    && known.as_ref().is_none_or(|known| known.engine != holder.engine) =>
             {
                 self.handle_answer(id, holder);
             }
@@ -184,7 +188,7 @@ impl<H: Host> Engine<H> {
             (Body::Denial { cause: Denial::NotAPeer }, None) => {
                 self.handle_refusal(id, from, Cause::NotAPeer)
             }
-            (Body::Denial { cause }, None) => self.handle_denial(id, cause),
+            (Body::Denial { cause }, _) => self.handle_denial(id, cause),
             (Body::OtherVersion { version }, None) => {
                 self.handle_refusal(id, from, Cause::Version { theirs: version });
             }
@@ -215,8 +219,9 @@ impl<H: Host> Engine<H> {
         }
         let flow = self.flows.get_mut(&id);
         let Some(inquiry) = flow.and_then(|flow| flow.inquiry.as_mut()) else { return };
-        inquiry.holder = Some(holder);
-        inquiry.gives_up_at = self.now + self.config.discovery_timeout * PATIENCE;
+        if inquiry.holder.replace(holder).is_none() || std::mem::take(&mut inquiry.was_refused) {
+            inquiry.gives_up_at = self.now + self.config.discovery_timeout * PATIENCE;
+        }
         inquiry.sends_at = self.now;
         inquiry.pause = FIRST_PAUSE;
         inquiry.sends = 0;

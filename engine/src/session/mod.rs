@@ -26,6 +26,9 @@ mod queue;
 mod receiving;
 mod secrets;
 mod sending;
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(not(test), allow(dead_code))]
+mod simulator;
 mod stalling;
 mod state;
 mod timers;
@@ -36,3 +39,5 @@ pub use config::{Config, Limits, Locality};
 pub use engine::Engine;
 pub use host::{Host, Links, Located, Notice};
 pub use sending::Hindrance;
+#[cfg(any(test, fuzzing))]
+pub use simulator::fuzz;

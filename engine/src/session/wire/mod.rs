@@ -7,6 +7,8 @@ pub mod control;
 pub mod data;
 pub mod discovery;
 pub mod greeting;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -1,0 +1,204 @@
+//! Sockets and kernels, as an engine sees them through [`Host`].
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+
+use super::ledger::Ledger;
+use super::network::place;
+use crate::envelope::{Envelope, Kind};
+use crate::link::LinkKind;
+use crate::session::wire::Ends;
+use crate::session::wire::discovery::Discovery;
+use crate::session::{Host, Located, Notice};
+use crate::socket::remote::{Delivery, Mark};
+use crate::stats::Counter;
+
+const STALL_BYTES: usize = 8 << 10;
+/// Low enough that datagrams in flight often meet it.
+const FULL_BYTES: usize = 32 << 10;
+pub const SEND_LIMIT: usize = 24 << 10;
+
+pub struct Socket {
+    pub cookie: u64,
+    pub kind: Kind,
+    pub address: SocketAddr,
+    /// The process that serves it, which may have ended.
+    pub process: Cell<usize>,
+    pub unread_bytes: Cell<usize>,
+    pub is_stalled: Cell<bool>,
+    /// Whether a reader takes each datagram as it comes.
+    pub is_read: Cell<bool>,
+    pub is_unheard: Cell<bool>,
+    pub empty_messages: Cell<usize>,
+    marks: RefCell<BTreeMap<u64, u64>>,
+}
+
+impl Socket {
+    pub fn new(cookie: u64, kind: Kind, address: SocketAddr, process: usize) -> Self {
+        Self {
+            cookie,
+            kind,
+            address,
+            process: process.into(),
+            unread_bytes: 0.into(),
+            is_stalled: false.into(),
+            is_read: true.into(),
+            is_unheard: false.into(),
+            empty_messages: 0.into(),
+            marks: RefCell::default(),
+        }
+    }
+
+    pub fn read(&self, bytes: usize) {
+        self.unread_bytes.set(self.unread_bytes.get().saturating_sub(bytes));
+        self.is_stalled.set(self.is_stalled.get() && self.unread_bytes.get() >= STALL_BYTES / 2);
+    }
+}
+
+#[derive(Clone)]
+pub struct Datagram {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub bytes: Vec<u8>,
+}
+
+/// All the hosts' kernels.
+#[derive(Default)]
+pub struct Kernels {
+    /// By host, kind and port.
+    pub sockets: BTreeMap<(usize, Kind, u16), Rc<Socket>>,
+    pub outgoing: Vec<Datagram>,
+    /// Queries that wait at a socket's door.
+    pub doors: Vec<(Rc<Socket>, Vec<u8>)>,
+    pub ledger: Ledger,
+    /// As when an inbox's table of flows is crowded.
+    pub forgets_marks: bool,
+    /// False while datagrams may be forged.
+    pub is_judged: bool,
+}
+
+impl Kernels {
+    fn find(&self, kind: Kind, address: SocketAddr) -> Option<Rc<Socket>> {
+        self.sockets.get(&(place(address.ip()).0, kind, address.port())).cloned()
+    }
+}
+
+pub struct Process {
+    pub id: usize,
+    pub private_port: u16,
+    pub kernels: Rc<RefCell<Kernels>>,
+    pub counters: Vec<u64>,
+    pub notices: Vec<Notice>,
+}
+
+impl Process {
+    fn holding(&self, kind: Kind, address: SocketAddr) -> Option<Rc<Socket>> {
+        self.kernels.borrow().find(kind, address).filter(|socket| socket.process.get() == self.id)
+    }
+
+    fn holds(&self, socket: &Rc<Socket>) -> bool {
+        self.holding(socket.kind, socket.address).is_some_and(|held| Rc::ptr_eq(&held, socket))
+    }
+}
+
+impl Host for Process {
+    type Socket = Rc<Socket>;
+    type Inlet = Rc<Socket>;
+
+    fn cookie(socket: &Rc<Socket>) -> u64 {
+        socket.cookie
+    }
+
+    fn send_limit(_: &Rc<Socket>) -> usize {
+        SEND_LIMIT
+    }
+
+    fn is_stalled(socket: &Rc<Socket>) -> bool {
+        socket.is_stalled.get()
+    }
+
+    fn is_unheard(socket: &Rc<Socket>) -> bool {
+        socket.is_unheard.get()
+    }
+
+    fn send_from(&mut self, socket: &Rc<Socket>, envelope: &Envelope, bytes: &[u8]) -> bool {
+        if !self.holds(socket) {
+            return false;
+        }
+        let (from, to) = (envelope.source, envelope.destination);
+        let mut kernels = self.kernels.borrow_mut();
+        if Discovery::decode(bytes).is_some() {
+            let is_to_program = kernels.is_judged && kernels.find(Kind::Udp, to).is_some();
+            assert!(!is_to_program, "discovery sent to a program's port");
+            kernels.outgoing.push(Datagram { from, to, bytes: bytes.into() });
+        } else if kernels.is_judged {
+            kernels.ledger.record(bytes, None);
+        }
+        true
+    }
+
+    fn send_private(&mut self, from: IpAddr, to: SocketAddr, bytes: &[u8]) {
+        let from = SocketAddr::new(from, self.private_port);
+        self.kernels.borrow_mut().outgoing.push(Datagram { from, to, bytes: bytes.into() });
+    }
+
+    fn locate(&mut self, ends: Ends, query: &[u8]) -> Located<Rc<Socket>> {
+        let mut kernels = self.kernels.borrow_mut();
+        match kernels.find(ends.kind, ends.destination) {
+            Some(socket) if socket.process.get() == self.id => Located::Here(socket),
+            Some(socket) => {
+                kernels.doors.push((socket, query.into()));
+                Located::Relayed
+            }
+            None => Located::Nowhere,
+        }
+    }
+
+    fn open(&mut self, ends: Ends) -> Option<(Rc<Socket>, Rc<Socket>)> {
+        self.holding(ends.kind, ends.destination).map(|socket| (socket.clone(), socket))
+    }
+
+    fn deliver(
+        &mut self,
+        socket: &mut Rc<Socket>,
+        _: &Envelope,
+        mark: Mark,
+        _: LinkKind,
+        payload: &[u8],
+    ) -> Delivery {
+        if !self.holds(socket) {
+            return Delivery::Moved;
+        }
+        let mut kernels = self.kernels.borrow_mut();
+        let mut marks = socket.marks.borrow_mut();
+        if marks.get(&mark.flow).is_some_and(|last| mark.sequence <= *last) {
+            return Delivery::Duplicate;
+        }
+        if socket.unread_bytes.get() >= FULL_BYTES {
+            return Delivery::Full;
+        }
+        if !kernels.forgets_marks {
+            marks.insert(mark.flow, mark.sequence);
+        }
+        if payload.is_empty() {
+            socket.empty_messages.update(|count| count + 1);
+        } else if kernels.is_judged {
+            kernels.ledger.record(payload, Some(socket.cookie));
+        }
+        if !socket.is_read.get() {
+            socket.unread_bytes.update(|bytes| bytes + payload.len());
+            socket.is_stalled.update(|is| is || socket.unread_bytes.get() >= STALL_BYTES);
+        }
+        Delivery::Accepted { stalled: socket.is_stalled.get() }
+    }
+
+    fn count(&mut self, counter: Counter, amount: u64) {
+        self.counters[counter as usize] += amount;
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.notices.push(notice);
+    }
+}
