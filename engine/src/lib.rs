@@ -1,4 +1,14 @@
 //! Reliable, ordered datagrams over shared memory, verbs and TCP.
+//!
+//! This is the engine behind `libkeelgram.so`. Rust programs can use it directly, with no preloading,
+//! through [`RdsSocket`]; `examples/echo.rs` in this crate shows a server and a client.
+//!
+//! Inside, calls go one way: socket → (inbox | net → session → link).
+
+mod api;
+mod inbox;
+
+pub use api::{RdsSocket, flush};
 
 // These modules serve the preloaded library and the command. They are no public interface.
 #[doc(hidden)]
@@ -10,8 +20,16 @@ pub mod link;
 #[doc(hidden)]
 pub mod log;
 #[doc(hidden)]
+pub mod net;
+#[doc(hidden)]
+pub mod session;
+#[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
+pub mod socket;
 #[doc(hidden)]
 pub mod stats;
 #[doc(hidden)]
 pub mod sys;
+#[doc(hidden)]
+pub mod wait;

@@ -99,4 +99,5 @@ counters! {
     total RdsRecvDelivered "rds_recv_delivered" "RDS messages read by the program."
     total RdsPings "rds_pings" "RDS pings answered."
     total HalfOpenDropped "half_open_dropped" "TCP connections dropped before they asked for a session."
+    total Allocations "allocations" "Calls of the library's allocator, as of exit."
 }

@@ -3,6 +3,7 @@
 mod counters;
 pub mod report;
 pub mod sessions;
+mod survey;
 
 use std::ffi::CStr;
 use std::os::fd::AsFd;
@@ -11,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use counters::Counter;
 use rustix::mm::MapFlags;
+pub use survey::{Engine, SocketRow, survey};
 
 use crate::sys::fd::{Fork, PrivateFd};
 use crate::sys::memory::{self, Mapping};

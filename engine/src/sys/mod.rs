@@ -14,7 +14,9 @@ pub mod sleep;
 pub mod sockaddr;
 pub mod table;
 
-pub use rustix::io::{Errno, Result};
+pub use rustix::io::Errno;
+
+pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// The errno behind a standard error.
 pub fn errno_of(error: &std::io::Error) -> Errno {

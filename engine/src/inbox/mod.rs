@@ -1,0 +1,202 @@
+//! A socket's receive queue, in memory shared by all its holders and its trusted senders.
+
+mod bell;
+mod chunks;
+mod flows;
+mod layout;
+mod queue;
+mod record;
+mod stall;
+mod store;
+#[cfg(test)]
+mod tests;
+mod word;
+
+use std::io::IoSlice;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use bell::{Bell, Gong};
+pub use flows::Mark;
+pub use layout::{FILE_NAME, Record};
+pub use queue::{Rejected, Slot};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::mm::MapFlags;
+pub use store::{Corrupt, Store};
+
+use crate::envelope::Kind;
+use crate::settings;
+use crate::sys::clock::{self, Tick};
+use crate::sys::fd::{Fork, PrivateFd};
+use crate::sys::{Errno, Result};
+
+/// Longer than any scheduler tick, so that a route checked during an exit is checked again after it.
+const EXIT_DOUBT: Duration = Duration::from_millis(50);
+
+/// What holders ask of writers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flag {
+    /// Someone relies on the bell to be readable exactly while datagrams are queued.
+    Mirror = 1,
+    /// Note the time of arrival.
+    Stamp = 2,
+    /// Keep a segmented send in one piece.
+    Coalesce = 4,
+    /// A hook has read the socket.
+    Heard = 8,
+    /// Use kernel UDP from now on.
+    KernelOnly = 16,
+}
+
+pub struct Inbox {
+    store: Store,
+    bell: PrivateFd,
+}
+
+impl Deref for Inbox {
+    type Target = Store;
+
+    #[inline(always)]
+    fn deref(&self) -> &Store {
+        &self.store
+    }
+}
+
+impl Inbox {
+    /// Returns the inbox, and its file for granting to others.
+    pub fn create(kind: Kind) -> Result<(Self, PrivateFd)> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = PrivateFd::duplicate(bell.as_fd(), Fork::Keep)?;
+        let (store, file) = Store::create(kind)?;
+        Ok((Self { store, bell }, PrivateFd::duplicate(file.as_fd(), Fork::Keep)?))
+    }
+
+    /// Opens what another process granted.
+    pub fn open(file: BorrowedFd<'_>, bell: BorrowedFd<'_>) -> Result<Self> {
+        const ANON_INODE_FS_MAGIC: i64 = 0x0904_1934;
+        // Ringing must not write to a real file on a stranger's behalf.
+        if rustix::fs::fstatfs(bell)?.f_type != ANON_INODE_FS_MAGIC {
+            return Err(Errno::PROTO);
+        }
+        let store = Store::open(file, MapFlags::SHARED)?;
+        Ok(Self { store, bell: PrivateFd::duplicate(bell, Fork::Keep)? })
+    }
+
+    /// Queues one datagram, stalled or not. `bytes` is the length of `parts` together.
+    #[inline(always)]
+    pub fn push(
+        &self,
+        record: &Record,
+        parts: &[IoSlice<'_>],
+        bytes: usize,
+    ) -> Result<(), Rejected> {
+        let flags = self.header().notices.flags.load(Relaxed);
+        let mut record = *record;
+        if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
+            record.arrived_at = clock::wall_time();
+        }
+        let position = self.append(&record, parts, bytes)?;
+        if self.has(Flag::Mirror) {
+            self.ring();
+        } else {
+            self.bell().ring_if_armed();
+        }
+        if flags & Flag::Heard as u32 == 0 {
+            let since = &self.header().notices.unheard_since;
+            let _ = since.compare_exchange(0, Tick::now().0, Relaxed, Relaxed);
+        }
+        self.stall_if_full(position);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn has_data(&self) -> bool {
+        self.queue().front().is_some()
+    }
+
+    pub fn bell_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    #[inline(always)]
+    pub fn bell(&self) -> Bell<'_, AtomicU64, PrivateFd> {
+        Bell { state: &self.header().notices.bell, gong: &self.bell }
+    }
+
+    /// Wakes every waiter, to look at the socket again.
+    pub fn ring(&self) {
+        self.bell.ring();
+    }
+}
+
+impl Store {
+    #[inline(always)]
+    pub fn has(&self, flag: Flag) -> bool {
+        self.header().notices.flags.load(SeqCst) & flag as u32 != 0
+    }
+
+    pub fn set(&self, flag: Flag, on: bool) {
+        let flags = &self.header().notices.flags;
+        if on {
+            flags.fetch_or(flag as u32, SeqCst);
+        } else {
+            flags.fetch_and(!(flag as u32), SeqCst);
+        }
+    }
+
+    #[inline(always)]
+    pub fn epoch(&self) -> u32 {
+        self.header().notices.epoch.load(SeqCst)
+    }
+
+    /// Makes every sender ask the kernel again where its datagrams belong.
+    pub fn unsettle_routes(&self) {
+        self.header().notices.epoch.fetch_add(1, SeqCst);
+        if self.stalled_since().is_some() {
+            self.wake_senders();
+        }
+    }
+
+    /// For a holder whose descriptors the kernel will close later, unseen.
+    pub fn announce_exit(&self) {
+        self.header().notices.in_doubt_until.store(Tick::now().after(EXIT_DOUBT).0, SeqCst);
+        self.unsettle_routes();
+    }
+
+    pub fn is_in_doubt(&self, now: Tick) -> bool {
+        now.0 < self.header().notices.in_doubt_until.load(SeqCst)
+    }
+
+    /// The socket may now be with a program that no hook sees.
+    pub fn forget_hearing(&self) {
+        self.header().notices.unheard_since.store(0, Relaxed);
+        self.set(Flag::Heard, false);
+    }
+
+    /// Whether datagrams have waited so long, with no hook ever reading, that none seems likely to.
+    pub fn is_unheard(&self, now: Tick) -> bool {
+        let since = self.header().notices.unheard_since.load(Relaxed);
+        !self.has(Flag::Heard) && since != 0 && now.since(Tick(since)) >= patience()
+    }
+
+    /// The cookie and inode of the program's socket.
+    pub fn identity(&self) -> (u64, u64) {
+        let notices = &self.header().notices;
+        (notices.cookie.load(Relaxed), notices.inode.load(Relaxed))
+    }
+
+    pub fn set_identity(&self, cookie: u64, inode: u64) {
+        let notices = &self.header().notices;
+        notices.cookie.store(cookie, Relaxed);
+        notices.inode.store(inode, Relaxed);
+    }
+}
+
+/// How long a socket may go unread before senders conclude that no hook sees its reader.
+pub fn patience() -> Duration {
+    let usual = Duration::from_secs(2);
+    settings::get().stall_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(usual)
+}

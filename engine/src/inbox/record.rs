@@ -1,0 +1,39 @@
+//! Records as addresses.
+
+use std::net::SocketAddr;
+
+use super::layout::Record;
+use crate::envelope::Envelope;
+use crate::sys::sockaddr;
+
+impl Record {
+    /// The sender's previous datagram went through the kernel, and must be read first.
+    pub const AFTER_KERNEL: u8 = 1;
+    /// Counted when it arrived over a link.
+    pub const REMOTE: u8 = 2;
+
+    #[inline]
+    pub fn new(envelope: &Envelope, interface: u32) -> Self {
+        Self {
+            source_ip: sockaddr::octets(envelope.source.ip()),
+            destination_ip: sockaddr::octets(envelope.destination.ip()),
+            source_port: envelope.source.port(),
+            destination_port: envelope.destination.port(),
+            tos: envelope.tos,
+            ttl: envelope.ttl,
+            interface,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn source(&self) -> SocketAddr {
+        sockaddr::scoped(sockaddr::from_octets(self.source_ip), self.source_port, self.interface)
+    }
+
+    #[inline]
+    pub fn destination(&self) -> SocketAddr {
+        let ip = sockaddr::from_octets(self.destination_ip);
+        sockaddr::scoped(ip, self.destination_port, self.interface)
+    }
+}

@@ -1,0 +1,227 @@
+//! The holder's side of a door.
+
+use std::io::IoSlice;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use rustix::net::{Shutdown, SocketFlags};
+use smallvec::SmallVec;
+
+use super::{Letter, Purpose, send_grant};
+use crate::envelope::Kind;
+use crate::inbox::Record;
+use crate::log::Throttle;
+use crate::net;
+use crate::socket::Socket;
+use crate::socket::udp::MAX_PAYLOAD_BYTES;
+use crate::stats::{self, Counter};
+use crate::sys::clock::Tick;
+use crate::sys::fd::borrow;
+use crate::sys::lock::Lock;
+use crate::sys::process::PerProcess;
+use crate::sys::section::uncancellable;
+use crate::sys::{Errno, raw, sleep};
+
+/// Connections answered together, whose datagrams are put in the order they were sent.
+const BATCH: usize = 16;
+const BATCH_BYTES: usize = 2 << 20;
+const BATCH_DATAGRAMS: usize = 2048;
+/// A holder that has been answering for this long is taken to be stopped or dead.
+const TURN: Duration = Duration::from_millis(200);
+/// A caller connects and then writes, and may lose its processor in between.
+const FIRST_LETTER_WAIT: Duration = Duration::from_millis(2);
+const QUERY_BYTES: usize = 512;
+
+struct Caller {
+    connection: OwnedFd,
+    wants_grant: bool,
+    is_new_holder: bool,
+}
+
+#[derive(Default)]
+struct Batch {
+    callers: SmallVec<[Caller; 2]>,
+    datagrams: Vec<Letter>,
+    queries: Vec<Vec<u8>>,
+    bytes: usize,
+    has_waited: bool,
+}
+
+static BUFFER: PerProcess<Lock<Vec<u8>>> = PerProcess::new();
+
+impl Socket {
+    /// Moves what waits at the door into the inbox. Returns false if callers had to be left waiting.
+    pub fn answer_door(self: &Arc<Self>) -> bool {
+        uncancellable(|| {
+            self.await_other_answerer();
+            let turn = &self.inbox.header().readers.answering_since;
+            let (seen, now) = (turn.load(Relaxed), Tick::now());
+            if !self.inbox.has_room_for_door()
+                || is_current(seen, now)
+                || turn.compare_exchange(seen, now.0, Acquire, Relaxed).is_err()
+            {
+                return false;
+            }
+            let mut batch = Batch::default();
+            let is_finished = self.gather(&mut batch);
+            self.admit(&mut batch);
+            turn.store(0, Release);
+            for query in batch.queries {
+                net::relayed(self, &query);
+            }
+            is_finished
+        })
+    }
+
+    /// A datagram that another holder has taken from the door is not yet in the inbox. Returns
+    /// whether there was such a holder.
+    #[inline]
+    pub fn await_other_answerer(&self) -> bool {
+        let turn = &self.inbox.header().readers.answering_since;
+        let mut has_waited = false;
+        while turn.load(Acquire) != 0 && is_current(turn.load(Acquire), Tick::now()) {
+            let _ =
+                rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 10_000 });
+            has_waited = true;
+        }
+        has_waited
+    }
+
+    fn gather(&self, batch: &mut Batch) -> bool {
+        let accept = |fd| rustix::net::accept_with(fd, SocketFlags::CLOEXEC);
+        while batch.callers.len() < BATCH
+            && batch.bytes < BATCH_BYTES
+            && batch.datagrams.len() < BATCH_DATAGRAMS
+        {
+            let accepted = match &self.door {
+                Some(door) => Some(accept(door.as_fd())),
+                None => self.with_descriptor(|fd| accept(borrow(fd))),
+            };
+            match accepted {
+                Some(Ok(connection)) => self.hear(connection, batch),
+                Some(Err(Errno::MFILE | Errno::NFILE)) => return false,
+                _ => return true,
+            }
+        }
+        false
+    }
+
+    fn hear(&self, connection: OwnedFd, batch: &mut Batch) {
+        let Ok(user) = raw::peer_user(connection.as_raw_fd()) else { return };
+        let is_trusted = self.trusts(user);
+        let mut caller = Caller { connection, wants_grant: false, is_new_holder: false };
+        let mut buffer = BUFFER.get_or_init(|| Lock::new(vec![0; Letter::BUFFER_BYTES])).lock();
+        let mut vetted = None;
+        let (mut letters, mut is_shut) = (0, false);
+        loop {
+            let letter = match Letter::receive(caller.connection.as_fd(), &mut buffer) {
+                Ok(Some(letter)) => letter,
+                Err(Errno::AGAIN) if letters == 0 && !batch.has_waited => {
+                    batch.has_waited = true;
+                    let mut entry = [raw::poll_entry(caller.connection.as_raw_fd(), libc::POLLIN)];
+                    let _ = sleep::poll(&mut entry, Some(FIRST_LETTER_WAIT), None);
+                    continue;
+                }
+                Err(Errno::AGAIN) if !is_shut => {
+                    is_shut = shut(caller.connection.as_fd());
+                    continue;
+                }
+                Err(Errno::PROTO) => return stats::add(Counter::RxErrors, 1),
+                Ok(None) | Err(_) => break,
+            };
+            letters += 1;
+            let purpose = letter.purpose;
+            match purpose {
+                Purpose::Query if letter.payload.len() <= QUERY_BYTES => {
+                    batch.queries.push(letter.payload)
+                }
+                Purpose::Query => {}
+                Purpose::Claim => {
+                    let shown = letter.proof.map(|socket| raw::cookie(socket.as_raw_fd()));
+                    caller.is_new_holder = shown == Some(Ok(self.cookie));
+                }
+                Purpose::OneDatagram | Purpose::Datagram => {
+                    let Some(letter) =
+                        self.screen(letter, (!is_trusted).then_some(user), &mut vetted)
+                    else {
+                        break;
+                    };
+                    batch.bytes += letter.payload.len();
+                    batch.datagrams.push(letter);
+                }
+            }
+            if purpose != Purpose::Datagram {
+                break;
+            }
+            caller.wants_grant = is_trusted;
+            // A busy sender would otherwise keep the connection from ever running dry.
+            is_shut = is_shut || shut(caller.connection.as_fd());
+        }
+        caller.wants_grant |= is_trusted && letters == 0 && is_shut;
+        batch.callers.push(caller);
+    }
+
+    /// `vetted` remembers the last stranger's record that passed, with its interface.
+    fn screen(
+        &self,
+        mut letter: Letter,
+        stranger: Option<u32>,
+        vetted: &mut Option<Record>,
+    ) -> Option<Letter> {
+        static FORGERIES: Throttle = Throttle::new();
+        let proof = letter.proof.take();
+        if self.kind() == Kind::Udp && letter.payload.len() > MAX_PAYLOAD_BYTES {
+            stats::add(Counter::RxErrors, 1);
+            return None;
+        }
+        let Some(user) = stranger else { return Some(letter) };
+        let record = &mut letter.record;
+        let ends = |record: &Record| (record.source(), record.destination());
+        let known = vetted.filter(|vetted| ends(vetted) == ends(record)).map(|it| it.interface);
+        let Some(interface) =
+            known.or_else(|| self.vet(record, user, proof.as_ref().map(AsFd::as_fd)))
+        else {
+            stats::add(Counter::LostUntrusted, 1);
+            if FORGERIES.allow() {
+                let source = record.source();
+                tracing::warn!("dropped a datagram from user {user}, who does not hold {source}");
+            }
+            return None;
+        };
+        (record.interface, record.segment_bytes) = (interface, 0);
+        record.flags &= Record::AFTER_KERNEL;
+        *vetted = Some(*record);
+        Some(letter)
+    }
+
+    fn admit(&self, batch: &mut Batch) {
+        batch.datagrams.sort_by_key(|letter| letter.sent_at);
+        for letter in &batch.datagrams {
+            let payload = [IoSlice::new(&letter.payload)];
+            if self.inbox.push(&letter.record, &payload, letter.payload.len()).is_err() {
+                stats::add(Counter::LostStallTimeout, 1);
+            }
+        }
+        for caller in batch.callers.drain(..) {
+            if caller.is_new_holder {
+                let _ = self.hand_over(caller.connection.as_fd());
+                self.note_claim();
+            } else if caller.wants_grant {
+                let files = [self.inbox_file.as_fd(), self.inbox.bell_fd()];
+                let _ = send_grant(caller.connection.as_fd(), &files);
+            }
+        }
+    }
+}
+
+/// The caller's next write fails, so what is queued now is all there will be.
+fn shut(connection: BorrowedFd<'_>) -> bool {
+    let _ = rustix::net::shutdown(connection, Shutdown::Read);
+    true
+}
+
+fn is_current(turn: u64, now: Tick) -> bool {
+    turn != 0 && turn.abs_diff(now.0) < TURN.as_nanos() as u64
+}

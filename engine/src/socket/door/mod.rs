@@ -1,0 +1,104 @@
+//! The door: an abstract Unix listener through which other processes reach a socket's holders.
+//!
+//! A sender with no inbox writes datagrams into a connection, where they wait even if the holders are
+//! stopped and outlive the sender. A holder moves them into the inbox, ends the connection, and
+//! grants a trusted sender the inbox itself.
+
+mod answer;
+pub(super) mod approach;
+mod letter;
+pub(super) mod trust;
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+pub(super) use letter::{Letter, Purpose, receive_grant, send_grant};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use super::{Opt, Socket};
+use crate::envelope::Kind;
+use crate::inbox::Flag;
+use crate::sys::{Errno, Result, raw};
+
+const RDS_PREFIX: &str = "keelgram/rds/";
+const BACKLOG: i32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum DoorName {
+    /// The kernel socket's cookie.
+    Udp(u64),
+    /// The name is also the claim on the address, in every release.
+    Rds(SocketAddr),
+}
+
+impl std::fmt::Display for DoorName {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Udp(cookie) => write!(out, "keelgram/udp/{cookie:x}"),
+            Self::Rds(address) => write!(out, "{RDS_PREFIX}{address}"),
+        }
+    }
+}
+
+impl DoorName {
+    pub(super) fn bind(self, fd: BorrowedFd<'_>) -> Result<()> {
+        rustix::net::bind(fd, &self.address()?)
+    }
+
+    /// Returns the connection and the user who opened the door.
+    pub(super) fn connect(self) -> Result<(OwnedFd, u32)> {
+        let connection = new_socket(SocketFlags::CLOEXEC)?;
+        rustix::net::connect(&connection, &self.address()?)?;
+        let user = raw::peer_user(connection.as_raw_fd())?;
+        Ok((connection, user))
+    }
+
+    fn address(self) -> Result<SocketAddrUnix> {
+        let mut name = std::io::Cursor::new([0; 100]);
+        write!(name, "{self}").or(Err(Errno::NAMETOOLONG))?;
+        SocketAddrUnix::new_abstract_name(&name.get_ref()[..name.position() as usize])
+    }
+}
+
+/// The abstract name of a Unix socket.
+pub(super) fn name_of(fd: BorrowedFd<'_>) -> Option<String> {
+    let address = SocketAddrUnix::try_from(rustix::net::getsockname(fd).ok()?).ok()?;
+    String::from_utf8(address.abstract_name()?.to_vec()).ok()
+}
+
+pub(super) fn rds_address_of(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
+    name_of(fd)?.strip_prefix(RDS_PREFIX)?.parse().ok()
+}
+
+pub(super) fn new_socket(flags: SocketFlags) -> Result<OwnedFd> {
+    let flags = flags | SocketFlags::NONBLOCK;
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+}
+
+impl Socket {
+    pub(super) fn door_name(&self) -> Option<DoorName> {
+        match self.kind() {
+            Kind::Udp => Some(DoorName::Udp(self.cookie)),
+            Kind::Rds => self.inbox.names().local.map(DoorName::Rds),
+        }
+    }
+
+    /// Starts to take routed datagrams.
+    pub(super) fn open_door(&self, door: BorrowedFd<'_>) -> Result<()> {
+        rustix::net::listen(door, BACKLOG)?;
+        self.inbox.set_option(Opt::Open, true);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.inbox.is(Opt::Open) && !self.inbox.has(Flag::KernelOnly)
+    }
+
+    /// What turns readable when someone is at the door. `fd` is the program's descriptor.
+    #[inline]
+    pub fn door_fd(&self, fd: RawFd) -> Option<RawFd> {
+        self.is_open().then(|| self.door.as_ref().map_or(fd, |door| door.as_raw_fd()))
+    }
+}

@@ -1,0 +1,66 @@
+//! Inboxes of other processes' sockets that this one may write to. They outlive the sockets that
+//! sent to them, so that a new socket starts on the fast path.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::door::DoorName;
+use super::registry;
+use crate::inbox::Inbox;
+use crate::sys::clock::Tick;
+use crate::sys::diag;
+use crate::sys::lock::Lock;
+
+const FIRST_SWEEP: usize = 16;
+const IDLE: Duration = Duration::from_secs(1);
+
+struct Grant {
+    inbox: Arc<Inbox>,
+    epoch: u32,
+    used_at: Tick,
+}
+
+pub(super) struct Grants {
+    by_door: BTreeMap<DoorName, Grant>,
+    sweep_at: usize,
+}
+
+pub(super) static GRANTS: Lock<Grants> =
+    Lock::new(Grants { by_door: BTreeMap::new(), sweep_at: FIRST_SWEEP });
+
+pub(super) fn insert(door: DoorName, inbox: Inbox) {
+    let now = Tick::now();
+    let mut grants = GRANTS.lock();
+    if grants.by_door.len() >= grants.sweep_at {
+        // A changed epoch most often means that the socket has closed.
+        grants.by_door.retain(|_, it| it.epoch == it.inbox.epoch() && now.since(it.used_at) < IDLE);
+        grants.sweep_at = FIRST_SWEEP.max(grants.by_door.len() * 2);
+    }
+    grants
+        .by_door
+        .insert(door, Grant { epoch: inbox.epoch(), inbox: Arc::new(inbox), used_at: now });
+}
+
+/// The inbox behind a door and its epoch. The kernel has just said that a UDP socket exists; an RDS
+/// name may since have passed to another socket.
+pub(super) fn find(door: DoorName, now: Tick) -> Option<(Arc<Inbox>, u32)> {
+    if let Some(own) = registry::by_door(door) {
+        let epoch = own.inbox.epoch();
+        return own.is_open().then(|| (Arc::clone(&own.inbox), epoch));
+    }
+    let mut grants = GRANTS.lock();
+    let grant = grants.by_door.get_mut(&door)?;
+    (grant.epoch, grant.used_at) = (grant.inbox.epoch(), now);
+    let (cookie, inode) = grant.inbox.identity();
+    let exists = matches!(door, DoorName::Udp(_)) || diag::unix_socket_exists(inode, cookie);
+    if exists && grant.inbox.is_intact() {
+        return Some((Arc::clone(&grant.inbox), grant.epoch));
+    }
+    grants.by_door.remove(&door);
+    None
+}
+
+pub(super) fn forget_all() {
+    GRANTS.lock().by_door.clear();
+}

@@ -1,0 +1,91 @@
+//! Sockets through `fork`, `setuid` and exit.
+
+use std::sync::{Arc, MutexGuard};
+
+use super::Socket;
+use super::door::{approach, trust};
+use super::grants::{self, GRANTS};
+use super::registry::{self, REGISTRY, Registry};
+use crate::net;
+use crate::sys::lock::Freeze;
+use crate::sys::section::uncancellable;
+use crate::sys::{fd, process, raw, sleep};
+
+/// Every lock that a child inherits, held by the forking thread until this is dropped.
+pub struct Frozen {
+    sockets: Vec<Arc<Socket>>,
+    _registry: MutexGuard<'static, Registry>,
+}
+
+impl Frozen {
+    pub fn before_fork() -> Self {
+        let registry = REGISTRY.lock();
+        let frozen = Self { sockets: registry.sockets(), _registry: registry };
+        // SAFETY: statics stay in place, and `sockets` keeps the rest until `drop` thaws them.
+        frozen.for_each_lock(|lock| unsafe { lock.freeze() });
+        frozen
+    }
+
+    /// In the order in which these locks nest everywhere.
+    fn for_each_lock(&self, act: impl Fn(&dyn Freeze)) {
+        self.sockets.iter().for_each(|socket| act(&socket.sending));
+        self.sockets.iter().for_each(|socket| act(&socket.holding));
+        act(&GRANTS);
+        act(&trust::WARRANT);
+        act(fd::fork_lock());
+    }
+
+    /// The child keeps its sockets and same-host routes, and none of the sessions.
+    pub fn resume_in_child(self) {
+        process::begin_child();
+        drop(self);
+        fd::close_unwanted_in_child();
+        for socket in registry::all() {
+            socket.begin_in_child();
+            if socket.holding.lock().is_empty() {
+                socket.retire();
+            }
+        }
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        // SAFETY: `before_fork` froze these on this thread, which a guard keeps `self` from leaving.
+        self.for_each_lock(|lock| unsafe { lock.thaw() });
+    }
+}
+
+/// Call before the effective user becomes `user`.
+pub fn before_becoming(user: u32) {
+    if process::user() == 0 && user != 0 {
+        trust::issue_warrant(user);
+    }
+}
+
+/// The new user is not entitled to the inboxes that the old one was granted.
+pub fn after_changing_user() {
+    approach::forget_all();
+    grants::forget_all();
+    for socket in registry::all() {
+        socket.sending.lock().routes = Default::default();
+    }
+}
+
+/// Call before the process exits or executes another program.
+pub fn finish() {
+    uncancellable(|| {
+        let sockets = registry::all();
+        // Datagrams that wait for a new holder would go with this process.
+        let is_needed = |socket: &Arc<Socket>| {
+            let door = socket.with_descriptor(|fd| fd).and_then(|fd| socket.door_fd(fd));
+            let has_callers = door.is_some_and(|door| raw::events_now(door, libc::POLLIN) != 0);
+            socket.duties.is_lent() && (has_callers || socket.has_input() || socket.door.is_none())
+        };
+        while sockets.iter().any(is_needed) {
+            let _ = sleep::poll(&mut [], Some(std::time::Duration::from_millis(1)), None);
+        }
+        net::drain();
+        sockets.iter().for_each(|socket| socket.inbox.announce_exit());
+    });
+}

@@ -1,0 +1,90 @@
+//! Routed sockets.
+//!
+//! A socket belongs to no one process. What its holders must agree on lives in its inbox; a
+//! [`Socket`] is one process's view, shared by all of that process's descriptors for it. The
+//! descriptors stay the program's, and calls that need one take it as `fd`.
+
+mod descriptors;
+mod door;
+mod grants;
+pub mod handover;
+pub mod lifecycle;
+mod options;
+pub mod rds;
+mod readiness;
+mod receive;
+pub mod registry;
+pub mod remote;
+mod routes;
+mod send;
+mod service;
+pub mod udp;
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+pub use options::{Names, Opt};
+pub use receive::RESTART;
+
+use crate::envelope::Kind;
+use crate::inbox::Inbox;
+use crate::sys::fd::PrivateFd;
+use crate::sys::lock::Lock;
+
+pub struct Socket {
+    inbox: Arc<Inbox>,
+    inbox_file: PrivateFd,
+    cookie: u64,
+    /// `None` for `AF_RDS`, where the program's descriptor is the door, and for a UDP socket that
+    /// sends over links but receives from the kernel.
+    door: Option<PrivateFd>,
+    holding: Lock<descriptors::Holding>,
+    sending: Lock<send::Sending>,
+    /// Whether `sending` has obstacles, readable without its lock.
+    is_obstructed: AtomicBool,
+    /// The same for its corked datagram.
+    is_corked: AtomicBool,
+    /// Counts sends refused for want of room, each of which promises an edge to `epoll`.
+    refusals: AtomicU32,
+    pace: receive::Pace,
+    duties: service::Duties,
+    notices: rds::Notices,
+}
+
+impl Socket {
+    fn assemble(
+        fd: RawFd,
+        cookie: u64,
+        (inbox, inbox_file): (Inbox, PrivateFd),
+        door: Option<PrivateFd>,
+    ) -> Arc<Self> {
+        let socket = Arc::new(Self {
+            inbox: Arc::new(inbox),
+            inbox_file,
+            cookie,
+            door,
+            holding: Lock::default(),
+            sending: Lock::default(),
+            is_obstructed: AtomicBool::new(false),
+            is_corked: AtomicBool::new(false),
+            refusals: AtomicU32::new(0),
+            pace: receive::Pace::default(),
+            duties: service::Duties::default(),
+            notices: rds::Notices::default(),
+        });
+        socket.add_descriptor(fd);
+        registry::insert(&socket);
+        socket
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.inbox.kind()
+    }
+
+    /// The socket's identity on this host, the same in every holder.
+    pub fn cookie(&self) -> u64 {
+        self.cookie
+    }
+}

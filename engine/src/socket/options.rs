@@ -1,0 +1,323 @@
+//! Names and options, kept in the inbox so that a change by one holder reaches the others.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use super::Socket;
+use crate::envelope::Kind;
+use crate::inbox::{Flag, Store};
+use crate::settings;
+use crate::stats::{self, Counter};
+use crate::sys::{raw, sockaddr};
+
+/// One word of shared state. The order is part of the inbox's format: add at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opt {
+    Nonblocking,
+    /// Nanoseconds, or 0 for none.
+    ReceiveTimeout,
+    SendTimeout,
+    IsV6,
+    V6Only,
+    Tos,
+    Ttl,
+    TrafficClass,
+    Hops,
+    Device,
+    Cork,
+    Segment,
+    /// A set of `Report` bits.
+    Reports,
+    RecvErr,
+    RecvErr6,
+    ReceiveBuffer,
+    SendBuffer,
+    /// Only the kernel can send as this socket asks.
+    KernelSends,
+    /// The user who created the socket.
+    Owner,
+    /// Every holder answers the door from its background thread.
+    Served,
+    /// The door listens.
+    Open,
+    Async,
+    /// The `AF_RDS` transport plus one, or 0.
+    Transport,
+    CongestionMonitor,
+    HasSent,
+    /// The `AF_RDS` socket's latest destination on this host.
+    LastPeerHigh,
+    LastPeerLow,
+}
+
+/// A control message that the program asked to receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Report {
+    Timestamp,
+    TimestampNew,
+    TimestampNs,
+    TimestampNsNew,
+    Timestamping,
+    Gro,
+    PacketInfo,
+    Ttl,
+    Tos,
+    OriginalDestination,
+    PacketInfo6,
+    HopLimit,
+    TrafficClass,
+    OldPacketInfo6,
+    OldHopLimit,
+    OriginalDestination6,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mirror {
+    Number(Opt),
+    Timeout(Opt),
+    Report(Report),
+}
+
+const TIMESTAMPS: u64 = 0b1_1111;
+
+/// The kernel options that routed datagrams obey.
+const MIRRORED: [(c_int, c_int, Mirror); 30] = {
+    use libc::*;
+    [
+        (SOL_SOCKET, SO_TIMESTAMP, Mirror::Report(Report::Timestamp)),
+        (SOL_SOCKET, SO_TIMESTAMP_NEW, Mirror::Report(Report::TimestampNew)),
+        (SOL_SOCKET, SO_TIMESTAMPNS, Mirror::Report(Report::TimestampNs)),
+        (SOL_SOCKET, SO_TIMESTAMPNS_NEW, Mirror::Report(Report::TimestampNsNew)),
+        (SOL_SOCKET, SO_TIMESTAMPING, Mirror::Report(Report::Timestamping)),
+        (SOL_SOCKET, SO_RCVBUF, Mirror::Number(Opt::ReceiveBuffer)),
+        (SOL_SOCKET, SO_SNDBUF, Mirror::Number(Opt::SendBuffer)),
+        (SOL_SOCKET, SO_RCVTIMEO, Mirror::Timeout(Opt::ReceiveTimeout)),
+        (SOL_SOCKET, SO_SNDTIMEO, Mirror::Timeout(Opt::SendTimeout)),
+        (SOL_SOCKET, SO_BINDTOIFINDEX, Mirror::Number(Opt::Device)),
+        (SOL_UDP, UDP_CORK, Mirror::Number(Opt::Cork)),
+        (SOL_UDP, UDP_SEGMENT, Mirror::Number(Opt::Segment)),
+        (SOL_UDP, UDP_GRO, Mirror::Report(Report::Gro)),
+        (SOL_IP, IP_TOS, Mirror::Number(Opt::Tos)),
+        (SOL_IP, IP_TTL, Mirror::Number(Opt::Ttl)),
+        (SOL_IP, IP_RECVERR, Mirror::Number(Opt::RecvErr)),
+        (SOL_IP, IP_PKTINFO, Mirror::Report(Report::PacketInfo)),
+        (SOL_IP, IP_RECVTTL, Mirror::Report(Report::Ttl)),
+        (SOL_IP, IP_RECVTOS, Mirror::Report(Report::Tos)),
+        (SOL_IP, IP_RECVORIGDSTADDR, Mirror::Report(Report::OriginalDestination)),
+        (SOL_IPV6, IPV6_V6ONLY, Mirror::Number(Opt::V6Only)),
+        (SOL_IPV6, IPV6_TCLASS, Mirror::Number(Opt::TrafficClass)),
+        (SOL_IPV6, IPV6_UNICAST_HOPS, Mirror::Number(Opt::Hops)),
+        (SOL_IPV6, IPV6_RECVERR, Mirror::Number(Opt::RecvErr6)),
+        (SOL_IPV6, IPV6_RECVPKTINFO, Mirror::Report(Report::PacketInfo6)),
+        (SOL_IPV6, IPV6_RECVHOPLIMIT, Mirror::Report(Report::HopLimit)),
+        (SOL_IPV6, IPV6_RECVTCLASS, Mirror::Report(Report::TrafficClass)),
+        (SOL_IPV6, IPV6_2292PKTINFO, Mirror::Report(Report::OldPacketInfo6)),
+        (SOL_IPV6, IPV6_2292HOPLIMIT, Mirror::Report(Report::OldHopLimit)),
+        (SOL_IPV6, IPV6_RECVORIGDSTADDR, Mirror::Report(Report::OriginalDestination6)),
+    ]
+};
+
+/// Options that may differ from their defaults, and so must be read from the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Changes(pub u64);
+
+impl Changes {
+    pub const UNKNOWN: Self = Self((1 << MIRRORED.len()) - 1);
+    /// The socket has a filter or the like, which only the kernel can apply.
+    pub const KERNEL_RECEIVES: Self = Self(1 << 62);
+    pub const KERNEL_SENDS: Self = Self(1 << 63);
+
+    /// What a successful `setsockopt` changed.
+    pub fn by_option(level: c_int, name: c_int) -> Self {
+        use libc::*;
+        let name = match (level, name) {
+            (
+                SOL_SOCKET,
+                SO_ATTACH_FILTER
+                | SO_ATTACH_BPF
+                | SO_ATTACH_REUSEPORT_CBPF
+                | SO_ATTACH_REUSEPORT_EBPF
+                | SO_PEEK_OFF,
+            )
+            | (SOL_UDP, UDP_ENCAP) => return Self::KERNEL_RECEIVES,
+            (SOL_SOCKET, SO_MARK)
+            | (SOL_IP, IP_OPTIONS | IP_TRANSPARENT | IP_XFRM_POLICY | IP_IPSEC_POLICY)
+            | (SOL_IPV6, IPV6_PKTINFO | IPV6_TRANSPARENT | IPV6_XFRM_POLICY | IPV6_RTHDR) => {
+                return Self::KERNEL_SENDS;
+            }
+            // Setting one kind of timestamp clears the others.
+            (
+                SOL_SOCKET,
+                SO_TIMESTAMP | SO_TIMESTAMP_NEW | SO_TIMESTAMPNS | SO_TIMESTAMPNS_NEW
+                | SO_TIMESTAMPING | SO_TIMESTAMPING_NEW,
+            ) => return Self(TIMESTAMPS),
+            (SOL_SOCKET, SO_RCVBUFFORCE) => SO_RCVBUF,
+            (SOL_SOCKET, SO_SNDBUFFORCE) => SO_SNDBUF,
+            (SOL_SOCKET, SO_RCVTIMEO_NEW) => SO_RCVTIMEO,
+            (SOL_SOCKET, SO_SNDTIMEO_NEW) => SO_SNDTIMEO,
+            (SOL_SOCKET, SO_BINDTODEVICE) => SO_BINDTOIFINDEX,
+            _ => name,
+        };
+        let index = MIRRORED.iter().position(|option| (option.0, option.1) == (level, name));
+        Self(index.map_or(0, |index| 1 << index))
+    }
+
+    pub fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+}
+
+/// A socket's addresses, with IPv4 never mapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Names {
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+}
+
+impl Store {
+    #[inline(always)]
+    pub fn option(&self, option: Opt) -> u64 {
+        self.header().socket.options[option as usize].load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn is(&self, option: Opt) -> bool {
+        self.option(option) != 0
+    }
+
+    pub fn set_option(&self, option: Opt, value: impl Into<u64>) {
+        self.header().socket.options[option as usize].store(value.into(), Relaxed);
+    }
+
+    pub(super) fn timeout(&self, option: Opt) -> Option<Duration> {
+        Some(Duration::from_nanos(self.option(option))).filter(|timeout| !timeout.is_zero())
+    }
+
+    #[inline(always)]
+    pub fn names(&self) -> Names {
+        let state = &self.header().socket;
+        let words = &state.names[state.names_version.load(Acquire) as usize % 2];
+        let name = |at: usize| {
+            let rest = words[at + 2].load(Relaxed);
+            (rest & 1 << 16 != 0).then(|| {
+                let ip =
+                    zerocopy::transmute!([words[at].load(Relaxed), words[at + 1].load(Relaxed)]);
+                sockaddr::scoped(sockaddr::from_octets(ip), rest as u16, (rest >> 32) as u32)
+            })
+        };
+        Names { local: name(0), peer: name(3) }
+    }
+
+    pub(super) fn set_names(&self, names: Names) {
+        let state = &self.header().socket;
+        let version = state.names_version.load(Relaxed).wrapping_add(1);
+        let values = [names.local, names.peer].map(|name| {
+            name.map_or([0; 3], |name| {
+                let [high, low] = ip_words(name.ip());
+                [
+                    high,
+                    low,
+                    u64::from(sockaddr::scope(name)) << 32 | 1 << 16 | u64::from(name.port()),
+                ]
+            })
+        });
+        for (word, &value) in state.names[version as usize % 2].iter().zip(values.as_flattened()) {
+            word.store(value, Relaxed);
+        }
+        state.names_version.store(version, Release);
+        self.unsettle_routes();
+    }
+}
+
+pub(super) fn ip_words(ip: IpAddr) -> [u64; 2] {
+    zerocopy::transmute!(sockaddr::octets(ip))
+}
+
+impl Socket {
+    /// Reads from the kernel the options that the program has set.
+    pub fn refresh_options(self: &std::sync::Arc<Self>, fd: RawFd, changes: Changes) {
+        let before = self.inbox.option(Opt::Device);
+        for (index, &(level, name, mirror)) in MIRRORED.iter().enumerate() {
+            if changes.0 & 1 << index != 0 {
+                self.mirror(fd, level, name, mirror);
+            }
+        }
+        let reports = self.inbox.option(Opt::Reports);
+        self.inbox.set(Flag::Stamp, reports & TIMESTAMPS != 0);
+        self.inbox.set(Flag::Coalesce, reports & 1 << Report::Gro as u8 != 0);
+        self.update_quota();
+        if self.inbox.option(Opt::Device) != before {
+            self.inbox.unsettle_routes();
+        }
+        if self.kind() == Kind::Udp {
+            self.follow_udp_options(fd, changes);
+        }
+    }
+
+    fn mirror(&self, fd: RawFd, level: c_int, name: c_int, mirror: Mirror) {
+        const TRANSMIT_TIMESTAMPS: u32 = 0b11_0000_0011;
+        const SOFTWARE_TIMESTAMPS: u32 = libc::SOF_TIMESTAMPING_SOFTWARE;
+        let number = || raw::get_option::<u32>(fd, level, name).unwrap_or(0);
+        match mirror {
+            Mirror::Number(option) => self.inbox.set_option(option, number()),
+            Mirror::Timeout(option) => {
+                let [seconds, micros]: [u64; 2] =
+                    raw::get_option(fd, level, name).unwrap_or([0; 2]);
+                let nanoseconds =
+                    seconds.saturating_mul(1_000_000_000).saturating_add(micros * 1000);
+                self.inbox.set_option(option, nanoseconds);
+            }
+            Mirror::Report(report) => {
+                let mut value = number();
+                if report == Report::Timestamping {
+                    if value & TRANSMIT_TIMESTAMPS != 0 {
+                        self.inbox.set_option(Opt::KernelSends, true);
+                    }
+                    value &= SOFTWARE_TIMESTAMPS;
+                }
+                let others = self.inbox.option(Opt::Reports) & !(1 << report as u8);
+                self.inbox.set_option(Opt::Reports, others | u64::from(value != 0) << report as u8);
+            }
+        }
+    }
+
+    pub(super) fn update_quota(&self) {
+        let buffer = self.inbox.option(Opt::ReceiveBuffer) as usize;
+        let wanted = match self.kind() {
+            Kind::Udp => buffer.max(settings::get().inbox_bytes),
+            Kind::Rds if self.inbox.transport() == Some(super::rds::LOOPBACK) => usize::MAX,
+            Kind::Rds => buffer / 2,
+        };
+        let before = self.inbox.quota_bytes();
+        let quota = self.inbox.set_quota(wanted);
+        if quota != before {
+            stats::set(Counter::PortQuota, quota as u64);
+            stats::add(Counter::PortQuotaAdjusted, u64::from(before != 0));
+        }
+    }
+
+    pub(crate) fn set_option(&self, option: Opt, value: u64) {
+        self.inbox.set_option(option, value);
+    }
+
+    /// The file status flags are shared by all holders too.
+    pub fn set_nonblocking(&self, on: bool) {
+        self.inbox.set_option(Opt::Nonblocking, on);
+    }
+
+    #[inline]
+    pub fn is_nonblocking(&self) -> bool {
+        self.inbox.is(Opt::Nonblocking)
+    }
+
+    pub fn names(&self) -> Names {
+        self.inbox.names()
+    }
+}

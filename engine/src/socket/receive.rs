@@ -1,0 +1,359 @@
+//! Receiving from the inbox and the kernel socket as if they were one queue.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use super::{Opt, Socket, udp};
+use crate::envelope::Kind;
+use crate::inbox::{Corrupt, Flag, Record, Slot};
+use crate::net;
+use crate::stats::{self, Counter};
+use crate::sys::clock::Tick;
+use crate::sys::raw::{self, Incoming, Received};
+use crate::sys::section::{Interruption, interruption, uncancellable};
+use crate::sys::{Errno, Result, sockaddr};
+use crate::wait::{self, Entries, Wait};
+
+/// The kernel's own `ERESTARTSYS`: run the handlers, then make the call again.
+pub const RESTART: Errno = Errno::from_raw_os_error(512);
+
+/// While the inbox is busy, the kernel socket and the door get one system call in this many
+/// datagrams, and at least one a tick.
+const DATAGRAMS_PER_LOOK: u32 = 512;
+/// More than a kernel socket holds, so that only a flood from elsewhere can use it up.
+const MOST_KERNEL_FIRST: u32 = 1 << 14;
+/// A kernel socket with a full error queue is always ready, and so cannot be slept on.
+const ERROR_QUEUE_CHECK: Duration = Duration::from_millis(10);
+
+const PEEKED_INBOX: u32 = 1;
+const PEEKED_KERNEL: u32 = 2;
+
+/// When to look beyond the inbox. Races between threads cost only an extra or a later look.
+#[derive(Default)]
+pub(super) struct Pace {
+    until_look: AtomicU32,
+    looked_at: AtomicU64,
+    kernel_is_ready: AtomicBool,
+    is_kernels_turn: AtomicBool,
+    kernel_first: AtomicU32,
+    pub is_damaged: AtomicBool,
+    /// The kernel may hold an error from an earlier send.
+    pub has_used_kernel: AtomicBool,
+}
+
+enum Front {
+    Taken(Received),
+    BehindKernel,
+    Empty,
+}
+
+impl Pace {
+    pub fn look_soon(&self) {
+        self.until_look.store(0, Relaxed);
+    }
+
+    fn note_look(&self) {
+        self.until_look.store(DATAGRAMS_PER_LOOK, Relaxed);
+        self.looked_at.store(Tick::now().0, Relaxed);
+    }
+}
+
+impl Socket {
+    /// `recvmsg`, with its errors, or [`RESTART`].
+    #[inline(always)]
+    pub fn receive(
+        self: &Arc<Self>,
+        fd: RawFd,
+        room: &mut Incoming<'_, '_>,
+        now: Tick,
+    ) -> Result<Received> {
+        if room.flags & libc::MSG_ERRQUEUE != 0 {
+            return if self.kind() == Kind::Udp {
+                raw::receive(fd, room)
+            } else {
+                Err(Errno::AGAIN)
+            };
+        }
+        if !self.inbox.has(Flag::Heard) {
+            self.inbox.set(Flag::Heard, true);
+        }
+        self.keep_pace(fd, now);
+        match self.try_receive(fd, room)? {
+            Some(received) => Ok(received),
+            None if room.flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking() => {
+                self.receive_after_look(fd, room)
+            }
+            None => self.receive_after_wait(fd, room),
+        }
+    }
+
+    #[inline(always)]
+    fn keep_pace(self: &Arc<Self>, fd: RawFd, now: Tick) {
+        let left = self.pace.until_look.load(Relaxed);
+        self.pace.until_look.store(left.saturating_sub(1), Relaxed);
+        if (left == 0 || self.pace.looked_at.load(Relaxed) != now.0) && self.has_datagram()
+            || left == 0 && wait::is_spinning()
+        {
+            self.look(fd);
+        }
+    }
+
+    #[inline(always)]
+    fn try_receive(&self, fd: RawFd, room: &mut Incoming<'_, '_>) -> Result<Option<Received>> {
+        if self.kind() == Kind::Rds
+            && let Some(notice) = self.take_notice(room)
+        {
+            return Ok(Some(notice));
+        }
+        let peeked = self.inbox.header().readers.peeked.load(Relaxed);
+        let kernel_is_ready = self.pace.kernel_is_ready.load(Relaxed);
+        if (peeked == PEEKED_KERNEL || kernel_is_ready && peeked == 0 && self.is_kernels_turn())
+            && let Some(received) = self.take_from_kernel(fd, room)?
+        {
+            return Ok(Some(received));
+        }
+        let mut yields_to_kernel = peeked != PEEKED_INBOX && self.kind() == Kind::Udp;
+        loop {
+            match self.take_from_inbox(room, yields_to_kernel) {
+                Front::Taken(received) => return Ok(Some(received)),
+                Front::Empty if self.pace.kernel_is_ready.load(Relaxed) => {
+                    return self.take_from_kernel(fd, room);
+                }
+                Front::Empty => return Ok(None),
+                Front::BehindKernel => {
+                    if self.pace.kernel_first.fetch_add(1, Relaxed) < MOST_KERNEL_FIRST
+                        && let Some(received) = self.take_from_kernel(fd, room)?
+                    {
+                        return Ok(Some(received));
+                    }
+                    self.pace.kernel_first.store(0, Relaxed);
+                    yields_to_kernel = false;
+                }
+            }
+        }
+    }
+
+    /// When both queues have datagrams, they take turns.
+    fn is_kernels_turn(&self) -> bool {
+        !self.pace.is_kernels_turn.fetch_not(Relaxed)
+    }
+
+    #[inline(always)]
+    fn take_from_inbox(&self, room: &mut Incoming<'_, '_>, yields_to_kernel: bool) -> Front {
+        let queue = self.inbox.queue();
+        let is_peek = room.flags & libc::MSG_PEEK != 0;
+        while let Some(slot) = queue.front().filter(|_| !self.pace.is_damaged.load(Relaxed)) {
+            let record = match self.inbox.record(slot) {
+                Ok(record) => record,
+                Err(Corrupt) if queue.is_front(slot) => {
+                    self.abandon_inbox();
+                    break;
+                }
+                Err(Corrupt) => continue,
+            };
+            if yields_to_kernel && record.flags & Record::AFTER_KERNEL != 0 {
+                return Front::BehindKernel;
+            }
+            let copied = self.inbox.copy_payload(slot, room.parts);
+            if if is_peek { queue.is_front(slot) } else { queue.take(slot) } {
+                self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
+                if !is_peek {
+                    self.after_taking(&record, slot);
+                }
+                return Front::Taken(self.describe(&record, slot.bytes, copied, room));
+            }
+        }
+        Front::Empty
+    }
+
+    #[inline(always)]
+    fn after_taking(&self, record: &Record, slot: Slot) {
+        if record.flags & Record::REMOTE == 0 {
+            stats::add(Counter::RxShm, 1);
+            stats::add(Counter::RxBytes, slot.bytes as u64);
+        }
+        if self.kind() == Kind::Rds {
+            stats::add(Counter::RdsRecvDelivered, 1);
+        }
+        if self.inbox.stalled_since().is_some() && self.inbox.end_stall_if_drained() {
+            wait::progress();
+        }
+        if self.inbox.has(Flag::Mirror) && !self.has_input() {
+            self.prepare_to_sleep(true);
+        }
+    }
+
+    #[inline(always)]
+    fn describe(
+        &self,
+        record: &Record,
+        bytes: usize,
+        copied: usize,
+        room: &mut Incoming<'_, '_>,
+    ) -> Received {
+        let source = record.source();
+        let source = if self.inbox.is(Opt::IsV6) { sockaddr::mapped(source) } else { source };
+        let mut received = Received {
+            bytes: if room.flags & libc::MSG_TRUNC != 0 { bytes } else { copied },
+            name_bytes: sockaddr::encode(source, room.name),
+            control_bytes: 0,
+            flags: if copied < bytes { libc::MSG_TRUNC } else { 0 },
+        };
+        let reports = self.inbox.option(Opt::Reports);
+        if reports != 0 {
+            udp::write_reports(reports, record, room.control, &mut received);
+        }
+        received
+    }
+
+    /// A peek and the read after it must find the same datagram, even in another process.
+    #[inline(always)]
+    fn note_peek(&self, queue: u32) {
+        self.inbox.header().readers.peeked.store(queue, Relaxed);
+    }
+
+    fn take_from_kernel(&self, fd: RawFd, room: &mut Incoming<'_, '_>) -> Result<Option<Received>> {
+        let result =
+            if self.has_descriptor(fd) { raw::receive(fd, room) } else { Err(Errno::AGAIN) };
+        let has_peeked = result.is_ok() && room.flags & libc::MSG_PEEK != 0;
+        self.note_peek(if has_peeked { PEEKED_KERNEL } else { 0 });
+        self.pace.kernel_is_ready.store(result != Err(Errno::AGAIN), Relaxed);
+        if result.is_ok() && !has_peeked {
+            stats::add(Counter::RxKernel, 1);
+        }
+        if result == Err(Errno::AGAIN) { Ok(None) } else { result.map(Some) }
+    }
+
+    #[cold]
+    fn abandon_inbox(&self) {
+        if !self.pace.is_damaged.swap(true, Relaxed) {
+            stats::add(Counter::RxErrors, 1);
+            tracing::warn!("the inbox of a socket is damaged, and no longer used");
+            self.leave_to_kernel();
+        }
+    }
+
+    fn receive_after_look(
+        self: &Arc<Self>,
+        fd: RawFd,
+        room: &mut Incoming<'_, '_>,
+    ) -> Result<Received> {
+        if net::is_active() {
+            uncancellable(net::progress);
+            if let Some(received) = self.try_receive(fd, room)? {
+                return Ok(received);
+            }
+        }
+        self.look(fd);
+        self.try_receive(fd, room)?.ok_or(Errno::AGAIN)
+    }
+
+    fn receive_after_wait(
+        self: &Arc<Self>,
+        fd: RawFd,
+        room: &mut Incoming<'_, '_>,
+    ) -> Result<Received> {
+        let timeout = self.inbox.timeout(Opt::ReceiveTimeout);
+        let mut wait = Wait::new(timeout);
+        let (mut kernel_events, mut bell_was_heard) = (0, false);
+        loop {
+            if !wait.spin(|| self.has_datagram()) && self.prepare_to_sleep(bell_was_heard) {
+                let is_error_stuck = kernel_events & libc::POLLERR != 0;
+                let mut entries = self.entries(fd);
+                if is_error_stuck {
+                    entries[0].fd = -1;
+                }
+                entries.push(raw::poll_entry(self.inbox.bell_fd().as_raw_fd(), libc::POLLIN));
+                let check = is_error_stuck.then_some(ERROR_QUEUE_CHECK);
+                let _ = wait.sleep(
+                    &mut entries,
+                    check.or(self.needs_review().then(|| wait.backoff())),
+                    None,
+                );
+                if is_error_stuck {
+                    entries[0].revents = raw::events_now(fd, entries[0].events);
+                }
+                (kernel_events, bell_was_heard) = (entries[0].revents, entries[2].revents != 0);
+                self.heed(&entries);
+                self.review();
+            }
+            if let Some(received) = self.try_receive(fd, room)? {
+                return Ok(received);
+            }
+            if kernel_events & libc::POLLRDHUP != 0 {
+                return Ok(Received::default());
+            }
+            match interruption() {
+                Some(Interruption::Restart) if timeout.is_none() => return Err(RESTART),
+                Some(_) => return Err(Errno::INTR),
+                None if !wait.is_over() => {}
+                None if self.kind() == Kind::Udp => return Err(Errno::AGAIN),
+                None => return Err(Errno::TIMEDOUT),
+            }
+        }
+    }
+
+    /// Asks the kernel, without waiting, about everything that is not the inbox.
+    #[inline(never)]
+    pub(super) fn look(self: &Arc<Self>, fd: RawFd) {
+        let mut entries = self.entries(fd);
+        let _ = raw::poll_now(&mut entries);
+        self.heed(&entries);
+        self.await_other_answerer();
+        self.review();
+    }
+
+    /// The kernel socket and the door, each -1 if there is none to watch.
+    fn entries(&self, fd: RawFd) -> Entries {
+        let fd = if self.has_descriptor(fd) { fd } else { -1 };
+        let kernel = if self.kind() == Kind::Udp { fd } else { -1 };
+        let door = self.door_fd(fd).unwrap_or(-1);
+        let kernel = raw::poll_entry(kernel, libc::POLLIN | libc::POLLRDHUP);
+        Entries::from_slice(&[kernel, raw::poll_entry(door, libc::POLLIN)])
+    }
+
+    fn heed(self: &Arc<Self>, entries: &Entries) {
+        self.pace.note_look();
+        self.note_kernel_events(entries[0].revents);
+        if entries[1].revents != 0 {
+            self.attend_door();
+        }
+        if !self.inbox.is_intact() {
+            self.abandon_inbox();
+        }
+    }
+
+    /// Tells the socket what a wait has learnt about the kernel's side of it.
+    pub fn note_kernel_events(&self, events: i16) {
+        if events & (libc::POLLIN | libc::POLLRDNORM | libc::POLLERR) != 0 {
+            self.pace.kernel_is_ready.store(true, Relaxed);
+        }
+        if events & libc::POLLERR != 0 {
+            // Linux reports an error ahead of any data.
+            self.pace.is_kernels_turn.store(false, Relaxed);
+        }
+    }
+
+    /// `FIONREAD`: the length of the datagram that the next read will return.
+    pub fn next_length(self: &Arc<Self>, fd: RawFd) -> usize {
+        let peeked = &self.inbox.header().readers.peeked;
+        self.look(fd);
+        let front = self.inbox.queue().front().filter(|_| !self.pace.is_damaged.load(Relaxed));
+        let is_behind =
+            |slot| self.inbox.record(slot).is_ok_and(|it| it.flags & Record::AFTER_KERNEL != 0);
+        let kernel_leads = match peeked.load(Relaxed) {
+            PEEKED_INBOX => front.is_none(),
+            PEEKED_KERNEL => true,
+            _ => front.is_none_or(is_behind),
+        };
+        if kernel_leads && raw::events_now(fd, libc::POLLIN) & libc::POLLIN != 0 {
+            self.note_peek(PEEKED_KERNEL);
+            return rustix::io::ioctl_fionread(crate::sys::fd::borrow(fd)).unwrap_or(0) as usize;
+        }
+        self.note_peek(front.map_or(0, |_| PEEKED_INBOX));
+        front.map_or(0, |slot| slot.bytes)
+    }
+}

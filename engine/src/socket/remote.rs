@@ -1,0 +1,139 @@
+//! How sessions reach this process's sockets.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use super::door::DoorName;
+use super::door::approach::Door;
+use super::{Socket, registry, routes};
+use crate::envelope::{Envelope, Kind};
+pub use crate::inbox::Mark;
+use crate::inbox::Record;
+use crate::link::LinkKind;
+use crate::stats::{self, Counter};
+use crate::sys::clock::Tick;
+use crate::sys::{diag, route, sockaddr};
+
+/// Who would receive a datagram.
+pub enum Holder {
+    Here(Arc<Socket>),
+    /// Another process, or a socket of this one that is not routed.
+    Elsewhere,
+    Nobody,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    Accepted {
+        stalled: bool,
+    },
+    /// The socket has had this mark, perhaps through another holder.
+    Duplicate,
+    /// Far above the stall mark. Try again later.
+    Full,
+    /// The envelope no longer leads to this socket in this process. Nothing was written.
+    Moved,
+}
+
+/// The kernel's own demultiplexing, and the interface that has the destination address.
+fn find_door(envelope: &Envelope) -> Option<(Door, u32)> {
+    let Envelope { source, destination, .. } = *envelope;
+    let interface = route::local_interface(destination.ip(), sockaddr::scope(destination))?;
+    let door = match envelope.kind {
+        Kind::Rds => Door { name: DoorName::Rds(destination), owner: None },
+        Kind::Udp => {
+            let found = diag::udp_receiver(source, destination, interface).ok()??;
+            Door { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
+        }
+    };
+    Some((door, interface))
+}
+
+fn held_here(door: Door) -> Option<Arc<Socket>> {
+    registry::by_door(door.name).filter(|socket| socket.is_open())
+}
+
+pub fn holder(envelope: &Envelope) -> Holder {
+    let Some((door, _)) = find_door(envelope) else { return Holder::Nobody };
+    match held_here(door) {
+        Some(socket) => Holder::Here(socket),
+        None if envelope.kind == Kind::Udp || door.name.connect().is_ok() => Holder::Elsewhere,
+        None => Holder::Nobody,
+    }
+}
+
+/// Hands a query to the holders of the socket that would receive `envelope`, whoever they are.
+/// Returns false if that socket is not routed.
+pub fn relay(envelope: &Envelope, query: &[u8]) -> bool {
+    find_door(envelope).is_some_and(|(door, _)| door.relay(query))
+}
+
+/// The way from one remote source into one socket.
+pub struct Inlet {
+    socket: Arc<Socket>,
+    interface: u32,
+    /// When the kernel last confirmed the way, and what would have it asked again sooner.
+    checked: (Tick, u32, u32),
+}
+
+impl Inlet {
+    pub fn open(envelope: &Envelope) -> Option<Self> {
+        let (now, bindings) = (Tick::now(), routes::bindings());
+        let (door, interface) = find_door(envelope)?;
+        let socket = held_here(door)?;
+        Some(Self { checked: (now, bindings, socket.inbox.epoch()), socket, interface })
+    }
+
+    pub fn socket(&self) -> &Arc<Socket> {
+        &self.socket
+    }
+
+    pub fn deliver(
+        &mut self,
+        envelope: &Envelope,
+        mark: Mark,
+        link: LinkKind,
+        payload: &[u8],
+    ) -> Delivery {
+        let now = Tick::now();
+        if self.checked != (now, routes::bindings(), self.socket.inbox.epoch()) {
+            match Self::open(envelope).filter(|inlet| Arc::ptr_eq(&inlet.socket, &self.socket)) {
+                Some(inlet) => *self = inlet,
+                None => return Delivery::Moved,
+            }
+        }
+        let inbox = &self.socket.inbox;
+        // The peer may have used kernel UDP until it found this engine.
+        let first = if mark.sequence == 1 { Record::AFTER_KERNEL } else { 0 };
+        let record =
+            Record { flags: Record::REMOTE | first, ..Record::new(envelope, self.interface) };
+        match inbox.once(mark, now, || inbox.push(&record, &[IoSlice::new(payload)], payload.len()))
+        {
+            None => Delivery::Duplicate,
+            Some(Err(_)) => Delivery::Full,
+            Some(Ok(())) => {
+                stats::add(
+                    if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp },
+                    1,
+                );
+                stats::add(Counter::RxBytes, payload.len() as u64);
+                if envelope.kind == Kind::Rds {
+                    stats::add(Counter::RdsRecvQueued, 1);
+                }
+                Delivery::Accepted { stalled: inbox.stalled_since().is_some() }
+            }
+        }
+    }
+}
+
+impl Socket {
+    /// False once this process has closed the socket.
+    pub fn is_stalled(&self) -> bool {
+        self.inbox.confirm_stall().is_some() && !self.holding.lock().is_empty()
+    }
+
+    /// Whether senders should give up on the inbox, because no hook sees the socket being read.
+    pub fn is_unheard(&self) -> bool {
+        self.kind() == Kind::Udp && self.inbox.is_unheard(Tick::now())
+    }
+}

@@ -1,0 +1,217 @@
+//! Where a socket's datagrams go. The kernel decides; its answers are kept for one clock tick, or
+//! until either socket changes.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::door::DoorName;
+use super::door::approach::Door;
+use super::grants;
+use crate::envelope::Kind;
+use crate::inbox::{Flag, Inbox};
+use crate::log::Throttle;
+use crate::settings::{self, LinkChoice};
+use crate::stats::Counter;
+use crate::sys::clock::Tick;
+use crate::sys::route::{self, RouteKind};
+use crate::sys::{Errno, diag, sockaddr};
+
+/// Addresses and routing tables change far less often than sockets do.
+const ROUTING_TABLE_LIFE: Duration = Duration::from_millis(500);
+const FIRST_SWEEP: usize = 32;
+
+/// Counts this process's binds and connects, any of which may draw traffic from another socket.
+static BINDINGS: AtomicU32 = AtomicU32::new(0);
+
+pub(super) fn bindings() -> u32 {
+    BINDINGS.load(Relaxed)
+}
+
+pub(super) fn note_binding() {
+    BINDINGS.fetch_add(1, Relaxed);
+}
+
+/// What a send asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Target {
+    pub destination: SocketAddr,
+    /// `None` leaves the choice to the routing table.
+    pub source: Option<IpAddr>,
+    pub source_port: u16,
+    pub device: u32,
+}
+
+#[derive(Clone)]
+pub(super) enum Path {
+    Inbox {
+        inbox: Arc<Inbox>,
+        epoch: u32,
+    },
+    Door(Door),
+    Net,
+    /// A fallback, and its reason.
+    Kernel(Counter),
+    /// Not routed at all: a broadcast, or an error for the kernel to report.
+    Unrouted,
+}
+
+#[derive(Clone)]
+pub(super) struct Route {
+    pub target: Target,
+    pub source: SocketAddr,
+    pub interface: u32,
+    pub path: Path,
+    /// The last datagram went through the kernel.
+    pub used_kernel: bool,
+    kind: RouteKind,
+    routed_at: Tick,
+    checked_at: Tick,
+    bindings: u32,
+}
+
+impl Route {
+    #[inline(always)]
+    pub fn is_fresh(&self, now: Tick) -> bool {
+        self.checked_at == now
+            && self.bindings == BINDINGS.load(Relaxed)
+            && !matches!(&self.path, Path::Inbox { inbox, epoch } if inbox.epoch() != *epoch)
+    }
+
+    /// Asks the kernel, using what is still good of `old`.
+    pub fn find(kind: Kind, target: Target, old: Option<&Self>, now: Tick) -> Self {
+        let mut route = match old {
+            Some(old) if now.since(old.routed_at) < ROUTING_TABLE_LIFE => old.clone(),
+            _ => Self::from_routing_table(kind, target, now),
+        };
+        route.used_kernel = old.is_some_and(|old| old.used_kernel);
+        route.bindings = BINDINGS.load(Relaxed);
+        route.path = match route.kind {
+            RouteKind::Other => Path::Unrouted,
+            RouteKind::Local if settings::get().allows(LinkChoice::Shm) => {
+                route.local_path(kind, now)
+            }
+            RouteKind::Local | RouteKind::Unicast => Path::Net,
+        };
+        // Nothing would tell us when these change.
+        let is_fleeting = match &route.path {
+            Path::Inbox { inbox, .. } => inbox.is_in_doubt(now),
+            Path::Door(_) | Path::Kernel(Counter::FallbackNoSocket) | Path::Unrouted => true,
+            Path::Net | Path::Kernel(_) => false,
+        };
+        route.checked_at = if is_fleeting { Tick::default() } else { now };
+        route
+    }
+
+    /// The door turned out to lead nowhere.
+    pub fn fall_back(&mut self, reason: Counter, now: Tick) {
+        (self.path, self.checked_at) = (Path::Kernel(reason), now);
+    }
+
+    fn from_routing_table(kind: Kind, target: Target, now: Tick) -> Self {
+        let destination = target.destination;
+        let found = route::lookup(target.source, destination.ip(), target.device);
+        let source = found.as_ref().map(|route| route.source).ok().or(target.source);
+        let is_misrouted = |error: &std::io::Error| {
+            matches!(crate::sys::errno_of(error), Errno::INVAL | Errno::ACCESS | Errno::NODEV)
+        };
+        let route_kind = match &found {
+            Ok(route) => route.kind,
+            // A session may have another rail, and RDS waits for the route to return.
+            Err(error) if source.is_some() && (kind == Kind::Rds || !is_misrouted(error)) => {
+                RouteKind::Unicast
+            }
+            Err(_) => RouteKind::Other,
+        };
+        let interface = found.map_or(0, |route| route.interface);
+        let source = source.unwrap_or(destination.ip());
+        Self {
+            target,
+            source: sockaddr::scoped(source, target.source_port, interface),
+            interface,
+            path: Path::Unrouted,
+            used_kernel: false,
+            kind: route_kind,
+            routed_at: if route_kind == RouteKind::Other { Tick::default() } else { now },
+            checked_at: now,
+            bindings: 0,
+        }
+    }
+
+    fn local_path(&self, kind: Kind, now: Tick) -> Path {
+        static UNHEARD: Throttle = Throttle::new();
+        let destination = self.target.destination;
+        // Read first, so that a change during the lookup is noticed by the next send.
+        let known = match &self.path {
+            Path::Inbox { inbox, .. } => Some((inbox, inbox.epoch())),
+            _ => None,
+        };
+        let door = match kind {
+            Kind::Rds => Door { name: DoorName::Rds(destination), owner: None },
+            Kind::Udp => match diag::udp_receiver(self.source, destination, self.interface) {
+                Ok(Some(found)) => {
+                    Door { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
+                }
+                Ok(None) => return Path::Kernel(Counter::FallbackNoSocket),
+                Err(_) => return Path::Kernel(Counter::FallbackResources),
+            },
+        };
+        let Some((inbox, epoch)) = grants::find(door.name, now) else { return Path::Door(door) };
+        if kind == Kind::Udp && inbox.has(Flag::KernelOnly) {
+            return Path::Kernel(Counter::FallbackUnsupported);
+        }
+        if kind == Kind::Udp && inbox.is_unheard(now) {
+            if UNHEARD.allow() {
+                tracing::warn!("no hook has seen {destination} being read; sending by kernel UDP");
+            }
+            return Path::Kernel(Counter::FallbackUnheard);
+        }
+        let known = known.filter(|(known, _)| Arc::ptr_eq(known, &inbox));
+        Path::Inbox { epoch: known.map_or(epoch, |(_, epoch)| epoch), inbox }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Routes {
+    latest: Option<Route>,
+    others: HashMap<Target, Route>,
+    sweep_at: usize,
+}
+
+impl Routes {
+    #[inline(always)]
+    pub fn get(&mut self, target: &Target) -> Option<&mut Route> {
+        if self.latest.as_ref().is_none_or(|route| route.target != *target) {
+            let route = self.others.remove(target)?;
+            return Some(self.put(route));
+        }
+        self.latest.as_mut()
+    }
+
+    pub fn put(&mut self, route: Route) -> &mut Route {
+        if let Some(previous) = self.latest.take().filter(|it| it.target != route.target) {
+            if self.others.len() >= self.sweep_at {
+                let now = Tick::now();
+                self.others.retain(|_, it| {
+                    now.since(it.routed_at) < ROUTING_TABLE_LIFE && it.is_lasting()
+                });
+                self.sweep_at = FIRST_SWEEP.max(self.others.len() * 2);
+            }
+            self.others.insert(previous.target, previous);
+        }
+        self.latest.insert(route)
+    }
+}
+
+impl Route {
+    fn is_lasting(&self) -> bool {
+        match &self.path {
+            Path::Inbox { inbox, epoch } => inbox.epoch() == *epoch,
+            Path::Door(_) | Path::Unrouted => false,
+            Path::Net | Path::Kernel(_) => true,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Control messages, read and written as Linux does.
+
+use std::ffi::c_int;
+use std::net::IpAddr;
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::inbox::Record;
+use crate::socket::options::Report;
+use crate::sys::raw::Received;
+use crate::sys::{clock, sockaddr};
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    length: usize,
+    level: c_int,
+    kind: c_int,
+}
+
+const HEADER_BYTES: usize = size_of::<Header>();
+
+/// Each message's level, type and data, or `None` for a malformed one.
+pub fn control_messages(mut bytes: &[u8]) -> impl Iterator<Item = Option<(c_int, c_int, &[u8])>> {
+    std::iter::from_fn(move || {
+        let (header, _) = Header::read_from_prefix(bytes).ok()?;
+        let data = bytes.get(HEADER_BYTES..header.length);
+        let rest =
+            data.and_then(|_| bytes.get(header.length.next_multiple_of(size_of::<usize>())..));
+        bytes = rest.unwrap_or_default();
+        Some(data.map(|data| (header.level, header.kind, data)))
+    })
+}
+
+pub struct ControlWriter<'a> {
+    pub room: &'a mut [u8],
+    pub received: &'a mut Received,
+}
+
+impl ControlWriter<'_> {
+    /// A message that does not fit is cut, and flagged.
+    pub fn put(&mut self, level: c_int, kind: c_int, data: &(impl IntoBytes + Immutable + ?Sized)) {
+        let (data, room) = (data.as_bytes(), &mut self.room[self.received.control_bytes..]);
+        let whole = HEADER_BYTES + data.len();
+        if room.len() < whole {
+            self.received.flags |= libc::MSG_CTRUNC;
+        }
+        let length = whole.min(room.len());
+        if length >= HEADER_BYTES {
+            room[..HEADER_BYTES].copy_from_slice(Header { length, level, kind }.as_bytes());
+            room[HEADER_BYTES..length].copy_from_slice(&data[..length - HEADER_BYTES]);
+            self.received.control_bytes +=
+                whole.next_multiple_of(size_of::<usize>()).min(room.len());
+        }
+    }
+}
+
+/// Writes the messages in the set `reports`, in the kernel's order.
+#[inline(never)]
+pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &mut Received) {
+    let wants = |report: Report| reports & 1 << report as u8 != 0;
+    let mut out = ControlWriter { room, received };
+    let time = if record.arrived_at == 0 { clock::wall_time() } else { record.arrived_at };
+    let (seconds, nanoseconds) = (time / 1_000_000_000, time % 1_000_000_000);
+    let stamps = [
+        (Report::TimestampNsNew, libc::SO_TIMESTAMPNS_NEW, nanoseconds),
+        (Report::TimestampNs, libc::SO_TIMESTAMPNS, nanoseconds),
+        (Report::TimestampNew, libc::SO_TIMESTAMP_NEW, nanoseconds / 1000),
+        (Report::Timestamp, libc::SO_TIMESTAMP, nanoseconds / 1000),
+    ];
+    if let Some((_, kind, fraction)) = stamps.into_iter().find(|stamp| wants(stamp.0)) {
+        out.put(SOL_SOCKET, kind, &[seconds, fraction]);
+    }
+    if wants(Report::Timestamping) {
+        out.put(SOL_SOCKET, libc::SO_TIMESTAMPING, &[seconds, nanoseconds, 0, 0, 0, 0]);
+    }
+    let mut report = |report, level, kind, data: &[u8]| {
+        if wants(report) {
+            out.put(level, kind, data);
+        }
+    };
+    let number = |value: u16| c_int::from(value).to_ne_bytes();
+    if record.segment_bytes != 0 {
+        report(Report::Gro, SOL_UDP, libc::UDP_GRO, &number(record.segment_bytes));
+    }
+    let interface = record.interface.to_ne_bytes();
+    let info6 = [record.destination_ip.as_slice(), &interface].concat();
+    report(Report::PacketInfo6, SOL_IPV6, libc::IPV6_PKTINFO, &info6);
+    let mut name = [0; sockaddr::V6_BYTES];
+    let name_bytes = sockaddr::encode(record.destination(), &mut name);
+    let (ttl, name) = (number(record.ttl.into()), &name[..name_bytes]);
+    if let IpAddr::V4(ip) = record.destination().ip() {
+        report(
+            Report::PacketInfo,
+            SOL_IP,
+            libc::IP_PKTINFO,
+            [interface, ip.octets(), ip.octets()].as_bytes(),
+        );
+        report(Report::Ttl, SOL_IP, libc::IP_TTL, &ttl);
+        report(Report::Tos, SOL_IP, libc::IP_TOS, &[record.tos]);
+        report(Report::OriginalDestination, SOL_IP, libc::IP_ORIGDSTADDR, name);
+    } else {
+        report(Report::HopLimit, SOL_IPV6, libc::IPV6_HOPLIMIT, &ttl);
+        report(Report::TrafficClass, SOL_IPV6, libc::IPV6_TCLASS, &number(record.tos.into()));
+        report(Report::OldPacketInfo6, SOL_IPV6, libc::IPV6_2292PKTINFO, &info6);
+        report(Report::OldHopLimit, SOL_IPV6, libc::IPV6_2292HOPLIMIT, &ttl);
+        report(Report::OriginalDestination6, SOL_IPV6, libc::IPV6_ORIGDSTADDR, name);
+    }
+}
+
+/// What the control messages of one send change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Overrides {
+    pub source: Option<IpAddr>,
+    pub device: Option<u32>,
+    pub tos: Option<u8>,
+    pub ttl: Option<u8>,
+    pub segment_bytes: Option<u16>,
+}
+
+impl Overrides {
+    /// `None` if the kernel must judge: a message is malformed, or asks for what only it can do.
+    pub fn parse(control: &[u8], is_v4: bool) -> Option<Self> {
+        let mut found = Self::default();
+        for message in control_messages(control) {
+            let (level, kind, data) = message?;
+            let number = || c_int::read_from_bytes(data).ok();
+            match (level, kind, is_v4) {
+                (SOL_UDP, libc::UDP_SEGMENT, _) => {
+                    found.segment_bytes = Some(u16::read_from_bytes(data).ok()?)
+                }
+                (SOL_IP, libc::IP_PKTINFO, true) => {
+                    let [device, source, _] = <[[u8; 4]; 3]>::read_from_bytes(data).ok()?;
+                    found.set_origin(source.into(), device);
+                }
+                (SOL_IPV6, libc::IPV6_PKTINFO, _) => {
+                    let (source, rest) = <[u8; 16]>::read_from_prefix(data).ok()?;
+                    let source = sockaddr::from_octets(source);
+                    (source.is_ipv4() == is_v4).then_some(())?;
+                    found.set_origin(source, *rest.first_chunk()?);
+                }
+                (SOL_IP, libc::IP_TOS, true) if data.len() == 1 => found.tos = Some(data[0]),
+                (SOL_IPV6, libc::IPV6_TCLASS | libc::IPV6_HOPLIMIT, false)
+                    if number() == Some(-1) => {}
+                (SOL_IP, libc::IP_TOS, true) | (SOL_IPV6, libc::IPV6_TCLASS, false) => {
+                    found.tos = Some(number()?.try_into().ok()?);
+                }
+                (SOL_IP, libc::IP_TTL, true) | (SOL_IPV6, libc::IPV6_HOPLIMIT, false) => {
+                    found.ttl = Some(number()?.try_into().ok().filter(|&ttl| ttl != 0)?);
+                }
+                (SOL_IPV6, libc::IPV6_DONTFRAG, false) => {}
+                (SOL_SOCKET | SOL_UDP, _, _) | (SOL_IP, _, true) | (SOL_IPV6, _, false) => {
+                    return None;
+                }
+                _ => {}
+            }
+        }
+        Some(found)
+    }
+
+    fn set_origin(&mut self, source: IpAddr, device: [u8; 4]) {
+        self.source = Some(source).filter(|ip| !ip.is_unspecified());
+        self.device = Some(u32::from_ne_bytes(device)).filter(|&device| device != 0);
+    }
+}

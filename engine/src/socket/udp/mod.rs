@@ -1,0 +1,186 @@
+//! UDP sockets. The program's descriptor stays a real kernel socket, which decides every question of
+//! naming and carries whatever is not routed.
+
+mod ancillary;
+mod send;
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub(super) use ancillary::{ControlWriter, control_messages, write_reports};
+use rustix::fs::OFlags;
+use rustix::net::{Shutdown, SocketFlags};
+pub(super) use send::Corked;
+pub use send::Sent;
+
+use super::door::{self, DoorName};
+pub use super::options::Changes;
+use super::{Names, Opt, Socket, routes};
+use crate::envelope::Kind;
+use crate::inbox::{Flag, Inbox};
+use crate::settings;
+use crate::sys::fd::{Fork, PrivateFd, borrow};
+use crate::sys::{Errno, Result, diag, netlink, raw, route, sockaddr};
+
+pub(super) const MAX_PAYLOAD_BYTES: usize = 65_527;
+const DEFAULT_TTL: u8 = 64;
+
+/// When a newly routed socket starts to receive over links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receives {
+    Now,
+    /// After `start_receiving`: a thread is waiting in the kernel, where routed data cannot wake it.
+    Later,
+    /// Other processes hold the socket without knowing that it is routed.
+    Never,
+}
+
+/// Whether `fd` is a UDP socket.
+pub fn is_udp(fd: RawFd) -> bool {
+    let option = |name| raw::get_option::<i32>(fd, libc::SOL_SOCKET, name);
+    option(libc::SO_PROTOCOL) == Ok(libc::IPPROTO_UDP)
+        && option(libc::SO_TYPE) == Ok(libc::SOCK_DGRAM)
+        && matches!(option(libc::SO_DOMAIN), Ok(libc::AF_INET | libc::AF_INET6))
+}
+
+/// The socket's own address, as the kernel shows it.
+pub fn local_name(fd: RawFd) -> Option<SocketAddr> {
+    rustix::net::getsockname(borrow(fd)).ok()?.try_into().ok()
+}
+
+pub fn peer_name(fd: RawFd) -> Option<SocketAddr> {
+    rustix::net::getpeername(borrow(fd)).ok()??.try_into().ok()
+}
+
+/// Gives the socket the port that its first send would, unless it has one, and returns the port.
+pub fn autobind(fd: RawFd) -> Option<u16> {
+    let local = local_name(fd)?;
+    if local.port() == 0 {
+        // This fails if another thread got there first.
+        let _ = rustix::net::bind(borrow(fd), &local);
+        return local_name(fd).map(|name| name.port());
+    }
+    Some(local.port())
+}
+
+impl Socket {
+    /// Starts to route a kernel UDP socket.
+    pub fn attach_udp(fd: RawFd, changes: Changes, receives: Receives) -> Result<Arc<Self>> {
+        check_namespace(fd)?;
+        let cookie = raw::cookie(fd)?;
+        let stat = rustix::fs::fstat(borrow(fd))?;
+        let (inbox, file) = Inbox::create(Kind::Udp)?;
+        inbox.set_identity(cookie, stat.st_ino);
+        inbox.set_option(Opt::Owner, stat.st_uid);
+        inbox.set_option(Opt::Ttl, DEFAULT_TTL);
+        inbox.set_option(Opt::Hops, DEFAULT_TTL);
+        inbox.set_option(
+            Opt::Nonblocking,
+            rustix::fs::fcntl_getfl(borrow(fd))?.contains(OFlags::NONBLOCK),
+        );
+        let is_v6 = local_name(fd).is_some_and(|name| name.is_ipv6());
+        inbox.set_option(Opt::IsV6, is_v6);
+        let door = match receives {
+            Receives::Never => None,
+            Receives::Now | Receives::Later => Some(make_door(cookie)?),
+        };
+        let socket = Self::assemble(fd, cookie, (inbox, file), door);
+        let v6_only = Changes::by_option(libc::SOL_IPV6, libc::IPV6_V6ONLY);
+        socket.refresh_options(fd, if is_v6 { changes.with(v6_only) } else { changes });
+        socket.refresh_names(fd);
+        if receives == Receives::Now {
+            socket.start_receiving();
+        }
+        Ok(socket)
+    }
+
+    pub fn start_receiving(&self) {
+        if let Some(door) = self.door.as_ref().filter(|_| !self.inbox.has(Flag::KernelOnly)) {
+            let _ = self.open_door(door.as_fd());
+            routes::note_binding();
+        }
+    }
+
+    /// Call after anything that may have bound, connected or disconnected the kernel socket.
+    pub fn refresh_names(&self, fd: RawFd) {
+        let local = local_name(fd).map(sockaddr::unmapped);
+        let is_bound = local.is_some_and(|name| name.port() != 0);
+        let peer = is_bound.then(|| peer_name(fd)).flatten().map(sockaddr::unmapped);
+        self.inbox.set_names(Names { local, peer });
+        routes::note_binding();
+    }
+
+    /// Call after the program itself has bound the socket.
+    pub fn note_bind(self: &Arc<Self>, fd: RawFd) {
+        self.refresh_names(fd);
+        if self.names().local.is_some_and(|name| settings::get().udp_ports.contains(name.port())) {
+            self.serve();
+        }
+    }
+
+    pub fn note_shutdown(&self, how: i32) {
+        if how == libc::SHUT_WR || how == libc::SHUT_RDWR {
+            self.inbox.set_option(Opt::KernelSends, true);
+        }
+    }
+
+    pub(super) fn follow_udp_options(self: &Arc<Self>, fd: RawFd, changes: Changes) {
+        if changes.has(Changes::KERNEL_RECEIVES) {
+            self.answer_door();
+            self.leave_to_kernel();
+        }
+        if changes.has(Changes::KERNEL_SENDS) {
+            self.inbox.set_option(Opt::KernelSends, true);
+        }
+        if changes.has(Changes::by_option(libc::SOL_UDP, libc::UDP_CORK))
+            && !self.inbox.is(Opt::Cork)
+        {
+            let _ = self.uncork(fd, 0);
+        }
+    }
+
+    /// Turns senders away, to kernel UDP.
+    pub(super) fn leave_to_kernel(&self) {
+        self.inbox.set(Flag::KernelOnly, true);
+        self.inbox.unsettle_routes();
+        if let Some(door) = &self.door {
+            let _ = rustix::net::shutdown(door, Shutdown::Read);
+        }
+    }
+
+    /// Whether the shared state is lost, so that only the kernel can serve the socket.
+    #[inline]
+    pub fn is_damaged(&self) -> bool {
+        self.pace.is_damaged.load(Relaxed) || !self.inbox.is_intact()
+    }
+
+    fn wildcard(&self) -> SocketAddr {
+        match self.inbox.is(Opt::IsV6) {
+            true => (Ipv6Addr::UNSPECIFIED, 0).into(),
+            false => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        }
+    }
+}
+
+/// A socket that is not routed may still draw traffic from one that is.
+pub fn note_unrouted_binding() {
+    routes::note_binding();
+}
+
+fn make_door(cookie: u64) -> Result<PrivateFd> {
+    let door = door::new_socket(SocketFlags::CLOEXEC)?;
+    DoorName::Udp(cookie).bind(door.as_fd())?;
+    PrivateFd::duplicate(door.as_fd(), Fork::Keep)
+}
+
+/// Routes, doors and lookups all belong to one network namespace, which must be the socket's.
+fn check_namespace(fd: RawFd) -> Result<()> {
+    let namespace = netlink::namespace_of(fd);
+    if diag::SOCKETS.namespace()? != namespace && super::registry::all().is_empty() {
+        diag::SOCKETS.disconnect();
+        route::ROUTES.disconnect();
+    }
+    if diag::SOCKETS.namespace()? == namespace { Ok(()) } else { Err(Errno::XDEV) }
+}

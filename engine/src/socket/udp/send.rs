@@ -1,0 +1,406 @@
+//! `sendmsg` on a UDP socket. Whatever is odd goes to the kernel, which knows the right error.
+
+use std::ffi::c_int;
+use std::io::IoSlice;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::MAX_PAYLOAD_BYTES;
+use super::ancillary::{ControlWriter, Overrides};
+use crate::envelope::Envelope;
+use crate::settings;
+use crate::socket::routes::Target;
+use crate::socket::send::{Datagram, Declined};
+use crate::socket::{Opt, RESTART, Socket};
+use crate::stats::{self, Counter};
+use crate::sys::clock::Tick;
+use crate::sys::raw::{self, Outgoing, Received};
+use crate::sys::section::{Interruption, interruption};
+use crate::sys::{Errno, Result, sockaddr};
+use crate::wait::Wait;
+
+const MAX_V4_PAYLOAD_BYTES: usize = 65_507;
+/// Some kernels allow more, and get to say so themselves.
+const MOST_SEGMENTS: usize = 64;
+const MSG_PROBE: c_int = 0x10;
+const KERNEL_FLAGS: c_int = libc::MSG_OOB | libc::MSG_ZEROCOPY | MSG_PROBE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    Routed(usize),
+    /// The caller makes the same call to the kernel.
+    LeftToKernel,
+}
+
+#[derive(Clone, Copy)]
+struct Plan {
+    target: Target,
+    tos: u8,
+    ttl: u8,
+    segment_bytes: u16,
+}
+
+/// A datagram that `MSG_MORE` or `UDP_CORK` is holding back.
+pub struct Corked {
+    /// `None`: it is the kernel that holds one.
+    plan: Option<Plan>,
+    payload: Vec<u8>,
+}
+
+impl Plan {
+    #[inline(always)]
+    fn most_bytes(&self) -> usize {
+        if self.target.destination.is_ipv4() { MAX_V4_PAYLOAD_BYTES } else { MAX_PAYLOAD_BYTES }
+    }
+}
+
+impl Socket {
+    #[inline(always)]
+    pub fn send_udp(
+        self: &Arc<Self>,
+        fd: RawFd,
+        message: &Outgoing<'_>,
+        now: Tick,
+    ) -> Result<Sent> {
+        let wants_cork = message.flags & libc::MSG_MORE != 0 || self.inbox.is(Opt::Cork);
+        if wants_cork || self.is_corked.load(Relaxed) {
+            return self.send_corked(fd, message, wants_cork);
+        }
+        let bytes = message.bytes();
+        match self.plan(fd, message)?.filter(|plan| bytes <= plan.most_bytes()) {
+            Some(plan) => self.carry_out(fd, &plan, message.parts, bytes, message.flags, now),
+            None => Ok(self.leave_send_to_kernel()),
+        }
+    }
+
+    /// `None` if the datagram is not routed.
+    #[inline(always)]
+    fn plan(&self, fd: RawFd, message: &Outgoing<'_>) -> Result<Option<Plan>> {
+        let mut names = self.inbox.names();
+        if names.local.is_none_or(|local| local.port() == 0) {
+            let _ = rustix::net::bind(crate::sys::fd::borrow(fd), &self.wildcard());
+            self.refresh_names(fd);
+            names = self.inbox.names();
+        }
+        let destination = match message.name {
+            None => names.peer,
+            Some(name) => self.parse_destination(name),
+        };
+        let Some((local, destination)) = names.local.zip(destination) else { return Ok(None) };
+        let ports = &settings::get().udp_ports;
+        if !ports.contains(destination.port()) && !ports.contains(local.port()) {
+            return Ok(None);
+        }
+        let is_v4 = destination.is_ipv4();
+        let overrides = match message.control {
+            [] => Some(Overrides::default()),
+            control => Overrides::parse(control, is_v4),
+        };
+        let Some(overrides) = overrides
+            .filter(|_| message.flags & KERNEL_FLAGS == 0 && !self.inbox.is(Opt::KernelSends))
+        else {
+            stats::add(Counter::FallbackUnsupported, 1);
+            return Ok(None);
+        };
+        let source = overrides.source.or(Some(local.ip()).filter(|ip| !ip.is_unspecified()));
+        let is_mismatched = if is_v4 {
+            self.inbox.is(Opt::V6Only) || source.is_some_and(|ip| ip.is_ipv6())
+        } else {
+            local.is_ipv4()
+        };
+        if is_mismatched || local.port() == 0 || destination.port() == 0 {
+            return Ok(None);
+        }
+        let device = match sockaddr::scope(destination) {
+            0 => overrides.device.unwrap_or(self.inbox.option(Opt::Device) as u32),
+            scope => scope,
+        };
+        let destination = if destination.ip().is_unspecified() {
+            to_self(destination, source)
+        } else {
+            destination
+        };
+        let (tos, ttl) = if is_v4 { (Opt::Tos, Opt::Ttl) } else { (Opt::TrafficClass, Opt::Hops) };
+        if self.pace.has_used_kernel.load(Relaxed) {
+            self.take_kernel_error(fd, names.peer.is_some())?;
+        }
+        Ok(Some(Plan {
+            target: Target { destination, source, source_port: local.port(), device },
+            tos: overrides.tos.unwrap_or(self.inbox.option(tos) as u8),
+            ttl: overrides.ttl.unwrap_or(self.inbox.option(ttl) as u8),
+            segment_bytes: overrides
+                .segment_bytes
+                .unwrap_or(self.inbox.option(Opt::Segment) as u16),
+        }))
+    }
+
+    #[inline(always)]
+    fn parse_destination(&self, name: &[u8]) -> Option<SocketAddr> {
+        let address =
+            sockaddr::decode(name).filter(|_| name.len() <= size_of::<libc::sockaddr_storage>())?;
+        (address.is_ipv4() || self.inbox.is(Opt::IsV6)).then(|| sockaddr::unmapped(address))
+    }
+
+    /// A refusal of a datagram that went through the kernel fails the next send.
+    #[cold]
+    fn take_kernel_error(&self, fd: RawFd, is_connected: bool) -> Result<()> {
+        self.pace.has_used_kernel.store(false, Relaxed);
+        if !is_connected && !self.inbox.is(Opt::RecvErr) && !self.inbox.is(Opt::RecvErr6) {
+            return Ok(());
+        }
+        match raw::get_option(fd, libc::SOL_SOCKET, libc::SO_ERROR) {
+            Ok(code @ 1..4096) => Err(Errno::from_raw_os_error(code)),
+            _ => Ok(()),
+        }
+    }
+
+    fn leave_send_to_kernel(&self) -> Sent {
+        self.pace.has_used_kernel.store(true, Relaxed);
+        self.pace.look_soon();
+        Sent::LeftToKernel
+    }
+
+    #[inline(always)]
+    fn carry_out(
+        self: &Arc<Self>,
+        fd: RawFd,
+        plan: &Plan,
+        parts: &[IoSlice<'_>],
+        bytes: usize,
+        flags: c_int,
+        now: Tick,
+    ) -> Result<Sent> {
+        let is_segmented = plan.segment_bytes != 0 && bytes > plan.segment_bytes.into();
+        let segment_bytes = if is_segmented { plan.segment_bytes } else { 0 };
+        if is_segmented && bytes > usize::from(segment_bytes) * MOST_SEGMENTS {
+            return self.fall_back(Counter::FallbackUnsupported);
+        }
+        let (tos, ttl) = (plan.tos, plan.ttl);
+        let datagram = Datagram { parts, bytes, tos, ttl, segment_bytes, is_under_way: false };
+        match self.try_send(&plan.target, &datagram, now) {
+            Ok(()) => Ok(Sent::Routed(bytes)),
+            Err(declined) => self.persist(fd, &plan.target, &datagram, flags, declined),
+        }
+    }
+
+    #[inline(never)]
+    fn persist(
+        self: &Arc<Self>,
+        fd: RawFd,
+        target: &Target,
+        datagram: &Datagram<'_>,
+        flags: c_int,
+        mut declined: Declined,
+    ) -> Result<Sent> {
+        let timeout = self.inbox.timeout(Opt::SendTimeout);
+        let mut wait = Wait::new(timeout);
+        loop {
+            match declined {
+                Declined::Unrouted => return Ok(self.leave_send_to_kernel()),
+                Declined::Fallback(reason) => return self.fall_back(reason),
+                Declined::Joined => return self.send_segments(fd, target, datagram, flags),
+                Declined::Stalled | Declined::QueueFull if datagram.is_under_way => {}
+                Declined::Stalled | Declined::QueueFull => {
+                    if flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking() || wait.is_over() {
+                        self.add_obstacle(target);
+                        stats::add(Counter::Ewouldblocks, 1);
+                        return Err(Errno::AGAIN);
+                    }
+                    match interruption() {
+                        Some(Interruption::Restart) if timeout.is_none() => return Err(RESTART),
+                        Some(_) => return Err(Errno::INTR),
+                        None => {}
+                    }
+                }
+            }
+            self.await_room(target, &mut wait);
+            match self.try_send(target, datagram, Tick::now()) {
+                Ok(()) => return Ok(Sent::Routed(datagram.bytes)),
+                Err(again) => declined = again,
+            }
+        }
+    }
+
+    fn fall_back(&self, reason: Counter) -> Result<Sent> {
+        if !settings::get().fallback {
+            let is_unheld = reason == Counter::FallbackNoSocket;
+            return Err(if is_unheld { Errno::CONNREFUSED } else { Errno::HOSTUNREACH });
+        }
+        stats::add(reason, 1);
+        Ok(self.leave_send_to_kernel())
+    }
+
+    /// Once the first segment has gone, the call can only succeed.
+    fn send_segments(
+        self: &Arc<Self>,
+        fd: RawFd,
+        target: &Target,
+        whole: &Datagram<'_>,
+        flags: c_int,
+    ) -> Result<Sent> {
+        let payload = joined(whole.parts);
+        for (index, segment) in payload.chunks(whole.segment_bytes.into()).enumerate() {
+            let (parts, is_under_way) = ([IoSlice::new(segment)], index > 0);
+            let datagram = Datagram {
+                parts: &parts,
+                bytes: segment.len(),
+                segment_bytes: 0,
+                is_under_way,
+                ..*whole
+            };
+            let sent = match self.try_send(target, &datagram, Tick::now()) {
+                Ok(()) => continue,
+                Err(declined) => self.persist(fd, target, &datagram, flags, declined),
+            };
+            match sent {
+                Ok(Sent::Routed(_)) => {}
+                _ if !is_under_way => return sent,
+                Ok(Sent::LeftToKernel) => {
+                    let plan =
+                        Plan { target: *target, tos: whole.tos, ttl: whole.ttl, segment_bytes: 0 };
+                    let _ = self.kernel_send(fd, &plan, segment);
+                }
+                Err(_) => stats::add(Counter::LostNoSocket, 1),
+            }
+        }
+        Ok(Sent::Routed(whole.bytes))
+    }
+
+    #[cold]
+    fn send_corked(
+        self: &Arc<Self>,
+        fd: RawFd,
+        message: &Outgoing<'_>,
+        holds_on: bool,
+    ) -> Result<Sent> {
+        let corked = self.take_cork();
+        let mut corked = match corked {
+            Some(corked) => corked,
+            None => Corked { plan: self.plan(fd, message)?, payload: Vec::new() },
+        };
+        let Some(plan) = corked.plan else {
+            if holds_on {
+                self.put_cork(corked);
+            }
+            return Ok(self.leave_send_to_kernel());
+        };
+        let (held, bytes) = (corked.payload.len(), message.bytes());
+        if bytes > plan.most_bytes() - held {
+            return Err(Errno::MSGSIZE);
+        }
+        corked.payload.extend(joined(message.parts));
+        if holds_on {
+            self.put_cork(corked);
+        } else if let Err(error) = self.flush(fd, &plan, &corked.payload, message.flags) {
+            if matches!(error, Errno::AGAIN | Errno::INTR | RESTART) {
+                corked.payload.truncate(held);
+                self.put_cork(corked);
+            }
+            return Err(error);
+        }
+        Ok(Sent::Routed(bytes))
+    }
+
+    pub(super) fn uncork(self: &Arc<Self>, fd: RawFd, flags: c_int) -> Result<()> {
+        match self.take_cork() {
+            Some(Corked { plan: Some(plan), payload }) => self.flush(fd, &plan, &payload, flags),
+            _ => Ok(()),
+        }
+    }
+
+    fn flush(self: &Arc<Self>, fd: RawFd, plan: &Plan, payload: &[u8], flags: c_int) -> Result<()> {
+        match self.carry_out(
+            fd,
+            plan,
+            &[IoSlice::new(payload)],
+            payload.len(),
+            flags,
+            Tick::now(),
+        )? {
+            Sent::Routed(_) => Ok(()),
+            Sent::LeftToKernel => self.kernel_send(fd, plan, payload),
+        }
+    }
+
+    fn take_cork(&self) -> Option<Corked> {
+        let mut sending = self.sending.lock();
+        self.is_corked.store(false, Relaxed);
+        sending.cork.take()
+    }
+
+    fn put_cork(&self, corked: Corked) {
+        let mut sending = self.sending.lock();
+        self.is_corked.store(true, Relaxed);
+        sending.cork = Some(corked);
+    }
+
+    /// Sends from the program's own socket, without waiting: a proof of holding the port, or a queued
+    /// datagram that no link can carry after all.
+    pub fn send_through_kernel(&self, envelope: &Envelope, payload: &[u8]) -> std::io::Result<()> {
+        let (destination, source) = (envelope.destination, envelope.source);
+        let target = Target {
+            destination,
+            source: Some(source.ip()),
+            source_port: source.port(),
+            device: 0,
+        };
+        let plan = Plan { target, tos: envelope.tos, ttl: envelope.ttl, segment_bytes: 0 };
+        self.leave_send_to_kernel();
+        Ok(self
+            .with_descriptor(|fd| self.kernel_send(fd, &plan, payload))
+            .unwrap_or(Err(Errno::BADF))?)
+    }
+
+    fn kernel_send(&self, fd: RawFd, plan: &Plan, payload: &[u8]) -> Result<()> {
+        let Target { destination, source, device, .. } = plan.target;
+        let (mut control, mut written) = ([0; 160], Received::default());
+        let mut out = ControlWriter { room: &mut control, received: &mut written };
+        out.put(libc::SOL_UDP, libc::UDP_SEGMENT, &plan.segment_bytes);
+        let (level, tos, ttl) = match destination {
+            SocketAddr::V4(_) => (libc::SOL_IP, libc::IP_TOS, libc::IP_TTL),
+            SocketAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
+        };
+        out.put(level, tos, &c_int::from(plan.tos));
+        if plan.ttl != 0 {
+            out.put(level, ttl, &c_int::from(plan.ttl));
+        }
+        let device = device.to_ne_bytes();
+        match source {
+            Some(IpAddr::V4(ip)) => {
+                out.put(level, libc::IP_PKTINFO, &[device, ip.octets(), [0; 4]])
+            }
+            Some(IpAddr::V6(ip)) => {
+                out.put(level, libc::IPV6_PKTINFO, &[ip.octets().as_slice(), &device].concat()[..]);
+            }
+            None => {}
+        }
+        let mut name = [0; sockaddr::V6_BYTES];
+        let name_bytes = sockaddr::encode(destination, &mut name);
+        let message = Outgoing {
+            name: Some(&name[..name_bytes]),
+            parts: &[IoSlice::new(payload)],
+            control: &control[..written.control_bytes],
+            flags: libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
+        };
+        raw::send(fd, &message).map(drop)
+    }
+}
+
+/// Linux takes the wildcard destination to mean this host.
+#[cold]
+fn to_self(destination: SocketAddr, source: Option<IpAddr>) -> SocketAddr {
+    let ip = match destination {
+        SocketAddr::V4(_) => source.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+        SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    };
+    SocketAddr::new(ip, destination.port())
+}
+
+fn joined(parts: &[IoSlice<'_>]) -> Vec<u8> {
+    parts.iter().fold(Vec::new(), |mut all, part| {
+        all.extend_from_slice(part);
+        all
+    })
+}

@@ -1,0 +1,163 @@
+//! Waiting: spin while that has been paying, then sleep.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use crate::sys::section::{interruption, uncancellable};
+use crate::sys::{Result, raw, sleep};
+use crate::{net, settings};
+
+pub type Entries = SmallVec<[libc::pollfd; 16]>;
+
+/// After this many failures in a row, one wait in 2^this still spins, in case things have changed.
+const MOST_FAILURES: u8 = 10;
+/// Sleeping and waking take about this long, so a sleep that outlasts a spin by less might have been
+/// spared.
+const WAKE_UP: Duration = Duration::from_micros(100);
+const SHORTEST_BACKOFF: Duration = Duration::from_micros(50);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
+const POLLS_PER_CLOCK: u32 = 32;
+
+/// How spinning has been going on this thread.
+#[derive(Clone, Copy)]
+struct Luck {
+    failures: u8,
+    /// Short sleeps to take before the next spin.
+    sleeps_left: u16,
+}
+
+thread_local! {
+    static LUCK: Cell<Luck> = const { Cell::new(Luck { failures: 0, sleeps_left: 0 }) };
+}
+
+/// One blocking call's wait.
+pub struct Wait {
+    timeout: Option<Duration>,
+    started: Instant,
+    has_spun: bool,
+}
+
+impl Wait {
+    /// `None` waits without limit.
+    #[inline]
+    pub fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, started: Instant::now(), has_spun: false }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.remaining().is_some_and(|left| left.is_zero())
+    }
+
+    pub fn remaining(&self) -> Option<Duration> {
+        self.timeout.map(|timeout| timeout.saturating_sub(self.started.elapsed()))
+    }
+
+    pub fn at_most(&self, longest: Duration) -> Duration {
+        self.remaining().map_or(longest, |left| left.min(longest))
+    }
+
+    /// How long to sleep between looks at something that cannot wake us.
+    pub fn backoff(&self) -> Duration {
+        (self.started.elapsed() / 4).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF)
+    }
+
+    /// Returns whether `is_ready` came true. Spins only once in a wait.
+    #[inline(always)]
+    pub fn spin(&mut self, is_ready: impl FnMut() -> bool) -> bool {
+        self.spin_with(is_ready, |_| false)
+    }
+
+    /// Like `spin`, and also ends when `now_and_then`, given the time spent, returns true.
+    #[inline(always)]
+    pub fn spin_with(
+        &mut self,
+        mut is_ready: impl FnMut() -> bool,
+        mut now_and_then: impl FnMut(Duration) -> bool,
+    ) -> bool {
+        if std::mem::replace(&mut self.has_spun, true) || !is_spinning() {
+            return false;
+        }
+        let budget = settings::get().spin;
+        let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
+        LUCK.with(|luck| {
+            let failures = luck.replace(Luck { failures: 0, sleeps_left: 0 }).failures;
+            let has_links = net::is_active();
+            loop {
+                for _ in 0..if has_links { 1 } else { POLLS_PER_CLOCK } {
+                    if has_links {
+                        progress();
+                    }
+                    if is_ready() {
+                        return true;
+                    }
+                    std::hint::spin_loop();
+                }
+                let spent = self.started.elapsed();
+                if now_and_then(spent) {
+                    return true;
+                }
+                if spent >= limit || interruption().is_some() {
+                    // One failure is forgiven: the peer may just have lost its processor.
+                    let sleeps_left = (1 << failures) - 1;
+                    luck.set(Luck { failures: MOST_FAILURES.min(failures + 1), sleeps_left });
+                    return is_ready();
+                }
+            }
+        })
+    }
+
+    /// Sleeps until an entry has events, the wait is over, `longest` has passed or a signal comes.
+    /// Meanwhile this thread, not the background one, is woken for packets on the links.
+    pub fn sleep(
+        &self,
+        entries: &mut Entries,
+        longest: Option<Duration>,
+        mask: Option<&u64>,
+    ) -> Result<usize> {
+        let attendance = net::is_active().then(|| uncancellable(net::attend)).flatten();
+        entries.extend(attendance.iter().map(|it| raw::poll_entry(it.fd(), libc::POLLIN)));
+        let result = self.sleep_with(longest, |timeout| sleep::poll(entries, timeout, mask));
+        if let Some(attendance) = attendance {
+            let woke = entries.pop().is_some_and(|entry| entry.revents != 0);
+            uncancellable(|| drop(attendance));
+            progress();
+            return result.map(|count| count.saturating_sub(woke.into()));
+        }
+        result
+    }
+
+    /// Runs a sleep of the caller's own, given its timeout.
+    pub fn sleep_with<R>(
+        &self,
+        longest: Option<Duration>,
+        sleep: impl FnOnce(Option<Duration>) -> R,
+    ) -> R {
+        let result = sleep(longest.map(|longest| self.at_most(longest)).or(self.remaining()));
+        let mut luck = LUCK.get();
+        if luck.sleeps_left > 0 && self.started.elapsed() < settings::get().spin + WAKE_UP {
+            luck.sleeps_left -= 1;
+            LUCK.set(luck);
+        }
+        result
+    }
+
+    pub fn nap(&self) {
+        let _ = self.sleep(&mut Entries::new(), Some(self.backoff()), None);
+    }
+}
+
+/// Whether this thread's next wait will spin.
+#[inline]
+pub fn is_spinning() -> bool {
+    LUCK.get().sleeps_left == 0 && !settings::get().spin.is_zero()
+}
+
+/// Lets this thread do the links' work.
+#[inline]
+pub fn progress() {
+    if net::is_active() {
+        uncancellable(net::progress);
+    }
+}
