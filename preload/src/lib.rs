@@ -1,1 +1,22 @@
-//! The preloaded library.
+//! `libkeelgram.so`: libc's entry points, the descriptor table and waiting.
+//!
+//! A hook first looks its descriptor up, with no lock and no allocation, and hands anything foreign
+//! to the real function. For a routed socket it enters a section (see `call`), turns the C arguments
+//! into slices (`abi`) and calls the engine.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
+compile_error!("Keelgram needs x86-64 Linux with glibc");
+
+mod abi;
+mod allocator;
+mod call;
+mod epoll;
+mod files;
+mod hooks;
+mod inherit;
+mod life;
+mod poll;
+mod real;
+mod signals;
+mod streak;
+mod table;

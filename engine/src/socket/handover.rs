@@ -58,6 +58,11 @@ pub fn is_parcel(fd: RawFd) -> bool {
     raw::get_option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT) == Ok(PARCEL_MARK)
 }
 
+/// Whether some holder routes this UDP socket.
+pub fn has_door(fd: RawFd) -> bool {
+    raw::cookie(fd).is_ok_and(|cookie| DoorName::Udp(cookie).connect().is_ok())
+}
+
 /// Takes up a UDP or RDS socket that came from another process. `Ok(None)` is a UDP socket that no
 /// holder routes.
 pub fn claim(fd: RawFd) -> Result<Option<Arc<Socket>>> {
@@ -146,7 +151,9 @@ impl Socket {
 
     /// The socket is on its way to a process that will claim it, if it has the library.
     pub fn lend(self: &Arc<Self>) {
-        self.duties.lend();
+        if self.is_open() {
+            self.duties.lend();
+        }
         self.inbox.forget_hearing();
         self.serve();
     }

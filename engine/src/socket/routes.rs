@@ -31,7 +31,7 @@ pub(super) fn bindings() -> u32 {
     BINDINGS.load(Relaxed)
 }
 
-pub(super) fn note_binding() {
+pub fn note_binding() {
     BINDINGS.fetch_add(1, Relaxed);
 }
 

@@ -107,7 +107,7 @@ impl Socket {
     }
 
     /// Starts whatever tasks this process lacks. A forked child gets here at its first routed call.
-    pub(super) fn take_up_duties(self: &Arc<Self>) {
+    pub fn take_up_duties(self: &Arc<Self>) {
         static FAILURES: Throttle = Throttle::new();
         let generation = process::generation() + 1;
         if !self.inbox.is(Opt::Served)

@@ -96,6 +96,11 @@ impl Socket {
         self.inbox.is(Opt::Open) && !self.inbox.has(Flag::KernelOnly)
     }
 
+    /// The door, if it is not the program's descriptor.
+    pub fn own_door_fd(&self) -> Option<RawFd> {
+        self.door.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
     /// What turns readable when someone is at the door. `fd` is the program's descriptor.
     #[inline]
     pub fn door_fd(&self, fd: RawFd) -> Option<RawFd> {

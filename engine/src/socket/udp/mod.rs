@@ -9,7 +9,8 @@ use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(super) use ancillary::{ControlWriter, control_messages, write_reports};
+pub use ancillary::control_messages;
+pub(super) use ancillary::{ControlWriter, write_reports};
 use rustix::fs::OFlags;
 use rustix::net::{Shutdown, SocketFlags};
 pub(super) use send::Corked;
@@ -17,6 +18,7 @@ pub use send::Sent;
 
 use super::door::{self, DoorName};
 pub use super::options::Changes;
+pub use super::routes::note_binding;
 use super::{Names, Opt, Socket, routes};
 use crate::envelope::Kind;
 use crate::inbox::{Flag, Inbox};
@@ -30,8 +32,7 @@ const DEFAULT_TTL: u8 = 64;
 /// When a newly routed socket starts to receive over links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Receives {
-    Now,
-    /// After `start_receiving`: a thread is waiting in the kernel, where routed data cannot wake it.
+    /// After `start_receiving`.
     Later,
     /// Other processes hold the socket without knowing that it is routed.
     Never,
@@ -76,23 +77,20 @@ impl Socket {
         inbox.set_option(Opt::Owner, stat.st_uid);
         inbox.set_option(Opt::Ttl, DEFAULT_TTL);
         inbox.set_option(Opt::Hops, DEFAULT_TTL);
-        inbox.set_option(
-            Opt::Nonblocking,
-            rustix::fs::fcntl_getfl(borrow(fd))?.contains(OFlags::NONBLOCK),
-        );
+        let status = rustix::fs::fcntl_getfl(borrow(fd))?;
+        inbox.set_option(Opt::Nonblocking, status.contains(OFlags::NONBLOCK));
+        inbox.set_option(Opt::Async, status.contains(OFlags::ASYNC));
+        inbox.set_option(Opt::Served, status.contains(OFlags::ASYNC));
         let is_v6 = local_name(fd).is_some_and(|name| name.is_ipv6());
         inbox.set_option(Opt::IsV6, is_v6);
         let door = match receives {
             Receives::Never => None,
-            Receives::Now | Receives::Later => Some(make_door(cookie)?),
+            Receives::Later => Some(make_door(cookie)?),
         };
         let socket = Self::assemble(fd, cookie, (inbox, file), door);
         let v6_only = Changes::by_option(libc::SOL_IPV6, libc::IPV6_V6ONLY);
         socket.refresh_options(fd, if is_v6 { changes.with(v6_only) } else { changes });
         socket.refresh_names(fd);
-        if receives == Receives::Now {
-            socket.start_receiving();
-        }
         Ok(socket)
     }
 
@@ -117,12 +115,6 @@ impl Socket {
         self.refresh_names(fd);
         if self.names().local.is_some_and(|name| settings::get().udp_ports.contains(name.port())) {
             self.serve();
-        }
-    }
-
-    pub fn note_shutdown(&self, how: i32) {
-        if how == libc::SHUT_WR || how == libc::SHUT_RDWR {
-            self.inbox.set_option(Opt::KernelSends, true);
         }
     }
 
@@ -162,11 +154,6 @@ impl Socket {
             false => (Ipv4Addr::UNSPECIFIED, 0).into(),
         }
     }
-}
-
-/// A socket that is not routed may still draw traffic from one that is.
-pub fn note_unrouted_binding() {
-    routes::note_binding();
 }
 
 fn make_door(cookie: u64) -> Result<PrivateFd> {

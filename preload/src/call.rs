@@ -1,0 +1,121 @@
+//! The frame around every call that is not simply passed through.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use keelgram_engine::socket::{RESTART, Socket};
+use keelgram_engine::sys::clock::Tick;
+use keelgram_engine::sys::section::Section;
+use keelgram_engine::sys::{Errno, Result, process};
+
+use crate::table::{self, Use};
+use crate::{files, life};
+
+/// `Ok(None)` leaves the call to the real function.
+pub type Answer<T> = Result<Option<T>>;
+
+unsafe extern "C-unwind" {
+    safe fn pthread_testcancel();
+}
+
+/// A call that never blocks must still act on a pending cancellation.
+#[inline(always)]
+pub fn cancellation_point() {
+    pthread_testcancel();
+}
+
+#[inline(always)]
+fn errno() -> *mut c_int {
+    // SAFETY: has no preconditions.
+    unsafe { libc::__errno_location() }
+}
+
+/// Sets `errno`, and returns C's mark of failure.
+pub fn fail<T: From<i8>>(error: Errno) -> T {
+    // SAFETY: this thread's own variable.
+    unsafe { *errno() = error.raw_os_error() };
+    T::from(-1)
+}
+
+/// Runs `work` in a section, leaving `errno` as it was. `None` if the library itself is the caller.
+/// Signal handlers that were put off run before this returns, and may jump out of it.
+#[inline(always)]
+pub fn inside<R>(work: impl FnOnce() -> R) -> Option<R> {
+    let section = Section::enter()?;
+    let errno = errno();
+    // SAFETY: this thread's own variable.
+    let saved = unsafe { *errno };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { *errno = saved };
+    drop(section);
+    Some(result)
+}
+
+/// For work on the descriptor table, which a `vfork` child must leave as its parent has it.
+pub fn restructure<R>(work: impl FnOnce() -> R) -> Option<R> {
+    inside(|| (life::start() && !process::is_borrowing_memory()).then(work)).flatten()
+}
+
+/// Turns `work`'s answer into C's, restarting after signals as the kernel would.
+#[inline(always)]
+pub fn answer<T: From<i8>>(mut work: impl FnMut() -> Answer<T>) -> Option<T> {
+    loop {
+        match inside(&mut work)? {
+            Ok(result) => return result,
+            Err(RESTART) => {}
+            Err(error) => return Some(fail(error)),
+        }
+    }
+}
+
+/// Runs `work` if `fd` is a routed socket. The descriptor is looked up anew after each restart.
+#[inline(always)]
+pub fn on_socket<T: From<i8>>(
+    fd: RawFd,
+    mut work: impl FnMut(&Arc<Socket>, Tick) -> Answer<T>,
+) -> Option<T> {
+    answer(|| {
+        let Some(file) = table::file(fd) else { return Ok(None) };
+        let Some(socket) = file.socket.get() else { return Ok(None) };
+        let now = Tick::now();
+        if socket.check_in(fd, now) { work(socket, now) } else { step_aside(fd) }
+    })
+}
+
+#[cold]
+fn step_aside<T>(fd: RawFd) -> Answer<T> {
+    if !process::is_borrowing_memory() {
+        files::forget(fd);
+    }
+    Ok(None)
+}
+
+/// Marks a thread as waiting in the kernel on a plain UDP socket. Routed datagrams could not wake it,
+/// so until it is back the socket takes none.
+pub struct PlainWait(RawFd);
+
+impl PlainWait {
+    /// `None` if the socket has just become routed.
+    #[inline(always)]
+    pub fn begin(fd: RawFd) -> Option<Self> {
+        table::count_plain_waiter(fd, 1);
+        Some(Self(fd)).filter(|_| table::usage(fd) == Use::Plain)
+    }
+}
+
+impl Drop for PlainWait {
+    #[inline(always)]
+    fn drop(&mut self) {
+        table::count_plain_waiter(self.0, -1);
+        if table::usage(self.0) == Use::Routed {
+            open_after_plain_wait(self.0);
+        }
+    }
+}
+
+#[cold]
+fn open_after_plain_wait(fd: RawFd) {
+    inside(|| files::after_plain_wait(fd)).unwrap_or_else(|| files::after_plain_wait(fd));
+}

@@ -1,0 +1,328 @@
+//! One socket in one epoll: what the program asked for, and the kernel entries that stand for it.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use keelgram_engine::envelope::Kind;
+use keelgram_engine::socket::Socket;
+use keelgram_engine::sys::{Errno, Result, raw};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use smallvec::SmallVec;
+
+const INPUT: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
+const OUTPUT: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM | libc::EPOLLWRBAND) as u32;
+const EDGE: u32 = libc::EPOLLET as u32;
+const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
+const IN: u32 = libc::EPOLLIN as u32;
+
+/// No pointer, number or handle of a program's has these top bits.
+const TAG_MARK: u64 = 0xd6e7_4b << 40;
+pub const BELL: u8 = 0xff;
+pub const DOOR: u8 = 0xfe;
+
+/// `| mark: 24 | member's serial: 8 | part: 8 | member's index: 24 |`, where a part is the bell, the
+/// door, or the number of a registration.
+#[derive(Clone, Copy)]
+pub struct Tag(u64);
+
+impl Tag {
+    #[inline(always)]
+    pub fn parse(data: u64) -> Option<Self> {
+        (data >> 40 == TAG_MARK >> 40).then_some(Self(data))
+    }
+
+    pub fn index(self) -> usize {
+        self.0 as usize & 0xff_ffff
+    }
+
+    pub fn part(self) -> u8 {
+        (self.0 >> 24) as u8
+    }
+
+    fn with_part(self, part: u8) -> u64 {
+        self.0 & !(0xff << 24) | u64::from(part) << 24
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub epoll_fd: RawFd,
+    pub is_nested: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Interest {
+    pub events: u32,
+    pub data: u64,
+}
+
+/// One `EPOLL_CTL_ADD`. Duplicates of a descriptor each have their own.
+pub struct Registration {
+    fd: RawFd,
+    pub part: u8,
+    pub interest: Interest,
+    in_kernel: u32,
+    /// A one-shot that has fired.
+    is_spent: bool,
+    /// What an edge-triggered registration has been told of.
+    is_fresh: bool,
+    arrivals: u64,
+    refusals: u32,
+    /// The round and place of its latest event, so that one wait reports it once.
+    pub reported: (u64, usize),
+}
+
+/// A bell's or a door's entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Entry {
+    fd: RawFd,
+    events: u32,
+}
+
+pub struct Member {
+    tag: Tag,
+    /// `None` until it is routed. Its entries are then the program's own.
+    socket: Option<Arc<Socket>>,
+    pub registrations: SmallVec<[Registration; 1]>,
+    bell: Option<Entry>,
+    door: Option<Entry>,
+    /// While hot: the waits that it has sat through with no event.
+    pub idle_waits: Option<u32>,
+    /// Callers were left at the door, and will make no new edge.
+    pub has_callers: bool,
+}
+
+pub fn control(epoll: RawFd, operation: c_int, fd: RawFd, events: u32, data: u64) -> Result<()> {
+    let event = epoll_event { events, u64: data };
+    let arguments =
+        [epoll as usize, operation as usize, fd as usize, &raw const event as usize, 0, 0];
+    // SAFETY: the kernel only reads the event.
+    unsafe { raw::syscall(libc::SYS_epoll_ctl, arguments) }.map(drop)
+}
+
+/// An exclusive entry cannot be modified, only replaced.
+fn change(epoll: RawFd, fd: RawFd, events: u32, data: u64) {
+    if control(epoll, EPOLL_CTL_MOD, fd, events, data) == Err(Errno::INVAL) {
+        let _ = control(epoll, EPOLL_CTL_DEL, fd, 0, 0)
+            .and_then(|()| control(epoll, EPOLL_CTL_ADD, fd, events, data));
+    }
+}
+
+impl Registration {
+    fn wanted_in_kernel(&self, socket: &Socket) -> u32 {
+        let events = self.interest.events;
+        match socket.kind() {
+            // The descriptor is the door.
+            Kind::Rds => IN | EDGE | events & EXCLUSIVE,
+            Kind::Udp if self.is_spent => ONE_SHOT,
+            Kind::Udp if socket.withholds_output() => events & !(ONE_SHOT | OUTPUT),
+            Kind::Udp => events & !ONE_SHOT,
+        }
+    }
+
+    /// Whether `take_events` would find any, short of the kernel's.
+    #[inline(always)]
+    pub fn is_ready(&self, socket: &Socket) -> bool {
+        let events = self.interest.events;
+        let is_level = events & EDGE == 0 || self.is_fresh;
+        let has_input = || {
+            socket.has_news()
+                || socket.has_input()
+                    && (is_level || socket.arrivals(self.arrivals) != self.arrivals)
+        };
+        let has_room = || {
+            (is_level && socket.kind() == Kind::Rds || socket.refusals() != self.refusals)
+                && !socket.withholds_output()
+        };
+        !self.is_spent && (events & INPUT != 0 && has_input() || events & OUTPUT != 0 && has_room())
+    }
+
+    /// The events to report, together with those that the kernel has for the descriptor.
+    #[inline(always)]
+    pub fn take_events(&mut self, socket: &Socket, from_kernel: u32) -> u32 {
+        if self.is_spent {
+            return 0;
+        }
+        if self.interest.events & EDGE != 0 {
+            self.arrivals = socket.arrivals(self.arrivals);
+        }
+        let (refusals, routed) = (socket.refusals(), socket.take_events() as u32);
+        if routed & libc::EPOLLOUT as u32 != 0 {
+            self.refusals = refusals;
+        }
+        let events = routed & self.interest.events | from_kernel & !OUTPUT;
+        self.is_fresh = false;
+        self.is_spent = events != 0 && self.interest.events & ONE_SHOT != 0;
+        events
+    }
+}
+
+impl Member {
+    pub fn new(index: usize, serial: u16, socket: Option<Arc<Socket>>) -> Self {
+        let tag = Tag(TAG_MARK | u64::from(serial as u8) << 32 | index as u64);
+        Self {
+            tag,
+            socket,
+            registrations: SmallVec::new(),
+            bell: None,
+            door: None,
+            idle_waits: None,
+            has_callers: false,
+        }
+    }
+
+    #[inline(always)]
+    pub fn socket(&self) -> Option<&Arc<Socket>> {
+        self.socket.as_ref()
+    }
+
+    #[inline(always)]
+    pub fn parts(&mut self) -> Option<(&Arc<Socket>, &mut [Registration])> {
+        Some((self.socket.as_ref()?, &mut self.registrations))
+    }
+
+    pub fn has_tag(&self, tag: Tag) -> bool {
+        tag.with_part(0) == self.tag.0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.registrations.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.socket().is_some_and(|socket| self.registrations.iter().any(|it| it.is_ready(socket)))
+    }
+
+    /// Whether the thread that is woken for it may be the only one.
+    pub fn is_exclusive(&self) -> bool {
+        self.bell.is_some_and(|bell| bell.events & EXCLUSIVE != 0)
+    }
+
+    /// Returns whether it was cold.
+    pub fn heat(&mut self) -> bool {
+        self.socket.is_some() && self.idle_waits.replace(0).is_none()
+    }
+
+    /// The kernel judges the request, by way of the descriptor's own entry.
+    pub fn register(
+        &mut self,
+        site: Site,
+        operation: c_int,
+        fd: RawFd,
+        interest: Interest,
+    ) -> Result<()> {
+        let place = self.registrations.iter().position(|it| it.fd == fd);
+        let free_part =
+            || (0..DOOR).find(|&part| self.registrations.iter().all(|it| it.part != part));
+        let part = place
+            .map(|place| self.registrations[place].part)
+            .or_else(free_part)
+            .ok_or(Errno::NOSPC)?;
+        let mut new = Registration {
+            fd,
+            part,
+            interest,
+            in_kernel: interest.events,
+            is_spent: false,
+            is_fresh: true,
+            arrivals: 0,
+            refusals: 0,
+            reported: (0, 0),
+        };
+        let mut data = interest.data;
+        if let Some(socket) = &self.socket {
+            let is_refused = interest.events & (EXCLUSIVE | ONE_SHOT) == EXCLUSIVE | ONE_SHOT;
+            new.in_kernel = if is_refused { interest.events } else { new.wanted_in_kernel(socket) };
+            (new.refusals, data) = (
+                socket.refusals().wrapping_sub(socket.withholds_output().into()),
+                self.tag.with_part(part),
+            );
+        }
+        control(site.epoll_fd, operation, fd, new.in_kernel, data)?;
+        match place {
+            Some(place) => self.registrations[place] = new,
+            None => self.registrations.push(new),
+        }
+        self.synchronise(site);
+        self.alert_sleepers();
+        Ok(())
+    }
+
+    pub fn unregister(&mut self, site: Site, fd: RawFd) -> Result<()> {
+        control(site.epoll_fd, EPOLL_CTL_DEL, fd, 0, 0)?;
+        self.registrations.retain(|it| it.fd != fd);
+        self.synchronise(site);
+        Ok(())
+    }
+
+    pub fn take_over(&mut self, site: Site, socket: &Arc<Socket>) {
+        for it in &mut self.registrations {
+            it.in_kernel = it.wanted_in_kernel(socket);
+            change(site.epoll_fd, it.fd, it.in_kernel, self.tag.with_part(it.part));
+        }
+        self.socket = Some(Arc::clone(socket));
+        self.synchronise(site);
+        self.alert_sleepers();
+    }
+
+    /// A thread that is already asleep must learn of a new registration's events.
+    fn alert_sleepers(&self) {
+        if let Some(socket) = &self.socket {
+            socket.arm();
+            if self.is_ready() || socket.needs_review() {
+                socket.wake();
+            }
+        }
+    }
+
+    /// Brings the kernel's entries up to date.
+    pub fn synchronise(&mut self, site: Site) {
+        let Some(socket) = &self.socket else { return };
+        let (mut asked, mut has_level_input) = (0, false);
+        for it in &mut self.registrations {
+            let wanted = it.wanted_in_kernel(socket);
+            if std::mem::replace(&mut it.in_kernel, wanted) != wanted {
+                change(site.epoll_fd, it.fd, wanted, self.tag.with_part(it.part));
+            }
+            if !(it.is_spent && site.is_nested) {
+                asked |= it.interest.events;
+                has_level_input |=
+                    it.interest.events & INPUT != 0 && it.interest.events & EDGE == 0;
+            }
+        }
+        let is_wanted =
+            if site.is_nested { asked & INPUT != 0 } else { !self.registrations.is_empty() };
+        let events = IN | EDGE | asked & EXCLUSIVE;
+        // An outer wait sees only the bell, so that must be readable as long as the socket is.
+        let bell_events = if site.is_nested && has_level_input { events & !EDGE } else { events };
+        let bell = is_wanted.then(|| Entry { fd: socket.bell_fd(), events: bell_events });
+        let door = socket.own_door_fd().filter(|_| is_wanted).map(|fd| Entry { fd, events });
+        if site.is_nested && bell != self.bell {
+            socket.mirror_input();
+        }
+        for (entry, wanted, part) in [(&mut self.bell, bell, BELL), (&mut self.door, door, DOOR)] {
+            let data = self.tag.with_part(part);
+            match (std::mem::replace(entry, wanted), wanted) {
+                (old, new) if old == new => {}
+                (Some(old), None) => drop(control(site.epoll_fd, EPOLL_CTL_DEL, old.fd, 0, 0)),
+                (_, Some(new)) => {
+                    if control(site.epoll_fd, EPOLL_CTL_ADD, new.fd, new.events, data)
+                        == Err(Errno::EXIST)
+                    {
+                        change(site.epoll_fd, new.fd, new.events, data);
+                    }
+                }
+                (None, None) => {}
+            }
+        }
+    }
+
+    pub fn withdraw(self, epoll_fd: RawFd) {
+        for entry in [self.bell, self.door].into_iter().flatten() {
+            let _ = control(epoll_fd, EPOLL_CTL_DEL, entry.fd, 0, 0);
+        }
+    }
+}

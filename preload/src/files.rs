@@ -1,0 +1,301 @@
+//! The program's UDP sockets, RDS sockets and epolls, from creation to the last close, and the
+//! moment at which a UDP socket becomes routed.
+//!
+//! Everything here runs inside a section.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
+
+use keelgram_engine::log::Throttle;
+use keelgram_engine::settings;
+use keelgram_engine::socket::udp::{self, Changes, Receives};
+use keelgram_engine::socket::{Socket, handover, rds, registry};
+use keelgram_engine::sys::lock::Lock;
+use keelgram_engine::sys::{Errno, raw};
+use smallvec::SmallVec;
+
+use crate::epoll::Epoll;
+use crate::signals;
+use crate::table::{self, Use};
+
+/// Held for every change of structure. `File::record` is taken only under it, so that `fork` need
+/// hold nothing else of this module.
+pub static STRUCTURE: Lock<()> = Lock::new(());
+
+static HAS_SOCKETS: AtomicBool = AtomicBool::new(false);
+
+/// What the kernel calls an open file: the thing that duplicated descriptors share.
+#[derive(Default)]
+pub struct File {
+    pub socket: OnceLock<Arc<Socket>>,
+    pub epoll: Option<Box<Epoll>>,
+    pub record: Lock<Record>,
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub descriptors: SmallVec<[RawFd; 2]>,
+    /// The epolls that it is in.
+    pub watchers: Vec<Weak<File>>,
+    /// Options set before the socket was routed.
+    changes: Changes,
+    /// Another process may hold it too.
+    is_shared: bool,
+    /// Routing it has failed.
+    stays_with_kernel: bool,
+    /// It is routed, and waits for the last plain waiter to leave before it receives.
+    is_opening: bool,
+}
+
+/// Whether waits must look their descriptors up.
+#[inline(always)]
+pub fn may_have_sockets() -> bool {
+    HAS_SOCKETS.load(Relaxed)
+}
+
+pub fn expect_sockets() {
+    HAS_SOCKETS.store(true, Relaxed);
+}
+
+pub fn is_listed(port: u16) -> bool {
+    settings::get().udp_ports.contains(port)
+}
+
+pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {
+    table::file(fd)?.socket.get().cloned()
+}
+
+fn enter(fd: RawFd, file: Arc<File>, usage: Use) {
+    let _structure = STRUCTURE.lock();
+    file.record.lock().descriptors.push(fd);
+    table::replace(fd, Some((file, usage)));
+}
+
+fn enter_socket(fd: RawFd, file: Arc<File>, usage: Use) {
+    expect_sockets();
+    signals::wrap_handlers();
+    enter(fd, file, usage);
+}
+
+pub fn add_udp(fd: RawFd) {
+    forget(fd);
+    enter_socket(fd, Arc::default(), Use::Unbound);
+}
+
+pub fn add_routed(fd: RawFd, socket: Arc<Socket>) {
+    let twin = socket.descriptors().into_iter().filter(|&other| other != fd).find_map(table::file);
+    enter_socket(
+        fd,
+        twin.unwrap_or_else(|| Arc::new(File { socket: socket.into(), ..File::default() })),
+        Use::Routed,
+    );
+}
+
+pub fn add_epoll(fd: RawFd) {
+    forget(fd);
+    enter(fd, Arc::new(File { epoll: Some(Box::default()), ..File::default() }), Use::Epoll);
+}
+
+/// Takes up a descriptor that came from another process, if it is a socket of ours.
+pub fn adopt(fd: RawFd) {
+    forget(fd);
+    let is_udp = !settings::get().udp_ports.is_empty() && udp::is_udp(fd);
+    if !is_udp && !rds::is_rds(fd) {
+        return;
+    }
+    let claimed = handover::claim(fd);
+    if let Ok(Some(socket)) = claimed {
+        return add_routed(fd, socket);
+    }
+    let stays_with_kernel = claimed.inspect_err(|&error| warn_unrouted(error)).is_err();
+    if is_udp {
+        let record = Record {
+            changes: Changes::UNKNOWN,
+            is_shared: true,
+            stays_with_kernel,
+            ..Record::default()
+        };
+        enter_socket(
+            fd,
+            Arc::new(File { record: Lock::new(record), ..File::default() }),
+            Use::Unbound,
+        );
+        classify(fd, true);
+    }
+}
+
+/// `new` has just become a duplicate of `old`.
+pub fn add_duplicate(old: RawFd, new: RawFd) {
+    forget(new);
+    let _structure = STRUCTURE.lock();
+    if let Some(file) = table::file(old) {
+        file.record.lock().descriptors.push(new);
+        file.socket.get().inspect(|socket| socket.add_descriptor(new));
+        table::replace(new, Some((file, table::usage(old))));
+    }
+}
+
+/// Runs `close`, which ends the descriptor `fd`.
+pub fn release<R>(fd: RawFd, close: impl FnOnce() -> R) -> R {
+    let structure = STRUCTURE.lock();
+    let Some(file) = table::replace(fd, None) else {
+        drop(structure);
+        return close();
+    };
+    let mut record = file.record.lock();
+    record.descriptors.retain(|held| *held != fd);
+    if record.descriptors.is_empty() {
+        for watcher in record.watchers.drain(..).filter_map(|watcher| watcher.upgrade()) {
+            Epoll::forget_socket(&watcher, &file);
+        }
+    }
+    drop((record, structure));
+    match file.socket.get() {
+        Some(socket) => socket.release(fd, close),
+        None => close(),
+    }
+}
+
+/// The number no longer stands for what the table says: it was closed where no hook saw.
+pub fn forget(fd: RawFd) {
+    if table::usage(fd) != Use::Foreign {
+        release(fd, || ());
+    }
+}
+
+pub fn note_option(fd: RawFd, changes: Changes) {
+    let _structure = STRUCTURE.lock();
+    if let Some(file) = table::file(fd) {
+        let mut record = file.record.lock();
+        record.changes = record.changes.with(changes);
+    }
+}
+
+/// Another process is getting the socket.
+pub fn note_shared(file: &File) {
+    file.record.lock().is_shared = true;
+}
+
+/// Decides about a UDP socket whose addresses may have changed.
+pub fn classify(fd: RawFd, may_be_server: bool) {
+    let Some(port) = udp::local_name(fd).map(|name| name.port()).filter(|&port| port != 0) else {
+        return;
+    };
+    if is_listed(port) || udp::peer_name(fd).is_some_and(|peer| is_listed(peer.port())) {
+        let socket = route(fd);
+        socket.filter(|_| may_be_server).inspect(|socket| socket.note_bind(fd));
+    } else if table::usage(fd) == Use::Unbound && !claim_if_shared(fd) {
+        set_usage(fd, Use::Plain);
+    }
+}
+
+/// Another holder of a socket that was unbound when they parted may have routed it since.
+fn claim_if_shared(fd: RawFd) -> bool {
+    let structure = STRUCTURE.lock();
+    let is_shared = table::file(fd).is_some_and(|file| file.record.lock().is_shared);
+    drop(structure);
+    is_shared && handover::has_door(fd) && route(fd).is_some()
+}
+
+fn set_usage(fd: RawFd, usage: Use) {
+    let _structure = STRUCTURE.lock();
+    if let Some(file) = table::file(fd).filter(|file| file.socket.get().is_none()) {
+        file.record.lock().descriptors.iter().for_each(|&fd| table::set_usage(fd, usage));
+    }
+}
+
+/// Makes a UDP socket routed, if it can be.
+pub fn route(fd: RawFd) -> Option<Arc<Socket>> {
+    let _structure = STRUCTURE.lock();
+    let file = table::file(fd).filter(|file| file.epoll.is_none())?;
+    if let Some(socket) = file.socket.get() {
+        return Some(Arc::clone(socket));
+    }
+    let mut record = file.record.lock();
+    if record.stays_with_kernel {
+        return None;
+    }
+    let is_plain = table::usage(fd) == Use::Plain;
+    let socket = match attach(fd, &record, is_plain) {
+        Ok(socket) => socket,
+        Err(error) => {
+            warn_unrouted(error);
+            record.stays_with_kernel = true;
+            record.descriptors.iter().for_each(|&fd| table::set_usage(fd, Use::Plain));
+            return None;
+        }
+    };
+    let _ = file.socket.set(Arc::clone(&socket));
+    for &other in &record.descriptors {
+        if other != fd {
+            socket.add_descriptor(other);
+        }
+        table::set_usage(other, Use::Routed);
+    }
+    record.is_opening = true;
+    open_unless_awaited(&socket, &mut record);
+    if record.is_shared && !is_plain {
+        // The other holders will come for the inbox.
+        socket.serve();
+    }
+    for watcher in record.watchers.iter().filter_map(Weak::upgrade) {
+        Epoll::take_over(&watcher, &file, &socket);
+    }
+    Some(socket)
+}
+
+fn attach(fd: RawFd, record: &Record, is_plain: bool) -> Result<Arc<Socket>, Errno> {
+    if !udp::is_udp(fd) {
+        return Err(Errno::NOTSOCK);
+    }
+    // The same socket can arrive from elsewhere more than once.
+    if let Some(socket) = registry::by_cookie(raw::cookie(fd)?) {
+        socket.add_descriptor(fd);
+        return Ok(socket);
+    }
+    let receives = if record.is_shared && is_plain { Receives::Never } else { Receives::Later };
+    let changes =
+        if record.is_shared { record.changes.with(Changes::UNKNOWN) } else { record.changes };
+    match Socket::attach_udp(fd, changes, receives) {
+        Err(Errno::ADDRINUSE) => handover::claim(fd)?.ok_or(Errno::ADDRINUSE),
+        attached => attached,
+    }
+}
+
+fn open_unless_awaited(socket: &Socket, record: &mut Record) {
+    if record.is_opening && !record.descriptors.iter().any(|&fd| table::has_plain_waiter(fd)) {
+        record.is_opening = false;
+        socket.start_receiving();
+    }
+}
+
+/// A thread has returned from the kernel to find that its socket became routed meanwhile.
+pub fn after_plain_wait(fd: RawFd) {
+    let _structure = STRUCTURE.lock();
+    if let Some(file) = table::file(fd)
+        && let Some(socket) = file.socket.get()
+    {
+        open_unless_awaited(socket, &mut file.record.lock());
+    }
+}
+
+fn warn_unrouted(error: Errno) {
+    static WARNINGS: Throttle = Throttle::new();
+    static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
+    let is_repeat = error == Errno::MFILE && HAS_RUN_OUT.swap(true, Relaxed);
+    if error != Errno::NOTSOCK && !is_repeat && WARNINGS.allow() {
+        match error {
+            Errno::XDEV => {
+                tracing::warn!("a socket stays with the kernel: it is in another network namespace")
+            }
+            _ => tracing::warn!("a socket stays with the kernel: {error}"),
+        }
+    }
+}
+
+/// Each file once for each of its descriptors.
+pub fn all() -> impl Iterator<Item = (RawFd, Arc<File>)> {
+    table::known(0, RawFd::MAX).filter_map(|fd| Some((fd, table::file(fd)?)))
+}

@@ -1,0 +1,223 @@
+//! Options, `fcntl` and `ioctl`.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::sync::Arc;
+
+use keelgram_engine::envelope::Kind;
+use keelgram_engine::socket::Socket;
+use keelgram_engine::socket::rds::{self, SOL_RDS, Table};
+use keelgram_engine::socket::udp::Changes;
+use keelgram_engine::sys::{Errno, Result, fd as private, section, sockaddr};
+use libc::{O_ASYNC, O_NONBLOCK, SOL_SOCKET, socklen_t};
+use redhook::hook;
+
+use super::naming::on_rds;
+use crate::call::{self, Answer};
+use crate::real::{self, hooks};
+use crate::table::{self, Use};
+use crate::{abi, files};
+
+const SIOCRDSSETTOS: c_ulong = 0x89e0;
+const SIOCRDSGETTOS: c_ulong = 0x89e1;
+
+hook! {
+    unsafe fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int => on_setsockopt {
+        // SAFETY: the program's own arguments.
+        unsafe {
+            let set_for_rds = |socket: &Arc<Socket>| match level {
+                SOL_RDS => socket.set_rds_option(name, abi::bytes(value, length as usize)?).map(|()| 0),
+                // RDS ignores the low-water mark, which here marks the descriptor.
+                SOL_SOCKET => Ok(0),
+                _ => Err(Errno::NOPROTOOPT),
+            };
+            if (level != SOL_SOCKET || name == libc::SO_RCVLOWAT) && let Some(result) = on_rds(fd, set_for_rds) {
+                return result;
+            }
+            let result = redhook::real!(setsockopt)(fd, level, name, value, length);
+            if result == 0 && table::usage(fd) != Use::Foreign {
+                note_changes(fd, Changes::by_option(level, name));
+            }
+            result
+        }
+    }
+}
+
+hook! {
+    unsafe fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int => on_getsockopt {
+        // SAFETY: the program's own arguments.
+        unsafe {
+            (table::usage(fd) == Use::Routed)
+                .then(|| call::on_socket(fd, |socket, _| get_rds_option(socket, level, name, value, length)))
+                .flatten()
+                .unwrap_or_else(|| redhook::real!(getsockopt)(fd, level, name, value, length))
+        }
+    }
+}
+
+hooks! {
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+        control_file(fd, command, argument)
+    }
+
+    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int {
+        control_file(fd, command, argument)
+    }
+
+    fn __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+        control_file(fd, command, argument)
+    }
+
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+        if table::usage(fd) != Use::Routed {
+            return real::ioctl(fd, request, argument);
+        }
+        control_socket(fd, request, argument)
+    }
+}
+
+pub fn note_changes(fd: c_int, changes: Changes) {
+    if changes != Changes::default() && table::usage(fd) != Use::Foreign {
+        call::inside(|| {
+            files::note_option(fd, changes);
+            files::socket(fd).inspect(|socket| socket.refresh_options(fd, changes));
+        });
+    }
+}
+
+unsafe fn get_rds_option(
+    socket: &Socket,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    length: *mut socklen_t,
+) -> Answer<c_int> {
+    let number = socket.rds_option(level, name).map(c_int::to_ne_bytes);
+    if socket.kind() == Kind::Udp || level == SOL_SOCKET && number.is_none() {
+        return Ok(None);
+    }
+    // SAFETY: the caller's contract.
+    unsafe {
+        let Some(number) = number else {
+            let table =
+                (level == SOL_RDS).then(|| Table::read(name)).flatten().ok_or(Errno::NOPROTOOPT)?;
+            let room = if value.is_null() { &mut [] } else { abi::room(value, length)? };
+            abi::write(length, table.bytes.len() as socklen_t)?;
+            room.get_mut(..table.bytes.len()).ok_or(Errno::NOSPC)?.copy_from_slice(&table.bytes);
+            return Ok(Some(table.record_bytes as c_int));
+        };
+        let room = abi::room(value, length)?;
+        let fits = room.len().min(number.len());
+        if level == SOL_RDS && fits < number.len() {
+            return Err(Errno::INVAL);
+        }
+        room[..fits].copy_from_slice(&number[..fits]);
+        abi::write(length, fits as socklen_t).map(|()| Some(0))
+    }
+}
+
+#[inline(always)]
+unsafe fn control_file(fd: c_int, command: c_int, argument: usize) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if table::usage(fd) == Use::Foreign && !private::is_private(fd) {
+            return real::fcntl(fd, command, argument);
+        }
+        control_known_file(fd, command, argument)
+    }
+}
+
+#[inline(never)]
+unsafe fn control_known_file(fd: c_int, command: c_int, argument: usize) -> c_int {
+    if private::is_private(fd) && !section::is_inside() {
+        return call::fail(Errno::BADF);
+    }
+    // SAFETY: the caller's contract.
+    let in_kernel = |argument| unsafe { real::fcntl(fd, command, argument) };
+    let flags = argument as c_int;
+    match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => {
+            super::descriptors::note_duplicate(fd, in_kernel(argument))
+        }
+        libc::F_GETFL => {
+            let flags = in_kernel(argument);
+            let shown = |socket: &Arc<Socket>| {
+                Ok(if socket.is_nonblocking() { flags } else { flags & !O_NONBLOCK })
+            };
+            on_rds(fd, shown).unwrap_or(flags)
+        }
+        libc::F_SETFL => {
+            let result =
+                in_kernel(on_rds(fd, |_| Ok(flags | O_NONBLOCK)).unwrap_or(flags) as usize);
+            if result == 0 && table::usage(fd) == Use::Routed {
+                call::on_socket::<c_int>(fd, |socket, _| {
+                    socket.set_nonblocking(flags & O_NONBLOCK != 0);
+                    socket.set_async(flags & O_ASYNC != 0);
+                    Ok(None)
+                });
+            }
+            result
+        }
+        _ => in_kernel(argument),
+    }
+}
+
+#[inline(never)]
+unsafe fn control_socket(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_on = || abi::read(argument.cast::<c_int>()).map(|value| value != 0);
+        let answered = call::on_socket(fd, |socket, _| {
+            let is_rds = socket.kind() == Kind::Rds;
+            let done = match (request as u32 as c_ulong, is_rds) {
+                (libc::FIONBIO, _) => {
+                    socket.set_nonblocking(is_on()?);
+                    return Ok(is_rds.then_some(0));
+                }
+                (libc::FIOASYNC, _) => {
+                    socket.set_async(is_on()?);
+                    return Ok(None);
+                }
+                (libc::FIONREAD, false) => {
+                    abi::write(argument.cast(), socket.next_length(fd) as c_int)
+                }
+                (libc::FIONREAD | libc::TIOCOUTQ, true) => Err(Errno::NOTTY),
+                (SIOCRDSSETTOS, true) => {
+                    abi::read(argument.cast::<u8>()).and_then(|_| socket.set_rds_tos())
+                }
+                (SIOCRDSGETTOS, true) => abi::write(argument.cast(), 0u8),
+                (libc::SIOCGIFCONF, true) => list_rds_interfaces(fd, argument.cast()),
+                _ => return Ok(None),
+            };
+            done.map(|()| Some(0))
+        });
+        answered.unwrap_or_else(|| real::ioctl(fd, request, argument))
+    }
+}
+
+/// `SIOCGIFCONF`, for the interfaces that can carry RDS.
+unsafe fn list_rds_interfaces(fd: c_int, request: *mut libc::ifconf) -> Result<()> {
+    const ENTRY_BYTES: usize = size_of::<libc::ifreq>();
+    // SAFETY: the caller's contract, and the kernel writes no more than the length it is given.
+    unsafe {
+        let mut asked = abi::read(request)?;
+        let list = |room: *mut u8, bytes: usize| {
+            let mut own = libc::ifconf { ifc_len: bytes as c_int, ..asked };
+            own.ifc_ifcu.ifcu_buf = room.cast();
+            real::ioctl(fd, libc::SIOCGIFCONF, (&raw mut own).cast());
+            own.ifc_len as usize
+        };
+        let mut all = vec![0; list(std::ptr::null_mut(), 0)];
+        let length = list(all.as_mut_ptr(), all.len());
+        let can_carry = |entry: &&[u8]| {
+            sockaddr::decode(&entry[libc::IFNAMSIZ..]).is_some_and(|it| rds::can_carry(it.ip(), 0))
+        };
+        let mut kept =
+            all[..length].chunks_exact(ENTRY_BYTES).filter(can_carry).collect::<Vec<_>>().concat();
+        if !asked.ifc_ifcu.ifcu_buf.is_null() {
+            kept.truncate(asked.ifc_len.max(0) as usize / ENTRY_BYTES * ENTRY_BYTES);
+            abi::slice_mut(asked.ifc_ifcu.ifcu_buf.cast(), kept.len())?.copy_from_slice(&kept);
+        }
+        asked.ifc_len = kept.len() as c_int;
+        abi::write(request, asked)
+    }
+}

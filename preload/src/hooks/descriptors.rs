@@ -1,0 +1,169 @@
+//! Closing and duplicating. To the program, the library's own descriptors are not open.
+
+use std::ffi::{c_char, c_int, c_uint};
+
+use keelgram_engine::sys::fd::{self as private, borrow};
+use keelgram_engine::sys::{Errno, Result, raw, section};
+use libc::FILE;
+
+use crate::real::{self, hooks};
+use crate::table::{self, Use};
+use crate::{call, files};
+
+hooks! {
+    fn close(fd: c_int) -> c_int {
+        close_one(fd)
+    }
+
+    fn __close(fd: c_int) -> c_int {
+        close_one(fd)
+    }
+
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
+        close_many(first, last, flags as c_uint).map_or_else(call::fail, |()| 0)
+    }
+
+    fn closefrom(first: c_int) {
+        let first = first.max(0);
+        if close_many(first as c_uint, c_uint::MAX, 0).is_err() {
+            // A kernel before 5.9.
+            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+            (first..limit.unwrap_or(1 << 20).min(1 << 20) as c_int).for_each(|fd| _ = close_one(fd));
+        }
+    }
+
+    fn fclose(stream: *mut FILE) -> c_int {
+        around_stream(stream, || real::fclose(stream))
+    }
+
+    fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+        around_stream(stream, || real::freopen(path, mode, stream))
+    }
+
+    fn freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+        freopen(path, mode, stream)
+    }
+
+    fn dup(fd: c_int) -> c_int {
+        note_duplicate(fd, real::dup(fd))
+    }
+
+    fn dup2(old: c_int, new: c_int) -> c_int {
+        duplicate_onto(old, new, || real::dup2(old, new))
+    }
+
+    fn __dup2(old: c_int, new: c_int) -> c_int {
+        dup2(old, new)
+    }
+
+    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int {
+        if flags & !libc::O_CLOEXEC != 0 {
+            return real::dup3(old, new, flags);
+        }
+        duplicate_onto(old, new, || real::dup3(old, new, flags))
+    }
+}
+
+#[inline(always)]
+pub fn is_foreign(fd: c_int) -> bool {
+    table::usage(fd) == Use::Foreign && !private::is_private(fd)
+}
+
+#[inline(always)]
+fn close_one(fd: c_int) -> c_int {
+    if is_foreign(fd) && !section::is_inside() {
+        // SAFETY: the descriptor is the program's to close.
+        return unsafe { real::close(fd) };
+    }
+    close_known(fd)
+}
+
+#[inline(never)]
+fn close_known(fd: c_int) -> c_int {
+    // Unlike libc's, this is no cancellation point, which the library's own code could not survive.
+    // SAFETY: takes no pointer.
+    let close = || unsafe { raw::syscall(libc::SYS_close, [fd as usize, 0, 0, 0, 0, 0]) };
+    let result = if private::is_private(fd) && !section::is_inside() {
+        Err(Errno::BADF)
+    } else {
+        call::restructure(|| files::release(fd, close)).unwrap_or_else(close)
+    };
+    result.map_or_else(call::fail, |_| 0)
+}
+
+fn close_many(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
+    let in_kernel = |first: c_uint, last: c_uint| {
+        // SAFETY: takes no pointer.
+        unsafe {
+            raw::syscall(
+                libc::SYS_close_range,
+                [first as usize, last as usize, flags as usize, 0, 0, 0],
+            )
+        }
+        .map(drop)
+    };
+    if first > last || flags & !libc::CLOSE_RANGE_UNSHARE != 0 {
+        return in_kernel(first, last);
+    }
+    // An empty range finds out whether the kernel has the call, and unshares the table if asked.
+    in_kernel(c_uint::MAX, c_uint::MAX)?;
+    if let Ok(first) = c_int::try_from(first) {
+        table::known(first, last.try_into().unwrap_or(c_int::MAX))
+            .for_each(|fd| _ = close_known(fd));
+    }
+    call::inside(|| private::for_each_public_range(first, last, in_kernel))
+        .unwrap_or_else(|| in_kernel(first, last))
+}
+
+/// stdio closes its descriptor inside libc, and may write to it first.
+unsafe fn around_stream<R: Copy>(stream: *mut FILE, close: impl Fn() -> R) -> R {
+    let fd = if stream.is_null() || !files::may_have_sockets() {
+        -1
+    } else {
+        // SAFETY: the caller's contract. A stream with no descriptor sets `errno`, which is restored.
+        call::inside(|| unsafe { libc::fileno(stream) }).unwrap_or(-1)
+    };
+    if table::usage(fd) == Use::Foreign {
+        return close();
+    }
+    replace(fd, close)
+}
+
+/// Runs a libc function that ends the descriptor `fd`, keeping the `errno` that it sets.
+fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
+    let with_errno = || (section::uncancellable(&function), std::io::Error::last_os_error());
+    match call::restructure(|| files::release(fd, with_errno)) {
+        Some((result, error)) => {
+            if let Some(error) = Errno::from_io_error(&error) {
+                call::fail::<c_int>(error);
+            }
+            result
+        }
+        None => function(),
+    }
+}
+
+/// Passes on the result of duplicating `old`.
+#[inline(always)]
+pub fn note_duplicate(old: c_int, new: c_int) -> c_int {
+    if new >= 0 && (table::usage(old) != Use::Foreign || table::usage(new) != Use::Foreign) {
+        call::restructure(|| files::add_duplicate(old, new));
+    }
+    new
+}
+
+#[inline(always)]
+fn duplicate_onto(old: c_int, new: c_int, duplicate: impl Fn() -> c_int) -> c_int {
+    if old == new {
+        return duplicate();
+    }
+    if is_foreign(new) || rustix::io::fcntl_getfd(borrow(old)).is_err() {
+        return note_duplicate(old, duplicate());
+    }
+    if private::is_private(new)
+        && let Some(Err(error)) = call::restructure(|| private::vacate(new))
+    {
+        return call::fail(error);
+    }
+    note_duplicate(old, replace(new, duplicate))
+}

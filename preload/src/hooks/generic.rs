@@ -1,0 +1,101 @@
+//! `syscall`, through which some libraries reach sockets. Locks use it too, so it must stay cheap.
+
+use std::ffi::c_long;
+
+use keelgram_engine::sys::{raw, section};
+
+use super::{
+    control, creating, descriptors, naming, process, receive, select, send, transfer, waiting,
+};
+use crate::call;
+use crate::real::{self, hooks};
+
+hooks! {
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
+        if number != libc::SYS_futex
+            && let Some(result) = by_hook(number, [a, b, c, d, e, f])
+        {
+            return result;
+        }
+        in_kernel(number, [a, b, c, d, e, f])
+    }
+}
+
+#[inline(always)]
+unsafe fn in_kernel(number: c_long, arguments: [usize; 6]) -> c_long {
+    let [a, b, c, d, e, f] = arguments;
+    // SAFETY: the caller's contract.
+    unsafe {
+        if real::has_syscall() {
+            return real::syscall(number, a, b, c, d, e, f);
+        }
+        raw::syscall(number, arguments).map_or_else(call::fail, |result| result as c_long)
+    }
+}
+
+/// Hands the call to the hook of the same name, if that could matter.
+#[inline(never)]
+#[allow(non_upper_case_globals, reason = "libc's names for the numbers")]
+unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
+    use libc::*;
+    let [a, b, c, d, e, f] = arguments;
+    let is_about_known = !descriptors::is_foreign(a as c_int);
+    macro_rules! hook {
+        ($hook:path: $($argument:ident)*) => {
+            (!section::is_inside()).then(|| $hook($($argument as _),*) as c_long)
+        };
+    }
+    // SAFETY: each of these system calls takes the arguments of the function of its name.
+    unsafe {
+        match number {
+            SYS_socket => hook!(creating::on_socket: a b c),
+            SYS_dup2 => hook!(descriptors::dup2: a b),
+            SYS_dup3 => hook!(descriptors::dup3: a b c),
+            SYS_close_range => hook!(descriptors::close_range: a b c),
+            SYS_sendmsg => hook!(send::sendmsg: a b c),
+            SYS_recvmsg => hook!(receive::recvmsg: a b c),
+            SYS_splice => hook!(transfer::splice: a b c d e f),
+            SYS_poll => hook!(waiting::poll: a b c),
+            SYS_select => hook!(select::select: a b c d e),
+            SYS_ppoll if waiting::has_known_entry(a as _, b as _) => hook!(waiting::ppoll: a b c d),
+            SYS_pselect6 if select::has_known_member(a as _, [b, c, d].map(|set| set as _)) => {
+                let mask = crate::abi::read(f as *const usize).unwrap_or(0);
+                hook!(select::pselect: a b c d e mask)
+            }
+            SYS_epoll_create => hook!(waiting::epoll_create: a),
+            SYS_epoll_create1 => hook!(waiting::epoll_create1: a),
+            SYS_epoll_ctl => hook!(waiting::epoll_ctl: a b c d),
+            SYS_execve => hook!(process::execve: a b c),
+            SYS_fork => Some(process::around_fork(|| in_kernel(number, arguments))),
+            SYS_exit_group => {
+                crate::life::before_exit();
+                None
+            }
+            _ if !is_about_known => None,
+            SYS_close => hook!(descriptors::close: a),
+            SYS_dup => hook!(descriptors::dup: a),
+            SYS_fcntl => hook!(control::fcntl: a b c),
+            SYS_ioctl => hook!(control::ioctl: a b c),
+            SYS_setsockopt => hook!(control::on_setsockopt: a b c d e),
+            SYS_getsockopt => hook!(control::on_getsockopt: a b c d e),
+            SYS_bind => hook!(naming::on_bind: a b c),
+            SYS_connect => hook!(naming::connect: a b c),
+            SYS_shutdown => hook!(naming::on_shutdown: a b),
+            SYS_getsockname => hook!(naming::on_getsockname: a b c),
+            SYS_getpeername => hook!(naming::on_getpeername: a b c),
+            SYS_write => hook!(send::write: a b c),
+            SYS_writev => hook!(send::writev: a b c),
+            SYS_sendto => hook!(send::sendto: a b c d e f),
+            SYS_sendmmsg => hook!(send::sendmmsg: a b c d),
+            SYS_sendfile => hook!(transfer::sendfile: a b c d),
+            SYS_read => hook!(receive::read: a b c),
+            SYS_readv => hook!(receive::readv: a b c),
+            SYS_recvfrom => hook!(receive::recvfrom: a b c d e f),
+            SYS_recvmmsg => hook!(receive::recvmmsg: a b c d e),
+            SYS_epoll_wait => hook!(waiting::epoll_wait: a b c d),
+            SYS_epoll_pwait => hook!(waiting::epoll_pwait: a b c d e),
+            SYS_epoll_pwait2 => hook!(waiting::epoll_pwait2: a b c d e),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! The exported functions, by family. `exports.txt` lists them.
+
+mod control;
+mod creating;
+mod descriptors;
+mod generic;
+mod naming;
+mod process;
+mod receive;
+mod select;
+mod send;
+mod signals;
+mod transfer;
+mod waiting;
+
+unsafe extern "C" {
+    /// Ends the program with libc's message about a buffer overflow.
+    safe fn __chk_fail() -> !;
+}
+
+/// The check that a fortified entry point adds.
+#[inline(always)]
+fn check_fits(length: usize, buffer_length: usize) {
+    if length > buffer_length {
+        __chk_fail();
+    }
+}

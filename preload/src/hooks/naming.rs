@@ -1,0 +1,133 @@
+//! Naming sockets, and the calls that RDS refuses.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use keelgram_engine::envelope::Kind;
+use keelgram_engine::socket::{Socket, udp};
+use keelgram_engine::sys::{Errno, Result, sockaddr as address};
+use libc::{sockaddr, socklen_t};
+use redhook::{hook, real};
+
+use crate::call::{self, Answer};
+use crate::real::hooks;
+use crate::table::{self, Use};
+use crate::{abi, files};
+
+hook! {
+    unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int => on_bind {
+        // SAFETY: the program's own arguments.
+        unsafe { rename(fd, name, length, Socket::bind_rds, true, || real!(bind)(fd, name, length)) }
+    }
+}
+
+hook! {
+    unsafe fn listen(fd: c_int, backlog: c_int) -> c_int => on_listen {
+        // SAFETY: takes no pointer.
+        refuse_rds(fd).unwrap_or_else(|| unsafe { real!(listen)(fd, backlog) })
+    }
+}
+
+hook! {
+    unsafe fn shutdown(fd: c_int, how: c_int) -> c_int => on_shutdown {
+        refuse_rds(fd).unwrap_or_else(|| {
+            // SAFETY: takes no pointer.
+            let result = unsafe { real!(shutdown)(fd, how) };
+            // The kernel shuts even a socket that it calls unconnected.
+            if matches!(how, libc::SHUT_WR | libc::SHUT_RDWR) {
+                super::control::note_changes(fd, udp::Changes::KERNEL_SENDS);
+            }
+            result
+        })
+    }
+}
+
+hook! {
+    unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int => on_getsockname {
+        // SAFETY: the program's own arguments.
+        unsafe {
+            on_rds(fd, |socket| abi::write(length, socket.rds_name(abi::room(name, length)?) as socklen_t).map(|()| 0))
+                .unwrap_or_else(|| real!(getsockname)(fd, name, length))
+        }
+    }
+}
+
+hook! {
+    unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int => on_getpeername {
+        // SAFETY: the program's own arguments.
+        unsafe {
+            on_rds(fd, |socket| {
+                let peer = socket.names().peer.ok_or(Errno::NOTCONN)?;
+                abi::write(length, address::encode(peer, abi::room(name, length)?) as socklen_t).map(|()| 0)
+            })
+            .unwrap_or_else(|| real!(getpeername)(fd, name, length))
+        }
+    }
+}
+
+hooks! {
+    fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
+        let connect_rds = |socket: &Arc<Socket>, _, name: &[u8]| socket.connect_rds(name);
+        rename(fd, name, length, connect_rds, false, || crate::real::connect(fd, name, length))
+    }
+
+    fn __connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
+        connect(fd, name, length)
+    }
+
+    fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
+        refuse_rds(fd).unwrap_or_else(|| crate::real::accept(fd, name, length))
+    }
+
+    fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int {
+        refuse_rds(fd).unwrap_or_else(|| crate::real::accept4(fd, name, length, flags))
+    }
+}
+
+/// Runs `work` if `fd` is an RDS socket.
+#[inline(always)]
+pub fn on_rds(fd: c_int, mut work: impl FnMut(&Arc<Socket>) -> Result<c_int>) -> Option<c_int> {
+    let if_rds = |socket: &Arc<Socket>, _| -> Answer<c_int> {
+        (socket.kind() == Kind::Rds).then(|| work(socket)).transpose()
+    };
+    (table::usage(fd) == Use::Routed).then(|| call::on_socket(fd, if_rds)).flatten()
+}
+
+#[inline(always)]
+fn refuse_rds(fd: c_int) -> Option<c_int> {
+    on_rds(fd, |_| Err(Errno::OPNOTSUPP))
+}
+
+/// `bind` or `connect`. The kernel names a UDP socket, and then has the last word on what that did.
+#[inline(always)]
+unsafe fn rename(
+    fd: c_int,
+    name: *const sockaddr,
+    length: socklen_t,
+    for_rds: fn(&Arc<Socket>, c_int, &[u8]) -> Result<()>,
+    is_bind: bool,
+    in_kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    if !matches!(table::usage(fd), Use::Unbound | Use::Plain | Use::Routed) {
+        return in_kernel();
+    }
+    // SAFETY: the caller's contract.
+    let name = unsafe { abi::bytes(name, (length as usize).min(abi::MOST_NAME_BYTES + 1)) };
+    if let Some(result) = on_rds(fd, |socket| for_rds(socket, fd, name?).map(|()| 0)) {
+        return result;
+    }
+    if name.ok().and_then(address::port).is_some_and(files::is_listed) {
+        // Before the kernel can deliver anything to it.
+        call::restructure(|| files::route(fd).map(drop));
+    }
+    let result = in_kernel();
+    call::restructure(|| {
+        udp::note_binding();
+        match files::socket(fd) {
+            Some(socket) if is_bind && result == 0 => socket.note_bind(fd),
+            Some(socket) => socket.refresh_names(fd),
+            None => files::classify(fd, is_bind),
+        }
+    });
+    result
+}

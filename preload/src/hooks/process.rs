@@ -1,0 +1,191 @@
+//! Forking, executing, exiting and dropping privileges.
+
+use std::arch::naked_asm;
+use std::ffi::{c_char, c_int};
+
+use keelgram_engine::socket::lifecycle;
+use keelgram_engine::sys::process;
+use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t, uid_t};
+
+use crate::inherit::{around_exec, before_spawn};
+use crate::real::{self, Strings, hooks};
+use crate::table::{self, Use};
+use crate::{abi, call, files, life};
+
+unsafe extern "C" {
+    static environ: Strings;
+}
+
+hooks! {
+    /// `fork` and `daemon` run the `pthread_atfork` handlers; this does not.
+    fn _Fork() -> pid_t {
+        around_fork(|| real::_Fork().into()) as pid_t
+    }
+
+    fn _exit(status: c_int) {
+        life::before_exit();
+        real::_exit(status)
+    }
+
+    fn _Exit(status: c_int) {
+        _exit(status)
+    }
+
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
+        around_exec(|| real::execve(path, arguments, environment))
+    }
+
+    fn execv(path: *const c_char, arguments: Strings) -> c_int {
+        around_exec(|| real::execve(path, arguments, environ))
+    }
+
+    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
+        around_exec(|| real::execvpe(file, arguments, environment))
+    }
+
+    fn execvp(file: *const c_char, arguments: Strings) -> c_int {
+        around_exec(|| real::execvpe(file, arguments, environ))
+    }
+
+    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
+        around_exec(|| real::fexecve(fd, arguments, environment))
+    }
+
+    fn execveat(directory: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
+        around_exec(|| real::execveat(directory, path, arguments, environment, flags))
+    }
+
+    fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
+        before_spawn(|fd| is_duplicated_by(actions, fd));
+        real::posix_spawn(child, path, actions, attributes, arguments, environment)
+    }
+
+    fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
+        before_spawn(|fd| is_duplicated_by(actions, fd));
+        real::posix_spawnp(child, file, actions, attributes, arguments, environment)
+    }
+
+    fn system(command: *const c_char) -> c_int {
+        before_spawn(|_| false);
+        real::system(command)
+    }
+
+    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
+        before_spawn(|_| false);
+        real::popen(command, mode)
+    }
+
+    fn chroot(path: *const c_char) -> c_int {
+        if files::may_have_sockets() {
+            // The last chance to read it from /proc.
+            call::restructure(process::pid_namespace);
+        }
+        let result = real::chroot(path);
+        if result == 0 {
+            call::restructure(process::confine);
+        }
+        result
+    }
+
+    fn setuid(user: uid_t) -> c_int {
+        becoming(user, || real::setuid(user))
+    }
+
+    fn seteuid(user: uid_t) -> c_int {
+        becoming(user, || real::seteuid(user))
+    }
+
+    fn setreuid(real_user: uid_t, effective: uid_t) -> c_int {
+        becoming(effective, || real::setreuid(real_user, effective))
+    }
+
+    fn setresuid(real_user: uid_t, effective: uid_t, saved: uid_t) -> c_int {
+        becoming(effective, || real::setresuid(real_user, effective, saved))
+    }
+}
+
+/// Stable Rust cannot define a variadic function. This puts the five register arguments just below
+/// those on the stack, which makes them one array, and calls the form that takes an array.
+macro_rules! listed_exec {
+    ($($name:ident => $target:ident,)*) => {$(
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name() {
+            naked_asm!(
+                "pop rax",
+                "push r9", "push r8", "push rcx", "push rdx", "push rsi",
+                "mov rsi, rsp",
+                "push rax",
+                "call {target}",
+                "pop rcx",
+                "add rsp, 40",
+                "push rcx",
+                "ret",
+                target = sym $target,
+            )
+        }
+    )*};
+}
+
+listed_exec! {
+    execl => execv,
+    execlp => execvp,
+    execle => exec_with_trailing_environment,
+}
+
+unsafe extern "C" fn exec_with_trailing_environment(
+    path: *const c_char,
+    arguments: Strings,
+) -> c_int {
+    // SAFETY: `execle`'s list ends in a null pointer, and the environment follows it.
+    unsafe {
+        let count = (0..).take_while(|&index| !(*arguments.add(index)).is_null()).count();
+        execve(path, arguments, (*arguments.add(count + 1)).cast())
+    }
+}
+
+pub fn around_fork(fork: impl FnOnce() -> i64) -> i64 {
+    if call::inside(life::start) != Some(true) {
+        return fork();
+    }
+    life::before_fork();
+    let child = fork();
+    if child == 0 {
+        life::in_child()
+    } else {
+        life::in_parent()
+    }
+    child
+}
+
+/// Reads glibc's list of file actions, whose layout has been the same since it was introduced.
+unsafe fn is_duplicated_by(actions: *const posix_spawn_file_actions_t, fd: c_int) -> bool {
+    const DUP2: c_int = 1;
+    #[repr(C)]
+    struct List {
+        allocated: c_int,
+        used: c_int,
+        actions: *const [c_int; 8],
+    }
+    // SAFETY: the caller's contract.
+    let list = unsafe {
+        abi::read(actions.cast::<List>()).and_then(|it| abi::slice(it.actions, it.used as usize))
+    };
+    list.is_ok_and(|list| list.iter().any(|action| action[0] == DUP2 && action[2] == fd))
+}
+
+fn becoming(user: uid_t, change: impl FnOnce() -> c_int) -> c_int {
+    if !files::may_have_sockets() || user == uid_t::MAX || user == process::user() {
+        return change();
+    }
+    call::restructure(|| {
+        // Senders trust a door only if the socket's creator opened it, so it must be opened now.
+        for fd in table::known(0, c_int::MAX).filter(|&fd| table::usage(fd) == Use::Unbound) {
+            files::route(fd);
+        }
+        lifecycle::before_becoming(user);
+    });
+    let result = change();
+    call::restructure(lifecycle::after_changing_user);
+    result
+}

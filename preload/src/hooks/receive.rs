@@ -1,0 +1,307 @@
+//! The receive and read families.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Instant;
+
+use keelgram_engine::envelope::Kind;
+use keelgram_engine::socket::Socket;
+use keelgram_engine::sys::clock::Tick;
+use keelgram_engine::sys::raw::{Incoming, Received};
+use keelgram_engine::sys::{Errno, Result, sockaddr as address};
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+
+use super::check_fits;
+use super::send::socket_flags;
+use crate::abi::{self, Scatter};
+use crate::call::{self, PlainWait};
+use crate::files;
+use crate::real::{self, hooks};
+use crate::table::{self, Use};
+
+hooks! {
+    fn read(fd: c_int, room: *mut c_void, length: usize) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::read(fd, room, length);
+        }
+        read_known(fd, room, length)
+    }
+
+    fn __read(fd: c_int, room: *mut c_void, length: usize) -> isize {
+        read(fd, room, length)
+    }
+
+    fn __read_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize) -> isize {
+        check_fits(length, room_length);
+        read(fd, room, length)
+    }
+
+    fn recv(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::recv(fd, room, length, flags);
+        }
+        receive_known(fd, room, length, flags, null_mut(), null_mut())
+    }
+
+    fn __recv_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize, flags: c_int) -> isize {
+        check_fits(length, room_length);
+        recv(fd, room, length, flags)
+    }
+
+    fn recvfrom(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::recvfrom(fd, room, length, flags, name, name_length);
+        }
+        receive_known(fd, room, length, flags, name, name_length)
+    }
+
+    fn __recvfrom_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize {
+        check_fits(length, room_length);
+        recvfrom(fd, room, length, flags, name, name_length)
+    }
+
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::readv(fd, parts, count);
+        }
+        receive(fd, || read_vector(fd, parts, count, 0), || real::readv(fd, parts, count))
+    }
+
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        let routed = || read_vector(fd, parts, count, socket_flags(offset, flags)?);
+        receive(fd, routed, || real::preadv2(fd, parts, count, offset, flags))
+    }
+
+    fn preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        preadv2(fd, parts, count, offset, flags)
+    }
+
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+        if table::usage(fd) != Use::Foreign {
+            return receive_known_message(fd, message, flags);
+        }
+        let result = real::recvmsg(fd, message, flags);
+        if result >= 0 && (*message).msg_controllen != 0 {
+            adopt_passed(&*message);
+        }
+        result
+    }
+
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
+        let in_kernel = || real::recvmmsg(fd, messages, count, flags, timeout);
+        if table::usage(fd) != Use::Foreign {
+            return receive(fd, || receive_batch(fd, messages, count, flags, timeout), in_kernel);
+        }
+        let result = in_kernel();
+        for message in abi::slice(messages, result.max(0) as usize).unwrap_or_default() {
+            adopt_passed(&message.msg_hdr);
+        }
+        result
+    }
+}
+
+#[inline(never)]
+unsafe fn adopt_passed(header: &msghdr) {
+    // SAFETY: the kernel has just filled the message in.
+    for fd in unsafe { abi::passed_descriptors(header) } {
+        call::restructure(|| files::adopt(fd));
+    }
+}
+
+/// Chooses between `routed` and `in_kernel`.
+#[inline(always)]
+pub fn receive<T>(
+    fd: c_int,
+    routed: impl FnOnce() -> Option<T>,
+    in_kernel: impl FnOnce() -> T,
+) -> T {
+    if table::usage(fd) == Use::Unbound {
+        route_unbound(fd);
+    }
+    if table::usage(fd) == Use::Plain
+        && let Some(_waiting) = PlainWait::begin(fd)
+    {
+        return in_kernel();
+    }
+    (table::usage(fd) == Use::Routed).then(routed).flatten().unwrap_or_else(in_kernel)
+}
+
+/// Another thread's first send may route the socket while this one waits.
+#[cold]
+fn route_unbound(fd: c_int) {
+    call::restructure(|| files::route(fd).map(drop));
+}
+
+/// Runs `work` unless the socket's shared state is lost.
+#[inline(always)]
+fn on_receiver<T: From<i8>>(
+    fd: c_int,
+    mut work: impl FnMut(&Arc<Socket>, Tick) -> Result<T>,
+) -> Option<T> {
+    call::cancellation_point();
+    call::on_socket(fd, |socket, now| {
+        (socket.kind() == Kind::Rds || !socket.is_damaged()).then(|| work(socket, now)).transpose()
+    })
+}
+
+#[inline(always)]
+unsafe fn take(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    vector: &[iovec],
+    [name, control]: [&mut [u8]; 2],
+    flags: c_int,
+    now: Tick,
+) -> Result<Received> {
+    // SAFETY: the caller's contract.
+    let mut scatter = unsafe { Scatter::new(vector) };
+    let received = socket.receive(
+        fd,
+        &mut Incoming { name, parts: &mut scatter.parts, control, flags },
+        now,
+    )?;
+    scatter.check(received)
+}
+
+#[inline(never)]
+unsafe fn read_known(fd: c_int, room: *mut c_void, length: usize) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let routed = || {
+            if length == 0 {
+                Some(0)
+            } else {
+                receive_one(fd, room, length, 0, null_mut(), null_mut())
+            }
+        };
+        receive(fd, routed, || real::read(fd, room, length))
+    }
+}
+
+#[inline(never)]
+unsafe fn receive_known(
+    fd: c_int,
+    room: *mut c_void,
+    length: usize,
+    flags: c_int,
+    name: *mut sockaddr,
+    name_length: *mut socklen_t,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let routed = || receive_one(fd, room, length, flags, name, name_length);
+        receive(fd, routed, || real::recvfrom(fd, room, length, flags, name, name_length))
+    }
+}
+
+#[inline(never)]
+unsafe fn receive_one(
+    fd: c_int,
+    room: *mut c_void,
+    length: usize,
+    flags: c_int,
+    name: *mut sockaddr,
+    name_length: *mut socklen_t,
+) -> Option<isize> {
+    // SAFETY: the caller's contract.
+    on_receiver(fd, |socket, now| unsafe {
+        // As in the kernel, a bad place for the name is found only after the datagram is taken.
+        let place = (!name.is_null()).then(|| abi::room(name, name_length));
+        let fault = place.as_ref().and_then(|place| place.as_ref().err().copied());
+        let place = place.and_then(Result::ok).unwrap_or_default();
+        let received =
+            take(socket, fd, &abi::one_part(room, length), [place, &mut []], flags, now)?;
+        if !name.is_null() {
+            fault.map_or(Ok(()), Err)?;
+            abi::write(name_length, received.name_bytes as socklen_t)?;
+        }
+        Ok(received.bytes as isize)
+    })
+}
+
+#[inline(never)]
+unsafe fn read_vector(fd: c_int, parts: *const iovec, count: c_int, flags: c_int) -> Option<isize> {
+    // SAFETY: the caller's contract.
+    on_receiver(fd, |socket, now| unsafe {
+        let vector = abi::vector(parts, count as usize, Errno::INVAL)?;
+        if vector.iter().all(|part| part.iov_len == 0) {
+            return Ok(0);
+        }
+        Ok(take(socket, fd, vector, [&mut [], &mut []], flags, now)?.bytes as isize)
+    })
+}
+
+#[inline(never)]
+unsafe fn receive_known_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let take = |socket: &Arc<Socket>, now| {
+            take_message(socket, fd, message, flags, now).map(|bytes| bytes as isize)
+        };
+        receive(fd, || on_receiver(fd, take), || real::recvmsg(fd, message, flags))
+    }
+}
+
+unsafe fn take_message(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    message: *mut msghdr,
+    flags: c_int,
+    now: Tick,
+) -> Result<usize> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let mut header = abi::read(message)?;
+        let name_room = abi::name_length(&header)?.min(address::V6_BYTES);
+        let vector = abi::vector(header.msg_iov, header.msg_iovlen, Errno::MSGSIZE)?;
+        let name = abi::slice_mut(header.msg_name.cast(), name_room)?;
+        let control =
+            abi::slice_mut(header.msg_control.cast(), header.msg_controllen).unwrap_or_default();
+        let received = take(socket, fd, vector, [name, control], flags, now)?;
+        if !header.msg_name.is_null() {
+            header.msg_namelen = received.name_bytes as socklen_t;
+        }
+        header.msg_controllen = received.control_bytes;
+        header.msg_flags = received.flags | flags & libc::MSG_CMSG_CLOEXEC;
+        abi::write(message, header).map(|()| received.bytes)
+    }
+}
+
+/// As in the kernel, the timeout is looked at only between datagrams.
+unsafe fn receive_batch(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+) -> Option<c_int> {
+    // SAFETY: the caller's contract.
+    on_receiver(fd, |socket, now| unsafe {
+        let limit = abi::timeout(timeout)?.map(|limit| (Instant::now(), limit));
+        let mut each = flags & !libc::MSG_WAITFORONE;
+        let mut taken = 0;
+        for message in abi::slice_mut(messages, (count as usize).min(abi::MOST_PARTS))? {
+            match take_message(socket, fd, &raw mut message.msg_hdr, each, now) {
+                Ok(bytes) => message.msg_len = bytes as c_uint,
+                Err(error) if taken == 0 => return Err(error),
+                Err(_) => break,
+            }
+            taken += 1;
+            if flags & libc::MSG_WAITFORONE != 0 {
+                each |= libc::MSG_DONTWAIT;
+            }
+            if let Some((start, limit)) = limit {
+                let left = limit.saturating_sub(start.elapsed());
+                abi::write(
+                    timeout,
+                    timespec { tv_sec: left.as_secs() as i64, tv_nsec: left.subsec_nanos().into() },
+                )?;
+                if left.is_zero() {
+                    break;
+                }
+            }
+        }
+        Ok(taken)
+    })
+}

@@ -1,0 +1,265 @@
+//! The send and write families.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use keelgram_engine::envelope::Kind;
+use keelgram_engine::socket::Socket;
+use keelgram_engine::socket::udp::{self, Sent};
+use keelgram_engine::stats::{self, Counter};
+use keelgram_engine::sys::clock::Tick;
+use keelgram_engine::sys::raw::{self, Outgoing};
+use keelgram_engine::sys::{Errno, Result, sockaddr as address};
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
+
+use crate::call::{self, Answer};
+use crate::real::{self, hooks};
+use crate::table::{self, Use};
+use crate::{abi, files, inherit};
+
+hooks! {
+    fn write(fd: c_int, data: *const c_void, length: usize) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::write(fd, data, length);
+        }
+        write_known(fd, data, length)
+    }
+
+    fn __write(fd: c_int, data: *const c_void, length: usize) -> isize {
+        write(fd, data, length)
+    }
+
+    fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::send(fd, data, length, flags);
+        }
+        send_known(fd, data, length, flags, std::ptr::null(), 0)
+    }
+
+    fn __send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
+        send(fd, data, length, flags)
+    }
+
+    fn sendto(fd: c_int, data: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::sendto(fd, data, length, flags, name, name_length);
+        }
+        send_known(fd, data, length, flags, name, name_length)
+    }
+
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        if table::usage(fd) == Use::Foreign {
+            return real::writev(fd, parts, count);
+        }
+        write_vector(fd, parts, count, 0).unwrap_or_else(|| real::writev(fd, parts, count))
+    }
+
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        (table::usage(fd) != Use::Foreign)
+            .then(|| write_vector(fd, parts, count, socket_flags(offset, flags)?))
+            .flatten()
+            .unwrap_or_else(|| real::pwritev2(fd, parts, count, offset, flags))
+    }
+
+    fn pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        pwritev2(fd, parts, count, offset, flags)
+    }
+
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+        if table::usage(fd) == Use::Foreign && abi::read(message).is_ok_and(|it| it.msg_controllen == 0) {
+            return real::sendmsg(fd, message, flags);
+        }
+        send_message(fd, message, flags)
+    }
+
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+        let count = (count as usize).min(abi::MOST_PARTS);
+        let is_known = files::may_have_sockets();
+        let Some(batch) = abi::slice_mut(messages, count).ok().filter(|_| is_known) else {
+            return real::sendmmsg(fd, messages, count as c_uint, flags);
+        };
+        batch.iter().for_each(|message| prepare_message(fd, &message.msg_hdr));
+        if table::usage(fd) != Use::Routed {
+            return real::sendmmsg(fd, messages, count as c_uint, flags);
+        }
+        for (sent, message) in batch.iter_mut().enumerate() {
+            match send_message(fd, &raw const message.msg_hdr, flags).try_into() {
+                Ok(bytes) => message.msg_len = bytes,
+                Err(_) => return if sent == 0 { -1 } else { sent as c_int },
+            }
+        }
+        count as c_int
+    }
+}
+
+/// What `preadv2` and `pwritev2` mean on a socket, or `None` if they will fail.
+pub fn socket_flags(offset: off_t, flags: c_int) -> Option<c_int> {
+    const IGNORED: c_int = libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_APPEND;
+    let is_valid = offset == -1 && flags & !(IGNORED | libc::RWF_NOWAIT) == 0;
+    is_valid.then_some(if flags & libc::RWF_NOWAIT != 0 { libc::MSG_DONTWAIT } else { 0 })
+}
+
+/// Routes a UDP socket if this send calls for it, and returns whether it is routed.
+#[inline(always)]
+pub fn prepare(fd: c_int, name: Option<&[u8]>) -> bool {
+    let is_for_listed = || name.and_then(address::port).is_some_and(files::is_listed);
+    match table::usage(fd) {
+        Use::Routed => true,
+        Use::Plain if !is_for_listed() => false,
+        Use::Plain | Use::Unbound => route_for_send(fd, is_for_listed()),
+        _ => false,
+    }
+}
+
+#[cold]
+fn route_for_send(fd: c_int, is_for_listed: bool) -> bool {
+    call::restructure(|| {
+        if !is_for_listed {
+            udp::autobind(fd);
+            files::classify(fd, false);
+        } else if files::route(fd).is_none() {
+            stats::add(Counter::FallbackResources, 1);
+        }
+    });
+    table::usage(fd) == Use::Routed
+}
+
+unsafe fn prepare_message(fd: c_int, header: &msghdr) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if table::usage(fd) != Use::Foreign {
+            prepare(fd, abi::name_of(header).unwrap_or_default());
+            return;
+        }
+        for passed in abi::passed_descriptors(header).filter(|&fd| table::usage(fd) != Use::Foreign)
+        {
+            call::restructure(|| inherit::lend(passed));
+        }
+    }
+}
+
+/// A UDP call with bad arguments goes to the kernel, which knows what to say.
+#[inline(always)]
+pub fn transmit(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    message: Result<Outgoing<'_>>,
+    now: Tick,
+) -> Answer<isize> {
+    match (socket.kind(), message) {
+        (Kind::Rds, message) => socket.send_rds(&message?, now).map(|bytes| Some(bytes as isize)),
+        (Kind::Udp, Ok(message)) if !socket.is_damaged() => {
+            match socket.send_udp(fd, &message, now)? {
+                Sent::Routed(bytes) => Ok(Some(bytes as isize)),
+                Sent::LeftToKernel => Ok(None),
+            }
+        }
+        (Kind::Udp, _) => Ok(None),
+    }
+}
+
+/// On a socket that keeps boundaries, `write` means `MSG_EOR`, which UDP ignores and RDS refuses.
+const WRITE_FLAGS: c_int = libc::MSG_EOR;
+
+#[inline(never)]
+unsafe fn write_known(fd: c_int, data: *const c_void, length: usize) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        send_one(fd, data, length, WRITE_FLAGS, Ok(None))
+            .unwrap_or_else(|| real::write(fd, data, length))
+    }
+}
+
+#[inline(never)]
+unsafe fn send_known(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let name_bytes = (name_length as usize).min(abi::MOST_NAME_BYTES + 1);
+        let destination = (!name.is_null()).then(|| abi::bytes(name, name_bytes)).transpose();
+        send_one(fd, data, length, flags, destination)
+            .unwrap_or_else(|| real::sendto(fd, data, length, flags, name, name_length))
+    }
+}
+
+#[inline(always)]
+unsafe fn send_one(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: Result<Option<&[u8]>>,
+) -> Option<isize> {
+    // SAFETY: the caller's contract.
+    prepare(fd, name.unwrap_or_default())
+        .then(|| send_routed(fd, unsafe { abi::bytes(data, length) }, flags, name))?
+}
+
+#[inline(never)]
+fn send_routed(
+    fd: c_int,
+    data: Result<&[u8]>,
+    flags: c_int,
+    name: Result<Option<&[u8]>>,
+) -> Option<isize> {
+    call::cancellation_point();
+    let parts = &[IoSlice::new(data.unwrap_or_default())];
+    let message = data.and(name).map(|name| Outgoing { name, parts, control: &[], flags });
+    call::on_socket(fd, |socket, now| transmit(socket, fd, message, now))
+}
+
+#[inline(never)]
+unsafe fn write_vector(
+    fd: c_int,
+    parts: *const iovec,
+    count: c_int,
+    flags: c_int,
+) -> Option<isize> {
+    prepare(fd, None).then(call::cancellation_point)?;
+    call::on_socket(fd, |socket, now| {
+        // SAFETY: the caller's contract.
+        let parts = unsafe { abi::gather(abi::vector(parts, count as usize, Errno::INVAL)?) }?;
+        if raw::total_bytes(&parts) == 0 {
+            return Ok(Some(0));
+        }
+        transmit(
+            socket,
+            fd,
+            Ok(Outgoing { parts: &parts, flags: flags | WRITE_FLAGS, ..Default::default() }),
+            now,
+        )
+    })
+}
+
+#[inline(never)]
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let header = abi::read(message);
+        header.iter().for_each(|header| prepare_message(fd, header));
+        let routed = (table::usage(fd) == Use::Routed).then(|| {
+            call::cancellation_point();
+            call::on_socket(fd, |socket, now| {
+                let header = header?;
+                let name = abi::name_of(&header)?;
+                let parts =
+                    abi::gather(abi::vector(header.msg_iov, header.msg_iovlen, Errno::MSGSIZE)?)?;
+                let control = abi::bytes(header.msg_control, header.msg_controllen);
+                transmit(
+                    socket,
+                    fd,
+                    control.map(|control| Outgoing { name, parts: &parts, control, flags }),
+                    now,
+                )
+            })
+        });
+        routed.flatten().unwrap_or_else(|| real::sendmsg(fd, message, flags))
+    }
+}

@@ -1,0 +1,181 @@
+//! `poll` and `epoll`.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use keelgram_engine::sys::{Errno, Result};
+use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
+
+use super::check_fits;
+use crate::epoll::Epoll;
+use crate::real::{self, hooks};
+use crate::table::{self, Use};
+use crate::{abi, call, files};
+
+/// The timeout and signal mask of a wait, or what is wrong with them.
+pub type Terms = Result<(Option<Duration>, Option<u64>)>;
+
+hooks! {
+    fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+        if !has_known_entry(entries, count) {
+            return real::poll(entries, count, timeout);
+        }
+        poll_known(entries, count, Ok((abi::milliseconds(timeout), None))).unwrap_or_else(|| real::poll(entries, count, timeout))
+    }
+
+    fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+        poll(entries, count, timeout)
+    }
+
+    fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, bytes: usize) -> c_int {
+        check_fits(count as usize, bytes / size_of::<pollfd>());
+        poll(entries, count, timeout)
+    }
+
+    fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int {
+        has_known_entry(entries, count)
+            .then(|| poll_known(entries, count, terms(abi::timeout(timeout), mask)))
+            .flatten()
+            .unwrap_or_else(|| real::ppoll(entries, count, timeout, mask))
+    }
+
+    fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, bytes: usize) -> c_int {
+        check_fits(count as usize, bytes / size_of::<pollfd>());
+        ppoll(entries, count, timeout, mask)
+    }
+
+    fn epoll_create(size: c_int) -> c_int {
+        note_epoll(real::epoll_create(size))
+    }
+
+    fn epoll_create1(flags: c_int) -> c_int {
+        note_epoll(real::epoll_create1(flags))
+    }
+
+    fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
+        if table::usage(fd) == Use::Foreign {
+            return real::epoll_ctl(epoll, operation, fd, event);
+        }
+        control_known(epoll, operation, fd, event).unwrap_or_else(|| real::epoll_ctl(epoll, operation, fd, event))
+    }
+
+    fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
+        let terms = || Ok((abi::milliseconds(timeout), None));
+        wait_on_epoll(epoll, events, room, terms, || real::epoll_wait(epoll, events, room, timeout))
+    }
+
+    fn epoll_pwait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
+        let terms = || terms(Ok(abi::milliseconds(timeout)), mask);
+        wait_on_epoll(epoll, events, room, terms, || real::epoll_pwait(epoll, events, room, timeout, mask))
+    }
+
+    fn epoll_pwait2(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
+        let terms = || terms(abi::timeout(timeout), mask);
+        wait_on_epoll(epoll, events, room, terms, || real::epoll_pwait2(epoll, events, room, timeout, mask))
+    }
+}
+
+pub unsafe fn terms(timeout: Result<Option<Duration>>, mask: *const sigset_t) -> Terms {
+    // SAFETY: the caller's contract.
+    Ok((timeout?, unsafe { abi::mask(mask) }?))
+}
+
+#[inline(always)]
+pub unsafe fn has_known_entry(entries: *const pollfd, count: nfds_t) -> bool {
+    let is_known =
+        |entries: &[pollfd]| entries.iter().any(|entry| table::usage(entry.fd) != Use::Foreign);
+    // SAFETY: the caller's contract.
+    files::may_have_sockets() && unsafe { abi::slice(entries, count as usize) }.is_ok_and(is_known)
+}
+
+#[inline(never)]
+unsafe fn poll_known(entries: *mut pollfd, count: nfds_t, terms: Terms) -> Option<c_int> {
+    call::cancellation_point();
+    call::answer(|| {
+        let (timeout, mask) = terms?;
+        // SAFETY: the caller's contract.
+        let entries = unsafe { abi::slice_mut(entries, count as usize) }?;
+        crate::poll::wait(entries, timeout, mask).map(|ready| Some(ready as c_int))
+    })
+}
+
+fn note_epoll(fd: c_int) -> c_int {
+    if fd >= 0 {
+        call::restructure(|| files::add_epoll(fd));
+    }
+    fd
+}
+
+#[inline(never)]
+unsafe fn control_known(
+    epoll: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+) -> Option<c_int> {
+    call::answer(|| {
+        if matches!(table::usage(fd), Use::Epoll | Use::RoutedEpoll) {
+            Epoll::note_nested(fd);
+            return Ok(None);
+        }
+        let nothing = epoll_event { events: 0, u64: 0 };
+        // SAFETY: the caller's contract.
+        let event =
+            if operation == libc::EPOLL_CTL_DEL { nothing } else { unsafe { abi::read(event) }? };
+        if table::usage(fd) == Use::Unbound {
+            files::classify(fd, true);
+        }
+        if files::socket(fd)
+            .is_some_and(|socket| !socket.check_in(fd, keelgram_engine::sys::clock::Tick::now()))
+        {
+            files::forget(fd);
+            return Ok(None);
+        }
+        Epoll::control(epoll, operation, fd, event).map(|()| Some(0))
+    })
+}
+
+#[inline(always)]
+unsafe fn wait_on_epoll(
+    epoll: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    terms: impl FnOnce() -> Terms,
+    in_kernel: impl Fn() -> c_int,
+) -> c_int {
+    let mut fetched = 0;
+    if table::usage(epoll) != Use::RoutedEpoll {
+        fetched = in_kernel();
+        // A socket may have become routed meanwhile.
+        if fetched <= 0 || table::usage(epoll) != Use::RoutedEpoll {
+            return fetched;
+        }
+    }
+    // SAFETY: the caller's contract.
+    unsafe { wait_on_routed_epoll(epoll, events, room, fetched as usize, terms()) }
+        .unwrap_or_else(in_kernel)
+}
+
+#[inline(never)]
+unsafe fn wait_on_routed_epoll(
+    epoll_fd: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    fetched: usize,
+    terms: Terms,
+) -> Option<c_int> {
+    call::cancellation_point();
+    call::answer(|| {
+        let (timeout, mask) = terms?;
+        let room = usize::try_from(room).ok().filter(|&room| room > 0).ok_or(Errno::INVAL)?;
+        // SAFETY: the caller's contract.
+        let events = unsafe { abi::slice_mut(events, room) }?;
+        let file = table::file(epoll_fd);
+        let epoll = file.as_ref().and_then(|file| file.epoll.as_ref());
+        epoll
+            .map(|epoll| {
+                epoll.wait(epoll_fd, events, fetched, timeout, mask).map(|ready| ready as c_int)
+            })
+            .transpose()
+    })
+}

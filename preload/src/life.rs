@@ -1,0 +1,164 @@
+//! The library's part in the life of a process: load, `fork` and exit.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, MutexGuard};
+
+use keelgram_engine::socket::lifecycle::{self, Frozen};
+use keelgram_engine::stats::{self, Counter};
+use keelgram_engine::sys::lock::Freeze;
+use keelgram_engine::sys::process;
+use keelgram_engine::sys::section::Section;
+use keelgram_engine::{log, settings};
+
+use crate::files::{self, File, STRUCTURE};
+use crate::real::hooks;
+use crate::{allocator, call, inherit, real, table};
+
+const NEW: u8 = 0;
+const ACTIVE: u8 = 1;
+/// Another copy of the library comes first in this process, or the settings route nothing.
+const IDLE: u8 = 2;
+
+static STATE: AtomicU8 = AtomicU8::new(NEW);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn load() {
+        call::inside(|| {
+            real::find_all();
+            start();
+        });
+    }
+    load
+};
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = {
+    extern "C" fn unload() {
+        before_exit();
+    }
+    unload
+};
+
+hooks! {
+    /// Lets a second copy of the library find the first.
+    fn keelgram_instance() -> *const AtomicU8 {
+        &raw const STATE
+    }
+}
+
+/// Returns whether the library has work in this process. Another library's constructor may get here
+/// before this one's has run.
+#[inline]
+pub fn start() -> bool {
+    match STATE.load(Acquire) {
+        NEW => start_once(),
+        state => state == ACTIVE,
+    }
+}
+
+#[cold]
+fn start_once() -> bool {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let is_active = is_first_copy() && {
+            log::init();
+            !settings::get().udp_ports.is_empty() || settings::get().family.is_some()
+        };
+        STATE.store(if is_active { ACTIVE } else { IDLE }, Release);
+        if is_active {
+            process::id();
+            if !settings::get().udp_ports.is_empty() {
+                files::expect_sockets();
+            }
+            // SAFETY: the handlers are this library's, which is never unloaded.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+            inherit::take_up_sockets();
+        }
+    });
+    STATE.load(Acquire) == ACTIVE
+}
+
+fn is_first_copy() -> bool {
+    // SAFETY: whatever has this name is `keelgram_instance`.
+    unsafe {
+        let first = libc::dlsym(libc::RTLD_DEFAULT, c"keelgram_instance".as_ptr());
+        let first = std::mem::transmute::<_, Option<extern "C" fn() -> *const AtomicU8>>(first);
+        first.is_none_or(|instance| instance() == &raw const STATE)
+    }
+}
+
+pub fn before_exit() {
+    if stats::exists() {
+        call::restructure(|| {
+            lifecycle::finish();
+            stats::set(Counter::Allocations, allocator::allocations());
+            stats::report::write_at_exit();
+        });
+    }
+}
+
+/// Everything that the forking thread holds, so that the child finds no lock taken and nothing half
+/// changed.
+struct Forking {
+    engine: Frozen,
+    epolls: Vec<Arc<File>>,
+    structure: MutexGuard<'static, ()>,
+    section: Section,
+}
+
+thread_local! {
+    static FORKING: Cell<Option<ManuallyDrop<Forking>>> = const { Cell::new(None) };
+}
+
+pub extern "C" fn before_fork() {
+    let Some(section) = Section::enter() else { return };
+    let structure = STRUCTURE.lock();
+    let mut epolls = Vec::new();
+    for (fd, file) in files::all() {
+        files::note_shared(&file);
+        if let Some(epoll) = file.epoll.as_ref().filter(|_| file.record.lock().descriptors[0] == fd)
+        {
+            // SAFETY: `epolls` keeps it in place until `after_fork` thaws it.
+            unsafe { epoll.before_fork().freeze() };
+            epolls.push(file);
+        }
+    }
+    let engine = Frozen::before_fork();
+    // SAFETY: a static, which `after_fork` thaws.
+    unsafe { allocator::fork_lock().freeze() };
+    FORKING.set(Some(ManuallyDrop::new(Forking { engine, epolls, structure, section })));
+}
+
+pub extern "C" fn in_parent() {
+    after_fork(false);
+}
+
+pub extern "C" fn in_child() {
+    after_fork(true);
+}
+
+fn after_fork(is_child: bool) {
+    let Some(forking) = FORKING.take() else { return };
+    let Forking { engine, epolls, structure, section } = ManuallyDrop::into_inner(forking);
+    // SAFETY: `before_fork` froze these on this thread.
+    unsafe {
+        allocator::fork_lock().thaw();
+        epolls.iter().flat_map(|file| &file.epoll).for_each(|epoll| epoll.fork_lock().thaw());
+    }
+    drop(structure);
+    if is_child {
+        engine.resume_in_child();
+        table::known(0, i32::MAX).for_each(table::forget_plain_waiters);
+        epolls.iter().flat_map(|file| &file.epoll).for_each(|epoll| epoll.begin_in_child());
+    } else {
+        drop(engine);
+    }
+    drop(epolls);
+    drop(section);
+}

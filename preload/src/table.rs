@@ -1,0 +1,132 @@
+//! What each descriptor number stands for.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicUsize};
+
+use keelgram_engine::sys::process;
+use keelgram_engine::sys::table::FdTable;
+use zerocopy::FromZeros;
+
+use crate::files::File;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Use {
+    Foreign,
+    /// A UDP socket with no port yet, as far as this process knows.
+    Unbound,
+    /// A UDP socket on a port that is not listed. It becomes routed if it sends to one that is.
+    Plain,
+    Routed,
+    Epoll,
+    /// An epoll that holds a routed socket, and so has entries that the program must not see.
+    RoutedEpoll,
+}
+
+#[derive(FromZeros)]
+#[repr(C)]
+struct Slot {
+    usage: AtomicU8,
+    /// One more than the holder's process generation, so that a child ignores its parent's threads.
+    lock: AtomicU32,
+    /// Threads waiting in the kernel on a `Plain` socket.
+    plain_waiters: AtomicI32,
+    /// From `Arc::into_raw`, or 0.
+    file: AtomicUsize,
+}
+
+static TABLE: FdTable<Slot> = FdTable::new();
+
+#[inline(always)]
+pub fn usage(fd: RawFd) -> Use {
+    // SAFETY: only `Use` values are ever stored.
+    TABLE
+        .get(fd)
+        .map_or(Use::Foreign, |slot| unsafe { std::mem::transmute(slot.usage.load(SeqCst)) })
+}
+
+pub fn set_usage(fd: RawFd, usage: Use) {
+    if let Some(slot) = TABLE.get(fd) {
+        slot.usage.store(usage as u8, SeqCst);
+    }
+}
+
+/// Call inside a section, like everything below.
+#[inline(always)]
+pub fn file(fd: RawFd) -> Option<Arc<File>> {
+    let slot = TABLE.get(fd)?;
+    slot.locked(|| {
+        let file = slot.file.load(Relaxed) as *const File;
+        // SAFETY: the slot owns a count, which only `replace` gives up, under the same lock.
+        (!file.is_null()).then(|| unsafe {
+            Arc::increment_strong_count(file);
+            Arc::from_raw(file)
+        })
+    })
+}
+
+/// Returns what the number stood for.
+pub fn replace(fd: RawFd, new: Option<(Arc<File>, Use)>) -> Option<Arc<File>> {
+    let slot = if new.is_some() { TABLE.get_or_create(fd) } else { TABLE.get(fd) }?;
+    let (file, usage) =
+        new.map_or((0, Use::Foreign), |(file, usage)| (Arc::into_raw(file) as usize, usage));
+    let old = slot.locked(|| slot.file.swap(file, Relaxed)) as *const File;
+    slot.plain_waiters.store(0, SeqCst);
+    slot.usage.store(usage as u8, SeqCst);
+    // SAFETY: takes over the count that the slot owned.
+    (!old.is_null()).then(|| unsafe { Arc::from_raw(old) })
+}
+
+/// The numbers from `first` to `last` that are not foreign.
+pub fn known(first: RawFd, last: RawFd) -> impl Iterator<Item = RawFd> {
+    TABLE.range(first, last).filter(|(_, slot)| slot.usage.load(Relaxed) != 0).map(|(fd, _)| fd)
+}
+
+#[inline(always)]
+pub fn count_plain_waiter(fd: RawFd, change: i32) {
+    if let Some(slot) = TABLE.get(fd) {
+        slot.plain_waiters.fetch_add(change, SeqCst);
+    }
+}
+
+pub fn has_plain_waiter(fd: RawFd) -> bool {
+    TABLE.get(fd).is_some_and(|slot| slot.plain_waiters.load(SeqCst) > 0)
+}
+
+/// The waiters were the parent's threads.
+pub fn forget_plain_waiters(fd: RawFd) {
+    if let Some(slot) = TABLE.get(fd) {
+        slot.plain_waiters.store(0, SeqCst);
+    }
+}
+
+impl Slot {
+    #[inline(always)]
+    fn locked<R>(&self, work: impl FnOnce() -> R) -> R {
+        let mark = process::generation() + 1;
+        if self.lock.swap(mark, Acquire) == mark {
+            self.await_lock(mark);
+        }
+        let result = work();
+        self.lock.store(0, Release);
+        result
+    }
+
+    #[cold]
+    fn await_lock(&self, mark: u32) {
+        for turn in 0.. {
+            if self.lock.load(Relaxed) != mark && self.lock.swap(mark, Acquire) != mark {
+                return;
+            }
+            if turn < 100 {
+                std::hint::spin_loop();
+            } else {
+                // The holder has lost its processor, perhaps to this very thread.
+                let _ =
+                    rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 1000 });
+            }
+        }
+    }
+}
