@@ -345,6 +345,7 @@ impl<H: Host> Engine<H> {
             u64::MAX,
             if is_unbound { Counter::LostNoSocket } else { Counter::LostNoLink },
         );
+        self.begin_afresh(id);
     }
 
     fn send_queue_through_kernel(&mut self, id: FlowId, reason: Counter) {

@@ -1,5 +1,6 @@
 //! Sessions from creation to close, and their heartbeats in between.
 
+use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -179,6 +180,9 @@ impl<H: Host> Engine<H> {
     /// Forgets a session. Its flows look for their sockets again.
     pub(super) fn end_session(&mut self, id: SessionId, fate: Fate) {
         let flows = self.flows_of(id);
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.in_flight().for_each(VecDeque::clear);
+        }
         flows.iter().for_each(|flow| self.detach(*flow, fate));
         self.drop_connection(id);
         self.abandon_attempts(id);

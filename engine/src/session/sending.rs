@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::engine::Engine;
 use super::flow::{Fate, Flow};
 use super::host::{Host, Notice};
+use super::queue::Queue;
 use super::state::FlowId;
 use super::timers::Target;
 use super::wire::Ends;
@@ -293,6 +294,9 @@ impl<H: Host> Engine<H> {
         flow.rewind(fate);
         let Some(session) = self.sessions.get_mut(&route.session) else { return };
         session.flows.remove(&id);
+        if !flow.queue.is_empty() {
+            session.in_flight().for_each(|in_flight| in_flight.retain(|sent| sent.flow != id));
+        }
         if std::mem::take(&mut flow.is_ready) {
             session.ready.retain(|ready| *ready != id);
         }
@@ -300,6 +304,15 @@ impl<H: Host> Engine<H> {
             connection.retired.push_back(flow.name);
             session.mark_dirty(route.session, &mut self.dirty);
         }
+    }
+
+    /// Numbers an empty, detached flow from 1 again, under a new name. That tells its receiver to
+    /// read first what has gone through the kernel.
+    pub(super) fn begin_afresh(&mut self, id: FlowId) {
+        let Some(flow) = self.flows.get_mut(&id).filter(|flow| flow.queue.last() > 0) else { return };
+        self.flows_by_name.remove(&flow.name);
+        (flow.name, flow.queue, flow.doubtful) = (self.secrets.random(), Queue::default(), 0);
+        self.flows_by_name.insert(flow.name, id);
     }
 
     pub(super) fn remove_flow(&mut self, id: FlowId) {

@@ -223,6 +223,11 @@ impl<H: Host> Session<H> {
         self.connection.as_ref().is_some_and(|connection| connection.replay.is_none())
     }
 
+    pub fn in_flight(&mut self) -> impl Iterator<Item = &mut VecDeque<InFlight>> {
+        let current = self.connection.as_mut().map(|connection| &mut connection.in_flight);
+        current.into_iter().chain([&mut self.previous.in_flight])
+    }
+
     pub fn has_flows(&self) -> bool {
         !self.flows.is_empty() || !self.inbound.is_empty()
     }

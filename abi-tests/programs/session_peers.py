@@ -1,0 +1,77 @@
+"""Odd peers for the numbered stream of tests/sessions. The first argument names one."""
+
+import os
+import random
+import signal
+import socket
+import struct
+import sys
+
+HOST, PORT, DISCOVERY_PORT, LISTEN_PORT = "10.77.1.2", 5000, 6556, 6560
+END = -1
+
+
+def bound(is_rds=False):
+    server = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET) if is_rds else socket.socket(type=socket.SOCK_DGRAM)
+    server.bind((HOST, PORT))
+    print("ready", flush=True)
+    return server
+
+
+def next_number(server):
+    return struct.unpack_from("l", server.recv(99))[0]
+
+
+def count():
+    """Reads until two streams have ended."""
+    server = bound()
+    next_number(server)
+    print("flowing", flush=True)
+    for _ in range(2):
+        while next_number(server) != END:
+            pass
+
+
+def die(kind=None):
+    """Is killed in mid-stream."""
+    server = bound(kind == "--rds")
+    print(f"last={max(next_number(server) for _ in range(200))}", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def workers(ending):
+    """Each worker reads for a while, forks its successor, and exits or is killed."""
+    alive, held_by_workers = os.pipe()
+    if os.fork():
+        os.close(held_by_workers)
+        os.read(alive, 1)
+        return
+    server, generation = bound(), 1
+    received = disordered = expected = 0
+    while (number := next_number(server)) != END:
+        received, disordered, expected = received + 1, disordered + (number < expected), number + 1
+        if received % 1000 == 0:
+            generation += 1
+            if not os.fork():
+                continue
+            if ending == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            return
+    print(f"workers={generation} {received=} {disordered=}")
+
+
+def garbage():
+    """Sends seeded noise, bare and behind a true preamble, to the test receiver's own ports."""
+    noise = random.Random(1)
+    datagrams = socket.socket(type=socket.SOCK_DGRAM)
+    for round_number in range(300):
+        start = noise.choice([b"", b"KEEL\1", b"KEEL\2", b"KEEL\1" + bytes(8) + b"\1"])
+        message = (start + noise.randbytes(2000))[: noise.choice([0, 3, 14, 60, 400, 2000])]
+        for port in DISCOVERY_PORT, LISTEN_PORT:
+            datagrams.sendto(message, (HOST, port))
+        if round_number % 5 == 0:
+            with socket.create_connection((HOST, LISTEN_PORT)) as stream:
+                stream.sendall(message)
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

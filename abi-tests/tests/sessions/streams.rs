@@ -1,0 +1,77 @@
+//! Sessions in good health.
+
+use std::time::Duration;
+
+use harness::{Host, Signal, other_users, require, wait_until};
+
+use crate::{assert_carried, receive, send, stream};
+
+#[test]
+fn a_paused_reader_loses_nothing_and_stalls_no_other_port() {
+    require!(other_users()); // only root can force a send buffer of 1 MiB
+    for (kind, options) in [
+        ("", "--count 20000 --max-size 65507"),
+        ("--rds", "--count 3000 --max-size 1048576 --bind 10.77.1.1:0"),
+    ] {
+        let (a, b) = require!(Host::pair(1));
+        let both = format!("{kind} --second-port 5001");
+        let receiver = receive(&b).words(&both).words("--pause-ms 1000").spawn().ready();
+        let sent = send(&a, options).words("--min-size 0").words(both).succeed();
+        let received = assert_carried(&sent, receiver);
+        assert!(sent.counter("stalls_recvd") > 0, "{sent}");
+        assert!(received.field("second_during_pause") >= 50, "{received}");
+    }
+}
+
+#[test]
+fn ipv6_and_addresses_on_no_rail_are_reached() {
+    let (a, b) = require!(Host::pair(1));
+    a.sh("ip addr add 10.99.0.1/32 dev lo; ip route add 10.99.0.2 via 10.77.1.2 src 10.99.0.1");
+    b.sh("ip addr add 10.99.0.2/32 dev lo; ip route add 10.99.0.1 via 10.77.1.1");
+    for address in ["[fd77:1::2]:5000", "10.99.0.2:5000"] {
+        let stream = |host, rail| {
+            stream(host).env("KEELGRAM_RAILS", rail).env("KEELGRAM_PEERS", "10.99.0.0/24,fd77::/16")
+        };
+        let receiver = stream(&b, "b1").words(format!("receive --bind {address}")).spawn().ready();
+        let sent = stream(&a, "a1").words(format!("send --to {address} --count 1000")).succeed();
+        assert_carried(&sent, receiver);
+    }
+}
+
+#[test]
+fn a_stopped_receiver_is_not_taken_for_dead() {
+    let (a, b) = require!(Host::pair(2));
+    let receiver = receive(&b).spawn().ready();
+    let sender = send(&a, "--max-size 9000").spawn();
+    receiver.wait_for("flowing");
+    receiver.signal(Signal::STOP);
+    std::thread::sleep(Duration::from_millis(1500));
+    receiver.signal(Signal::CONT);
+    assert_carried(&sender.stop(Signal::TERM), receiver);
+}
+
+#[test]
+fn what_a_stopped_receiver_has_not_acknowledged_at_exit_is_counted() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = receive(&b).spawn().ready();
+    let sender = send(&a, "--rate 100").env("KEELGRAM_LINGER", "200ms").spawn();
+    receiver.wait_for("flowing");
+    receiver.signal(Signal::STOP);
+    std::thread::sleep(Duration::from_millis(100));
+    let sent = sender.stop(Signal::TERM);
+    assert!(sent.counter("lost_linger") > 0, "{sent}");
+    assert_eq!(sent.counter("tx_tcp") + sent.counter("lost_linger"), sent.field("sent") + 1);
+    sent.assert_printed("lost_linger");
+}
+
+#[test]
+fn an_idle_session_closes_and_the_next_send_opens_another() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = receive(&b).env("KEELGRAM_IDLE_TIMEOUT", "50ms").spawn().ready();
+    let sender = send(&a, "--rate 1 --count 3").spawn();
+    receiver.wait_for("flowing");
+    wait_until("the session closes", || b.sh("ss -Htn state established").is_empty());
+    let sent = sender.succeed();
+    assert!(sent.counter("sessions_opened") >= 2, "{sent}");
+    assert_carried(&sent, receiver);
+}
