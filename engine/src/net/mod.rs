@@ -41,7 +41,7 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 struct Net {
     state: Lock<State>,
     is_running: AtomicBool,
-    has_sessions: AtomicBool,
+    is_active: AtomicBool,
 }
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl Net {
         let driver = state.driver.as_mut()?;
         driver.read_clock();
         let result = work(driver);
-        self.has_sessions.store(driver.engine.has_sessions(), Relaxed);
+        self.is_active.store(driver.engine.has_sessions() || !driver.engine.is_drained(), Relaxed);
         Some(result)
     }
 }
@@ -178,10 +178,10 @@ pub fn closing(socket: &Socket) {
     });
 }
 
-/// Whether this process has any session.
+/// Whether this process has any session, or any datagram that waits for one.
 #[inline]
 pub fn is_active() -> bool {
-    NET.get().is_some_and(|net| net.has_sessions.load(Relaxed))
+    NET.get().is_some_and(|net| net.is_active.load(Relaxed))
 }
 
 /// Polls the links from one of the program's threads, unless another thread is at it.

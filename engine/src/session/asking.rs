@@ -101,8 +101,12 @@ impl<H: Host> Engine<H> {
             let (port, body) = match holder {
                 Some(holder) => (holder.port, Body::Proof { asker, flow: flow.name }),
                 None => {
-                    let is_repeat = inquiry.sends > 0;
-                    (self.config.discovery_port, Body::Query { asker, is_repeat })
+                    // The engine on the discovery port may be stopped, and any other can relay.
+                    let mut peers = self.sessions.values().filter(|own| own.is_up()).map(|own| own.peer);
+                    let relay = (inquiry.sends % 4 == 1)
+                        .then(|| peers.find(|peer| peer.address == ends.destination.ip()));
+                    let port = relay.flatten().map_or(self.config.discovery_port, |peer| peer.port);
+                    (port, Body::Query { asker, is_repeat: inquiry.sends > 0 })
                 }
             };
             let to = SocketAddr::new(ends.destination.ip(), port);
@@ -201,7 +205,7 @@ impl<H: Host> Engine<H> {
         let issued = self.secrets.ticket(holder.engine, SocketAddr::new(address, holder.port));
         let key =
             SessionKey { issued: issued.name, received: holder.ticket.name, is_mirror: false };
-        (key, Peer { engine: holder.engine, address, ticket: holder.ticket })
+        (key, Peer { engine: holder.engine, address, port: holder.port, ticket: holder.ticket })
     }
 
     fn handle_answer(&mut self, id: FlowId, holder: Holder) {

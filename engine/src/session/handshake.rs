@@ -395,8 +395,8 @@ impl<H: Host> Engine<H> {
         if !self.secrets.verify(Purpose::Hello, transcript, signature) {
             return Err(Cause::Key);
         }
-        let address = hello.caller.ip();
-        let peer = Peer { engine: request.caller, address, ticket: request.caller_ticket };
+        let (address, port) = (hello.caller.ip(), hello.caller.port());
+        let peer = Peer { engine: request.caller, address, port, ticket: request.caller_ticket };
         let id = self.find_or_create_session(key, hello.callee, peer).ok_or(Cause::SessionLimit)?;
         let has_won_already = self.sessions.get(&id).is_some_and(|session| {
             session.generation == hello.generation

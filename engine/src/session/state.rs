@@ -42,6 +42,8 @@ pub struct SessionKey {
 pub struct Peer {
     pub engine: u64,
     pub address: IpAddr,
+    /// The peer's private UDP port.
+    pub port: u16,
     pub ticket: Ticket,
 }
 

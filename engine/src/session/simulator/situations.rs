@@ -94,6 +94,15 @@ fn a_silent_host_is_waited_for_once_and_asked_again_later() {
 }
 
 #[test]
+fn a_known_peer_stands_in_for_a_stopped_relay() {
+    let (mut world, socket) = connected(Kind::Udp);
+    let relay = world.start(1);
+    world.nodes[relay].is_stopped = true;
+    let second = another_stream(&mut world, SENDER, &socket);
+    carry(&mut world, second, 15 * MILLISECOND);
+}
+
+#[test]
 fn a_socket_that_no_hook_reads_is_left_to_the_kernel() {
     let (mut world, socket) = pair(Kind::Udp, |_, _| {});
     socket.is_unheard.set(true);
