@@ -24,6 +24,15 @@ fn a_paused_reader_loses_nothing_and_stalls_no_other_port() {
 }
 
 #[test]
+fn all_ports_stall_under_memory_pressure_and_nothing_is_lost() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = receive(&b).words("--pause-ms 300").env("KEELGRAM_RECEIVE_MEMORY", "64KiB");
+    let receiver = receiver.spawn().ready();
+    let received = assert_carried(&send(&a, "--count 5000 --min-size 1000").succeed(), receiver);
+    assert!(received.counter("stall_all_sent") > 0, "{received}");
+}
+
+#[test]
 fn ipv6_and_addresses_on_no_rail_are_reached() {
     let (a, b) = require!(Host::pair(1));
     a.sh("ip addr add 10.99.0.1/32 dev lo; ip route add 10.99.0.2 via 10.77.1.2 src 10.99.0.1");

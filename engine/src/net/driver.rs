@@ -90,7 +90,12 @@ fn configure(private_port: u16) -> io::Result<Config> {
         heartbeat: settings.heartbeat,
         idle_timeout: settings.idle_timeout,
         segment_bytes: settings.segment_bytes,
-        limits: Limits { sessions: settings.max_sessions, reassembly_bytes, ..limits },
+        limits: Limits {
+            sessions: settings.max_sessions,
+            reassembly_bytes,
+            unread_bytes: settings.receive_memory_bytes,
+            ..limits
+        },
     })
 }
 

@@ -39,6 +39,10 @@ impl Host for Process {
         socket.is_unheard()
     }
 
+    fn unread_bytes(&self) -> usize {
+        remote::unread_bytes()
+    }
+
     fn send_from(&mut self, socket: &Arc<Socket>, envelope: &Envelope, bytes: &[u8]) -> bool {
         socket.send_through_kernel(envelope, bytes).is_ok()
     }

@@ -102,7 +102,8 @@ impl<H: Host> Engine<H> {
                 Some(holder) => (holder.port, Body::Proof { asker, flow: flow.name }),
                 None => {
                     // The engine on the discovery port may be stopped, and any other can relay.
-                    let mut peers = self.sessions.values().filter(|own| own.is_up()).map(|own| own.peer);
+                    let mut peers =
+                        self.sessions.values().filter(|own| own.is_up()).map(|own| own.peer);
                     let relay = (inquiry.sends % 4 == 1)
                         .then(|| peers.find(|peer| peer.address == ends.destination.ip()));
                     let port = relay.flatten().map_or(self.config.discovery_port, |peer| peer.port);

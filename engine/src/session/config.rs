@@ -47,6 +47,8 @@ pub struct Limits {
     pub send_bytes: usize,
     /// Bytes of datagrams that have arrived in part.
     pub reassembly_bytes: usize,
+    /// Bytes unread in all of the process's sockets, above which peers are held back.
+    pub unread_bytes: usize,
 }
 
 impl Default for Limits {
@@ -59,6 +61,7 @@ impl Default for Limits {
             window_bytes: 512 << 10,
             send_bytes: 256 << 20,
             reassembly_bytes: 64 << 20,
+            unread_bytes: 256 << 20,
         }
     }
 }

@@ -12,6 +12,7 @@ use super::handshake::Handshake;
 use super::host::Host;
 use super::receiving::Reassembly;
 use super::secrets::Secrets;
+use super::stalling::Pressure;
 use super::state::{ConnectionId, FlowId, Session, SessionId, SessionKey};
 use super::timers::{Alarm, Target, Timers};
 use super::transmit::Command;
@@ -53,6 +54,7 @@ pub struct Engine<H: Host> {
     /// Socket cookie, session and flow name.
     pub(super) inbound_by_socket: BTreeSet<(u64, SessionId, u64)>,
     pub(super) reassembly: Reassembly,
+    pub(super) pressure: Pressure,
 
     pub(super) commands: VecDeque<Command>,
     /// Sessions that may have something to transmit.
@@ -109,6 +111,7 @@ impl<H: Host> Engine<H> {
             channels: BTreeMap::new(),
             inbound_by_socket: BTreeSet::new(),
             reassembly: Reassembly::default(),
+            pressure: Pressure::default(),
             commands: VecDeque::new(),
             dirty: VecDeque::new(),
             owing: Vec::new(),

@@ -24,6 +24,9 @@ pub trait Host {
     /// Whether the program reads the socket only where the library cannot see.
     fn is_unheard(socket: &Self::Socket) -> bool;
 
+    /// What all of the process's sockets hold unread. It may visit each.
+    fn unread_bytes(&self) -> usize;
+
     /// Sends kernel UDP from a program's socket, and says whether the kernel took it.
     fn send_from(&mut self, socket: &Self::Socket, envelope: &Envelope, bytes: &[u8]) -> bool;
     /// Sends kernel UDP from the private port.

@@ -44,8 +44,6 @@ pub struct Partial {
 pub struct Reassembly {
     pub bytes: usize,
     pub datagrams: usize,
-    /// Whether peers have been told to start no more datagrams.
-    pub is_short: bool,
     spare: Vec<Vec<u8>>,
 }
 
@@ -86,6 +84,7 @@ impl<H: Host> Engine<H> {
         if let Some((flow, cause)) = bounce {
             self.bounce(id, flow, packet, cause);
         }
+        self.pressure.unmeasured_bytes += bytes.len();
         self.review_memory();
         Ok(())
     }

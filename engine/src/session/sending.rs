@@ -309,7 +309,9 @@ impl<H: Host> Engine<H> {
     /// Numbers an empty, detached flow from 1 again, under a new name. That tells its receiver to
     /// read first what has gone through the kernel.
     pub(super) fn begin_afresh(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get_mut(&id).filter(|flow| flow.queue.last() > 0) else { return };
+        let Some(flow) = self.flows.get_mut(&id).filter(|flow| flow.queue.last() > 0) else {
+            return;
+        };
         self.flows_by_name.remove(&flow.name);
         (flow.name, flow.queue, flow.doubtful) = (self.secrets.random(), Queue::default(), 0);
         self.flows_by_name.insert(flow.name, id);

@@ -18,6 +18,16 @@ const LONGEST_POLL: Duration = Duration::from_millis(20);
 /// While memory is short, a datagram that stops arriving for this long gives up its share.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 
+/// How full the receive memory is.
+#[derive(Default)]
+pub struct Pressure {
+    /// Whether peers have been told to start no more datagrams.
+    is_short: bool,
+    unread_bytes: usize,
+    /// Received since `unread_bytes` was measured, which is too slow to do for each datagram.
+    pub unmeasured_bytes: usize,
+}
+
 impl<H: Host> Engine<H> {
     /// Stalls the port of an inbound flow, until its socket has room.
     pub(super) fn stall(&mut self, id: SessionId, name: u64) {
@@ -32,7 +42,6 @@ impl<H: Host> Engine<H> {
             return;
         }
         session.local_stalls.push((port, socket.clone()));
-        self.host.count(Counter::StallsTriggered, 1);
         if is_news {
             self.host.count(Counter::StallsSent, 1);
             self.say(id, Control::Stall { port });
@@ -52,7 +61,7 @@ impl<H: Host> Engine<H> {
         for port in stalls.map(|(port, _)| *port).collect::<BTreeSet<Port>>() {
             self.say(id, Control::Stall { port });
         }
-        if self.reassembly.is_short {
+        if self.pressure.is_short {
             self.say(id, Control::StallPorts);
         }
     }
@@ -74,7 +83,6 @@ impl<H: Host> Engine<H> {
             let Some(session) = self.sessions.get_mut(id) else { return false };
             while let Some(index) = session.local_stalls.iter().position(has_recovered) {
                 let (port, _) = session.local_stalls.swap_remove(index);
-                self.host.count(Counter::UnstallsTriggered, 1);
                 if session.local_stalls.iter().all(|(other, _)| *other != port) {
                     self.host.count(Counter::UnstallsSent, 1);
                     session.say(Control::Unstall { port });
@@ -87,7 +95,7 @@ impl<H: Host> Engine<H> {
 
     pub(super) fn tend_stalls(&mut self) {
         self.review_stalls(None);
-        if self.reassembly.is_short {
+        if self.pressure.is_short {
             let now = self.now;
             for id in self.session_ids() {
                 let stuck = self.inbound_names(id, |inbound| {
@@ -95,19 +103,31 @@ impl<H: Host> Engine<H> {
                 });
                 stuck.into_iter().for_each(|name| self.bounce_unprompted(id, name, Bounce::Full));
             }
+            self.measure_unread();
             self.review_memory();
         }
-        if self.reassembly.is_short || !self.stalling.is_empty() {
+        if self.pressure.is_short || !self.stalling.is_empty() {
             let pause = ((self.now - self.stalled_at) / 4).clamp(SHORTEST_POLL, LONGEST_POLL);
             self.schedule(Target::Stalls, self.now + pause);
         }
     }
 
-    /// Stalls every port at three quarters of the reassembly limit, until it is down to half.
+    fn measure_unread(&mut self) {
+        (self.pressure.unread_bytes, self.pressure.unmeasured_bytes) =
+            (self.host.unread_bytes(), 0);
+    }
+
+    /// Stalls every port when reassembly or the sockets reach three quarters of their limit, until
+    /// both are down to half.
     pub(super) fn review_memory(&mut self) {
-        let quarters = if self.reassembly.is_short { 2 } else { 3 };
-        let is_short = self.reassembly.bytes > self.config.limits.reassembly_bytes / 4 * quarters;
-        if std::mem::replace(&mut self.reassembly.is_short, is_short) == is_short {
+        let limits = self.config.limits;
+        if self.pressure.unmeasured_bytes > limits.unread_bytes / 16 {
+            self.measure_unread();
+        }
+        let quarters = if self.pressure.is_short { 2 } else { 3 };
+        let is_short = self.reassembly.bytes > limits.reassembly_bytes / 4 * quarters
+            || self.pressure.unread_bytes > limits.unread_bytes / 4 * quarters;
+        if std::mem::replace(&mut self.pressure.is_short, is_short) == is_short {
             return;
         }
         if is_short {

@@ -68,6 +68,12 @@ pub fn relay(envelope: &Envelope, query: &[u8]) -> bool {
     find_door(envelope).is_some_and(|(door, _)| door.relay(query))
 }
 
+/// What all of this process's sockets hold unread.
+pub fn unread_bytes() -> usize {
+    let depths = registry::all().into_iter().map(|socket| socket.inbox.queue().depth().bytes);
+    depths.fold(0, usize::saturating_add)
+}
+
 /// The way from one remote source into one socket.
 pub struct Inlet {
     socket: Arc<Socket>,

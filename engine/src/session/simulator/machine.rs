@@ -123,6 +123,12 @@ impl Host for Process {
         socket.is_unheard.get()
     }
 
+    fn unread_bytes(&self) -> usize {
+        let sockets = &self.kernels.borrow().sockets;
+        let own = sockets.values().filter(|socket| socket.process.get() == self.id);
+        own.map(|socket| socket.unread_bytes.get()).sum()
+    }
+
     fn send_from(&mut self, socket: &Rc<Socket>, envelope: &Envelope, bytes: &[u8]) -> bool {
         if !self.holds(socket) {
             return false;

@@ -317,6 +317,22 @@ fn all_ports_stall_while_reassembly_memory_is_short() {
 }
 
 #[test]
+fn all_ports_stall_while_sockets_hold_too_much_unread() {
+    let (mut world, socket) = pair(Kind::Udp, |_, config| config.limits.unread_bytes = 4000);
+    let other = world.bind(RECEIVER, Kind::Udp, VIRTUAL, 5001);
+    let held_back = another_stream(&mut world, SENDER, &other);
+    socket.is_read.set(false);
+    world.send(STREAM, 3500).unwrap();
+    world.run_for(10 * MILLISECOND);
+    world.send(held_back, 0).unwrap();
+    for (read_bytes, delivered) in [(1000, 0), (1000, 1)] {
+        socket.read(read_bytes);
+        world.run_for(SECOND);
+        assert_eq!(world.outcomes(held_back, Linked), delivered);
+    }
+}
+
+#[test]
 fn a_stuck_reader_delays_a_udp_sender_once() {
     let (mut world, socket) = pair(Kind::Udp, |_, config| config.stall_timeout = Some(SECOND));
     socket.is_read.set(false);
