@@ -9,6 +9,8 @@ mod api;
 mod inbox;
 
 pub use api::{RdsSocket, flush};
+#[cfg(fuzzing)]
+pub use inbox::fuzz;
 
 // These modules serve the preloaded library and the command. They are no public interface.
 #[doc(hidden)]

@@ -3,6 +3,8 @@
 mod bell;
 mod chunks;
 mod flows;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod layout;
 mod queue;
 mod record;

@@ -1,0 +1,5 @@
+//! Discovery's questions, answers and proofs.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_engine::session::fuzz::discovery(bytes));
