@@ -27,10 +27,10 @@ impl Flags {
     }
 
     /// Makes these the settings of the engine in this process, unless a value is bad.
-    pub fn install(&self) -> Result<&'static Settings, Misuse> {
+    pub fn install(&self) -> Result<(), Misuse> {
         settings::install(self.checked()?);
         keelgram_engine::log::init();
-        Ok(settings::get())
+        Ok(())
     }
 
     pub fn checked(&self) -> Result<Settings, Misuse> {

@@ -1,10 +1,15 @@
 //! The `keelgram` command.
 
+mod doctor;
 mod executable;
 mod flags;
 mod library;
+mod network;
+mod ping;
 mod run;
 mod sigpipe;
+mod stat;
+mod text;
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -31,6 +36,20 @@ enum Action {
     /// program takes this process's place, so signals and the exit status are its own.
     #[command(after_help = "Example: keelgram run --udp-ports 5000 -- nc -u -l 5000")]
     Run(run::Options),
+    /// Show sockets, sessions, rates, fallbacks and losses
+    ///
+    /// Covers every process that the caller may inspect: its own user's, or all of them for root.
+    /// The processes take no part in it.
+    Stat(stat::Options),
+    /// Time round trips to a host on each rail and link
+    ///
+    /// The status is 0 if the host answered on any of them.
+    Ping(ping::Options),
+    /// Check this host and the settings, and optionally a peer
+    ///
+    /// Each fault comes with its remedy. The status is 1 if there is a problem, and 0 if there are
+    /// only warnings.
+    Doctor(doctor::Options),
     /// Print the library's path, for LD_PRELOAD
     Lib,
     /// Print a completion script for a shell
@@ -53,7 +72,11 @@ impl error::Error for Misuse {}
 
 fn main() -> ExitCode {
     sigpipe::restore_default();
-    perform(Arguments::parse().action).unwrap_or_else(|error| {
+    let outcome = match ping::probe::assignment() {
+        Some(plan) => ping::probe::run(&plan).map(|()| ExitCode::SUCCESS),
+        None => perform(Arguments::parse().action),
+    };
+    outcome.unwrap_or_else(|error| {
         eprintln!("keelgram: {error:#}");
         if error.is::<Misuse>() { 2 } else { 1 }.into()
     })
@@ -62,6 +85,9 @@ fn main() -> ExitCode {
 fn perform(action: Action) -> Result<ExitCode> {
     match action {
         Action::Run(options) => return run::run(options),
+        Action::Stat(options) => stat::run(&options)?,
+        Action::Ping(options) => ping::run(&options)?,
+        Action::Doctor(options) => return doctor::run(&options),
         Action::Lib => {
             io::stdout().write_all(&[library::path()?.as_os_str().as_bytes(), b"\n"].concat())?;
         }

@@ -1,11 +1,15 @@
-//! Text for terminals.
+//! Text from and for people.
+
+use std::time::Duration;
 
 use anyhow::Result;
+use keelgram_engine::settings;
 use serde::Serialize;
 
 /// `text`, which another process chose, made unable to start a line or drive the terminal.
 pub fn printable(text: &str) -> String {
-    let escaped = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    let escaped =
+        |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
     text.chars().map(escaped).collect()
 }
 
@@ -27,6 +31,13 @@ pub fn bytes(count: u64) -> String {
     let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
     let amount = format!("{:.1}", count as f64 / (1u64 << (10 * power)) as f64);
     format!("{} {unit}", amount.trim_end_matches(".0"))
+}
+
+/// A time as the settings spell it or, as `ping` and `watch` have it, a number of seconds.
+pub fn time(text: &str) -> Result<Duration, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let time = settings::parse_duration(&text).or_else(|| settings::parse_duration(&(text + "s")));
+    time.filter(|time| !time.is_zero()).ok_or("expected a time above zero, such as 2, 0.5 or 100ms")
 }
 
 /// One JSON document on one line.

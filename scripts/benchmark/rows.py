@@ -104,9 +104,8 @@ def in_epoll(name: str, count: int) -> Contender:
     return own(name, f"Keelgram, {count:,} in epoll", SHM, "ping_pong", sockets=count)
 
 
-def backlog(name: str, mebibytes: int) -> Contender:
-    settings, depth = {"KEELGRAM_INBOX_SIZE": f"{mebibytes}MiB"}, 2000 * mebibytes
-    return own(name, f"Keelgram, {depth:,} queued", settings, "backlog", depth=depth)
+def backlog(name: str, depth: int) -> Contender:
+    return own(name, f"Keelgram, {depth:,} queued", SHM, "backlog", depth=depth)
 
 
 # fmt: off
@@ -187,7 +186,7 @@ ROWS = [
         times("rate with 64 over one", "per_second", "many", "one", at_least=0.5),
         Target("smallest share over an equal one", value("least_share", "many"), "×", at_least=0.5),
     ]),
-    Row("backlog", "A deep queue", Place.HOST, [backlog("usual", 1), backlog("tenfold", 10)],
+    Row("backlog", "A deep queue", Place.HOST, [backlog("usual", 1500), backlog("tenfold", 15_000)],
         tenfold(("cpu_us", "time a datagram"), ("each_kib", "memory a datagram"))),
     Row("tcp-latency", "TCP link: latency, 64 B", Place.NAMESPACES, [
         latency("keelgram", "Keelgram", TCP), TCP_LATENCY, UDP_LATENCY,

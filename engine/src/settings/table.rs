@@ -127,6 +127,6 @@ pub static VARIABLES: &[Variable] = &[
         "a number from 8 to 16384",
         |text| values::number(text, 8..=16384)),
     text!("KEELGRAM_INBOX_SIZE", inbox_bytes,
-        "a size from 64KiB to 256MiB, such as 1MiB",
-        |text| values::size(text, 64 * KIB..=256 * MIB)),
+        "a size from 64KiB to 8MiB, such as 1MiB",
+        |text| values::size(text, 64 * KIB..=8 * MIB)),
 ];

@@ -1,0 +1,61 @@
+//! The engine's view of this host's rails, and of a host that the user named.
+
+use std::io;
+use std::net::{IpAddr, ToSocketAddrs};
+
+use anyhow::{Context, Result};
+use keelgram_engine::link::rails::{Interfaces, Rail};
+use keelgram_engine::link::{self, LinkKind};
+use keelgram_engine::settings::{self, LinkChoice};
+
+/// A rail, and the allowed links that can listen on it.
+pub struct UsableRail {
+    pub rail: Rail,
+    pub links: Vec<LinkKind>,
+}
+
+pub fn link_name(kind: LinkKind) -> &'static str {
+    match kind {
+        LinkKind::Verbs => "verbs",
+        LinkKind::Tcp => "tcp",
+    }
+}
+
+/// The rails that lead to other hosts, best first.
+pub fn rails() -> io::Result<Vec<UsableRail>> {
+    let mut rails = Interfaces::read()?.rails();
+    rails.retain(|rail| !rail.address.is_loopback());
+    let addresses: Vec<_> = rails.iter().map(|rail| rail.address).collect();
+    let mut usable: Vec<_> =
+        rails.into_iter().map(|rail| UsableRail { rail, links: Vec::new() }).collect();
+    for (choice, kind) in [(LinkChoice::Verbs, LinkKind::Verbs), (LinkChoice::Tcp, LinkKind::Tcp)] {
+        if !settings::get().allows(choice) {
+            continue;
+        }
+        let Ok(mut link) = link::open(kind) else { continue };
+        link.set_rails(&addresses);
+        let listeners = link.listeners();
+        for each in &mut usable {
+            if listeners.iter().any(|listener| listener.ip() == each.rail.address) {
+                each.links.push(kind);
+            }
+        }
+    }
+    Ok(usable)
+}
+
+/// Whether the engine would ask `host` for a session.
+pub fn is_peer(host: IpAddr) -> io::Result<bool> {
+    let subnets = match &settings::get().peers {
+        Some(peers) => peers.clone(),
+        None => Interfaces::read()?.subnets(),
+    };
+    Ok(subnets.iter().any(|subnet| subnet.contains(&host)))
+}
+
+pub fn resolve(host: &str) -> Result<IpAddr> {
+    let bare = host.trim().trim_start_matches('[').trim_end_matches(']');
+    let first = (bare, 0).to_socket_addrs().map(|mut addresses| addresses.next());
+    let address = first.with_context(|| format!("cannot resolve {host:?}"))?;
+    Ok(address.with_context(|| format!("{host:?} has no address"))?.ip().to_canonical())
+}

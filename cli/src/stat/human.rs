@@ -1,0 +1,95 @@
+//! A snapshot as text for a person.
+
+use keelgram_engine::stats::Counter;
+
+use super::snapshot::{Process, Session, Snapshot, Socket};
+use crate::text::{bytes, printable, table};
+
+const INDENT: &str = "  ";
+
+pub fn render(snapshot: &Snapshot) -> String {
+    if snapshot.processes.is_empty() {
+        return "No process that you may see has a routed socket.\n".into();
+    }
+    snapshot.processes.iter().map(process).collect::<Vec<_>>().join("\n")
+}
+
+fn process(process: &Process) -> String {
+    use Counter::*;
+    let rates = process.rates.unwrap_or_default();
+    let links = |counters: &[Counter]| {
+        let used = counters.iter().filter(|&&counter| process.count(counter) > 0);
+        let parts: Vec<_> = used
+            .map(|&counter| format!("{} {}", &counter.name()[3..], process.count(counter)))
+            .collect();
+        if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
+    };
+    let mut lines = vec![
+        format!("{} (pid {}, user {})", printable(&process.name), process.pid, process.user),
+        format!(
+            "sent      {}; now {}/s, {}/s",
+            links(&[TxShm, TxVerbs, TxTcp]),
+            rates.tx_pkts,
+            bytes(rates.tx_bytes)
+        ),
+        format!(
+            "received  {}; now {}/s, {}/s",
+            links(&[RxShm, RxVerbs, RxTcp, RxKernel]),
+            rates.rx_pkts,
+            bytes(rates.rx_bytes)
+        ),
+    ];
+    for &counter in Counter::ALL {
+        let is_notable = ["fallback_", "lost_"].iter().any(|kind| counter.name().starts_with(kind))
+            || [StallsTriggered, StallsRecvd, Failovers, TxErrors, RxErrors].contains(&counter);
+        if is_notable && process.count(counter) > 0 {
+            lines.push(format!(
+                "{} {}  ({})",
+                counter.name(),
+                process.count(counter),
+                counter.help()
+            ));
+        }
+    }
+    let mut text = lines.join(&format!("\n{INDENT}")) + "\n";
+    if !process.sockets.is_empty() {
+        let rows: Vec<_> = process.sockets.iter().map(socket).collect();
+        text += &table(
+            INDENT,
+            ["SOCKET", "ADDRESS", "PEER", "QUEUED", "BYTES", "LIMIT", "STATE"],
+            &rows,
+        );
+    }
+    if !process.sessions.is_empty() {
+        let rows: Vec<_> = process.sessions.iter().map(session).collect();
+        let heading =
+            ["PEER", "RAIL", "LINK", "SENT", "RECEIVED", "UNACKED", "STALLED", "FAILOVERS"];
+        text += &table(INDENT, heading, &rows);
+    }
+    text
+}
+
+fn socket(socket: &Socket) -> [String; 7] {
+    [
+        socket.kind.into(),
+        socket.name(),
+        socket.peer.map_or("-".into(), |peer| peer.to_string()),
+        socket.queued_datagrams.to_string(),
+        bytes(socket.queued_bytes),
+        bytes(socket.limit_bytes),
+        if socket.stalled { "stalled" } else { "flowing" }.into(),
+    ]
+}
+
+fn session(session: &Session) -> [String; 8] {
+    [
+        session.peer.to_string(),
+        session.rail.to_string(),
+        session.link.unwrap_or("down").into(),
+        session.sent.to_string(),
+        session.received.to_string(),
+        session.unacknowledged.to_string(),
+        session.stalled_ports.to_string(),
+        session.failovers.to_string(),
+    ]
+}

@@ -1,0 +1,154 @@
+//! One reading of every visible engine. Its fields are the JSON's, so they never change.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
+
+use keelgram_engine::envelope::Kind;
+use keelgram_engine::stats::sessions::SessionRow;
+use keelgram_engine::stats::{self, Counter, Engine, SocketRow};
+use serde::Serialize;
+
+use crate::network;
+
+#[derive(Serialize)]
+pub struct Snapshot {
+    #[serde(skip)]
+    taken: Instant,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Serialize)]
+pub struct Process {
+    pub pid: u32,
+    pub user: u32,
+    pub name: String,
+    counters: BTreeMap<&'static str, u64>,
+    pub rates: Option<Rates>,
+    pub sockets: Vec<Socket>,
+    pub sessions: Vec<Session>,
+}
+
+/// Each a second.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Rates {
+    pub tx_pkts: u64,
+    pub tx_bytes: u64,
+    pub rx_pkts: u64,
+    pub rx_bytes: u64,
+}
+
+#[derive(Serialize)]
+pub struct Socket {
+    pub kind: &'static str,
+    pub address: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    pub queued_datagrams: u64,
+    pub queued_bytes: u64,
+    pub limit_bytes: u64,
+    pub stalled: bool,
+}
+
+#[derive(Serialize)]
+pub struct Session {
+    pub rail: IpAddr,
+    pub peer: IpAddr,
+    pub link: Option<&'static str>,
+    pub sent: u64,
+    pub received: u64,
+    pub unacknowledged: u64,
+    pub stalled_ports: u64,
+    pub failovers: u64,
+}
+
+impl Snapshot {
+    /// Of these processes or, if none is named, of all.
+    pub fn take(pids: &[u32]) -> Self {
+        let engines = stats::survey();
+        let chosen = engines.iter().filter(|engine| pids.is_empty() || pids.contains(&engine.pid));
+        Self { taken: Instant::now(), processes: chosen.filter_map(Process::of).collect() }
+    }
+
+    pub fn with_rates_since(mut self, earlier: &Self) -> Self {
+        let seconds = (self.taken - earlier.taken).as_secs_f64();
+        for process in &mut self.processes {
+            let before = earlier.processes.iter().find(|before| before.pid == process.pid);
+            process.rates = before.map(|before| {
+                let rate = |counter| {
+                    // Counters start again at exec.
+                    let added = process.count(counter).saturating_sub(before.count(counter));
+                    (added as f64 / seconds).round() as u64
+                };
+                Rates {
+                    tx_pkts: rate(Counter::TxPkts),
+                    tx_bytes: rate(Counter::TxBytes),
+                    rx_pkts: rate(Counter::RxPkts),
+                    rx_bytes: rate(Counter::RxBytes),
+                }
+            });
+        }
+        self
+    }
+}
+
+impl Process {
+    /// `None` if it has ended meanwhile.
+    fn of(engine: &Engine) -> Option<Self> {
+        let mut sockets: Vec<_> = engine.sockets().iter().map(Socket::of).collect();
+        sockets.sort_by_key(|socket| (socket.kind, socket.address, socket.peer));
+        Some(Self {
+            pid: engine.pid,
+            user: fs::metadata(format!("/proc/{}", engine.pid)).ok()?.uid(),
+            name: engine.command.clone(),
+            counters: Counter::ALL
+                .iter()
+                .map(|&each| (each.name(), engine.counter(each)))
+                .collect(),
+            rates: None,
+            sockets,
+            sessions: engine.sessions.iter().map(Session::of).collect(),
+        })
+    }
+
+    pub fn count(&self, counter: Counter) -> u64 {
+        self.counters[counter.name()]
+    }
+}
+
+impl Socket {
+    fn of(row: &SocketRow) -> Self {
+        Self {
+            kind: match row.kind {
+                Kind::Udp => "udp",
+                Kind::Rds => "rds",
+            },
+            address: row.local,
+            peer: row.peer,
+            queued_datagrams: row.queued_datagrams as u64,
+            queued_bytes: row.queued_bytes as u64,
+            limit_bytes: row.quota_bytes as u64,
+            stalled: row.is_stalled,
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.address.map_or("unbound".into(), |address| address.to_string())
+    }
+}
+
+impl Session {
+    fn of(row: &SessionRow) -> Self {
+        Self {
+            rail: row.local,
+            peer: row.peer,
+            link: row.link.map(network::link_name),
+            sent: row.sent,
+            received: row.received,
+            unacknowledged: row.unacknowledged,
+            stalled_ports: row.stalled_ports,
+            failovers: row.failovers,
+        }
+    }
+}
