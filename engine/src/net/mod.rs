@@ -164,16 +164,22 @@ pub fn relayed(socket: &Arc<Socket>, query: &[u8]) {
     with_driver(|driver| driver.engine.handle_relayed(socket, query));
 }
 
-/// This process is about to close its last descriptor for `socket`.
-pub fn closing(socket: &Socket) {
+/// The kernel socket is about to become unable to send. Waits, for a bounded time, until no queued
+/// datagram needs it to prove its source or to fall back.
+pub fn finish_discovery(socket: &Socket) {
     let cookie = socket.cookie();
     if with_driver(|driver| driver.engine.is_resolving(cookie)) == Some(true) {
         let limit =
             (settings::get().discovery_timeout + RESOLUTION_TIMEOUT).min(settings::get().linger);
         wait_until(limit, |driver| !driver.engine.is_resolving(cookie));
     }
+}
+
+/// This process is about to close its last descriptor for `socket`.
+pub fn closing(socket: &Socket) {
+    finish_discovery(socket);
     with_driver(|driver| {
-        driver.engine.handle_socket_closed(cookie);
+        driver.engine.handle_socket_closed(socket.cookie());
         driver.settle();
     });
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::engine::Engine;
 use super::flow::Fate;
@@ -16,10 +16,13 @@ use crate::stats::Counter;
 
 /// A session is busy for this long after a datagram.
 const BUSY_FOR: Duration = Duration::from_secs(1);
-/// Idle sessions share one heartbeat in this time, so that their cost does not grow with their
-/// number.
-const IDLE_HEARTBEAT_SPACING: Duration = Duration::from_millis(16);
-pub const SLOWEST_PACE: Duration = Duration::from_secs(16);
+/// With more than a few sessions, the idle ones share one heartbeat in this time, so that their cost
+/// does not grow with their number.
+const IDLE_HEARTBEAT_SPACING: Duration = Duration::from_millis(64);
+const FEW_SESSIONS: u32 = 4;
+pub const SLOWEST_PACE: Duration = Duration::from_secs(64);
+/// Slow heartbeats go in this many batches.
+const BATCHES: u32 = 16;
 /// How long a session without a connection is kept if nothing waits to be sent on it.
 const KEPT_WHILE_DOWN: Duration = Duration::from_secs(60);
 
@@ -112,9 +115,10 @@ impl<H: Host> Engine<H> {
             }
             None => Some(self.config.idle_timeout.unwrap_or(KEPT_WHILE_DOWN).max(KEPT_WHILE_DOWN)),
         };
-        let unused_for = self.now - session.used_at;
+        let idle_at = lifetime.map(|lifetime| session.used_at + lifetime);
+        let expires_at = idle_at.filter(|at| self.now < *at);
         let mut flows = session.flows.iter().filter_map(|id| self.flows.get(id));
-        if lifetime.is_some_and(|lifetime| unused_for >= lifetime)
+        if idle_at.is_some_and(|at| self.now >= at)
             && (session.connection.is_none()
                 || session.remote_stalls.is_empty() && session.local_stalls.is_empty())
             && flows.all(|flow| flow.queue.is_empty())
@@ -123,21 +127,23 @@ impl<H: Host> Engine<H> {
         }
         self.forget_unopened(id);
         self.try_better_paths(id);
-        let period = self.beat(id).unwrap_or(BUSY_FOR);
-        self.schedule(Target::Session(id), self.next_beat(period));
+        let next = self.beat(id).unwrap_or_else(|| self.next_beat(BUSY_FOR));
+        self.schedule(Target::Session(id), expires_at.map_or(next, |at| at.min(next)));
     }
 
-    /// Sends a heartbeat if one is due, and returns the time between them.
-    fn beat(&mut self, id: SessionId) -> Option<Duration> {
+    /// Sends a heartbeat if one is due, and returns when the next is.
+    fn beat(&mut self, id: SessionId) -> Option<Instant> {
         let crowd = self.sessions.len().next_power_of_two() as u32;
         let pace = (IDLE_HEARTBEAT_SPACING * crowd).min(SLOWEST_PACE);
-        let pace = if pace > self.config.heartbeat { pace } else { Duration::ZERO };
+        let pace = if crowd > FEW_SESSIONS { pace } else { Duration::ZERO };
         let session = self.sessions.get(&id)?;
         let connection = session.connection.as_ref()?;
         let is_busy = self.now - session.used_at < BUSY_FOR || !connection.in_flight.is_empty();
         let idle_pace = if is_busy { Duration::ZERO } else { pace.max(connection.peer_pace) };
         let period = self.config.heartbeat.max(idle_pace);
-        let next = self.next_beat(period);
+        let batch = if idle_pace.is_zero() { 0 } else { session.key.issued as u32 % BATCHES };
+        let next = self.next_beat(period) - period / BATCHES * batch;
+        let next = if next > self.now { next } else { next + period };
         let connection = self.sessions.get_mut(&id)?.connection.as_mut()?;
         if self.now >= connection.beats_at {
             // Whatever is sent tests the path as well as a heartbeat would.
@@ -150,7 +156,7 @@ impl<H: Host> Engine<H> {
         if std::mem::replace(&mut connection.own_pace, pace) != pace {
             self.say(id, Control::Pace { milliseconds: pace.as_millis() as u32 });
         }
-        Some(period)
+        Some(next)
     }
 
     /// Ends a session, telling the peer exactly what arrived.

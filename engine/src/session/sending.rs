@@ -8,7 +8,7 @@ use super::engine::Engine;
 use super::flow::{Fate, Flow};
 use super::host::{Host, Notice};
 use super::queue::Queue;
-use super::state::FlowId;
+use super::state::{FlowId, Session};
 use super::timers::Target;
 use super::wire::Ends;
 use crate::envelope::{Envelope, Kind};
@@ -193,11 +193,17 @@ impl<H: Host> Engine<H> {
     }
 
     fn obstacle(&self, flow: &Flow<H::Socket>, send_limit: usize) -> Option<(Hindrance, Instant)> {
-        let session = flow.session().and_then(|id| self.sessions.get(&id));
-        if let Some(since) =
-            session.and_then(|session| session.remote_stalls.get(&flow.ends.port()))
-        {
-            return Some((Hindrance::Stalled, *since));
+        let stall = |session: &Session<H>| session.remote_stalls.get(&flow.ends.port()).copied();
+        let stalled_since = match (flow.session(), flow.ends.kind) {
+            (Some(id), _) => self.sessions.get(&id).and_then(|session| stall(session)),
+            // An RDS port has one socket, so what others have heard of it holds for a new sender.
+            (None, Kind::Rds) => (self.sessions.values())
+                .filter(|session| session.peer.address == flow.ends.destination.ip())
+                .find_map(|session| stall(session).filter(|_| session.is_up())),
+            (None, Kind::Udp) => None,
+        };
+        if let Some(since) = stalled_since {
+            return Some((Hindrance::Stalled, since));
         }
         let is_full = match flow.ends.kind {
             // A UDP socket's other destinations must not wait for this one.

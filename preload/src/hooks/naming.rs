@@ -4,7 +4,9 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use keelgram_engine::envelope::Kind;
+use keelgram_engine::net;
 use keelgram_engine::socket::{Socket, udp};
+use keelgram_engine::sys::section::uncancellable;
 use keelgram_engine::sys::{Errno, Result, sockaddr as address};
 use libc::{sockaddr, socklen_t};
 use redhook::{hook, real};
@@ -31,10 +33,16 @@ hook! {
 hook! {
     unsafe fn shutdown(fd: c_int, how: c_int) -> c_int => on_shutdown {
         refuse_rds(fd).unwrap_or_else(|| {
+            let ends_sending = matches!(how, libc::SHUT_WR | libc::SHUT_RDWR);
+            if ends_sending && net::is_active() && table::usage(fd) != Use::Foreign {
+                call::inside(|| {
+                    files::socket(fd).inspect(|socket| uncancellable(|| net::finish_discovery(socket)));
+                });
+            }
             // SAFETY: takes no pointer.
             let result = unsafe { real!(shutdown)(fd, how) };
             // The kernel shuts even a socket that it calls unconnected.
-            if matches!(how, libc::SHUT_WR | libc::SHUT_RDWR) {
+            if ends_sending {
                 super::control::note_changes(fd, udp::Changes::KERNEL_SENDS);
             }
             result

@@ -436,7 +436,7 @@ fn heartbeats_of_many_idle_peers_are_few() {
     world.run_for(2 * SECOND);
     let before = total(&world);
     world.run_for(10 * SECOND);
-    assert!((1000..=1300).contains(&(total(&world) - before)), "{}", total(&world) - before);
+    assert!((250..=350).contains(&(total(&world) - before)), "{}", total(&world) - before);
 }
 
 #[test]
