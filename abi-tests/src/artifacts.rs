@@ -35,10 +35,10 @@ pub fn test_program(name: &str) -> PathBuf {
     build_c(&format!("abi-tests/programs/{name}.c"), name, &[])
 }
 
-/// A Rust example, which `cargo test` builds unless it is told to build only some tests.
+/// A Rust example, which `cargo build --all-targets` builds.
 pub fn cargo_example(name: &str) -> PathBuf {
     let path = profile_dir().join("examples").join(name);
-    assert!(path.exists(), "{} is missing; add --examples to `cargo test`", path.display());
+    assert!(path.exists(), "{} is missing; build with --all-targets first", path.display());
     path
 }
 
