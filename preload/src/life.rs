@@ -85,10 +85,11 @@ fn start_once() -> bool {
 }
 
 fn is_first_copy() -> bool {
+    type Instance = Option<extern "C" fn() -> *const AtomicU8>;
     // SAFETY: whatever has this name is `keelgram_instance`.
     unsafe {
         let first = libc::dlsym(libc::RTLD_DEFAULT, c"keelgram_instance".as_ptr());
-        let first = std::mem::transmute::<_, Option<extern "C" fn() -> *const AtomicU8>>(first);
+        let first = std::mem::transmute::<*mut libc::c_void, Instance>(first);
         first.is_none_or(|instance| instance() == &raw const STATE)
     }
 }

@@ -18,7 +18,7 @@ const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
 const IN: u32 = libc::EPOLLIN as u32;
 
 /// No pointer, number or handle of a program's has these top bits.
-const TAG_MARK: u64 = 0xd6e7_4b << 40;
+const TAG_MARK: u64 = 0x00d6_e74b << 40;
 pub const BELL: u8 = 0xff;
 pub const DOOR: u8 = 0xfe;
 

@@ -198,8 +198,8 @@ unsafe fn send_one(
     name: Result<Option<&[u8]>>,
 ) -> Option<isize> {
     // SAFETY: the caller's contract.
-    prepare(fd, name.unwrap_or_default())
-        .then(|| send_routed(fd, unsafe { abi::bytes(data, length) }, flags, name))?
+    let data = unsafe { abi::bytes(data, length) };
+    prepare(fd, name.unwrap_or_default()).then(|| send_routed(fd, data, flags, name))?
 }
 
 #[inline(never)]

@@ -118,10 +118,11 @@ unsafe fn control_known(
             Epoll::note_nested(fd);
             return Ok(None);
         }
-        let nothing = epoll_event { events: 0, u64: 0 };
-        // SAFETY: the caller's contract.
-        let event =
-            if operation == libc::EPOLL_CTL_DEL { nothing } else { unsafe { abi::read(event) }? };
+        let event = match operation {
+            libc::EPOLL_CTL_DEL => epoll_event { events: 0, u64: 0 },
+            // SAFETY: the caller's contract.
+            _ => unsafe { abi::read(event) }?,
+        };
         if table::usage(fd) == Use::Unbound {
             files::classify(fd, true);
         }
