@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use keelgram_engine::socket::{RESTART, Socket};
 use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::section::Section;
+use keelgram_engine::sys::section::{Section, uncancellable};
 use keelgram_engine::sys::{Errno, Result, process};
 
 use crate::table::{self, Use};
@@ -55,7 +55,9 @@ pub fn inside<R>(work: impl FnOnce() -> R) -> Option<R> {
 
 /// For work on the descriptor table, which a `vfork` child must leave as its parent has it.
 pub fn restructure<R>(work: impl FnOnce() -> R) -> Option<R> {
-    inside(|| (life::start() && !process::is_borrowing_memory()).then(work)).flatten()
+    let if_own = || (life::start() && !process::is_borrowing_memory()).then(work);
+    // redhook's hooks get here, and abort the process if a cancellation unwinds through them.
+    inside(|| uncancellable(if_own)).flatten()
 }
 
 /// Turns `work`'s answer into C's, restarting after signals as the kernel would.

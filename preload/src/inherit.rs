@@ -12,12 +12,10 @@ use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::{FdFlags, fcntl_getfd};
 
 use crate::files::{self, STRUCTURE};
-use crate::{call, life, table};
+use crate::{call, epoll, life, table};
 
 /// Without `/proc`, only these descriptors are looked at.
 const PROBED: RawFd = 1024;
-/// Parcels sit above the numbers that a shell or the next program is likely to name.
-const LOWEST_PARCEL: RawFd = 512;
 const MOST_PARCELS: usize = 256;
 
 fn open_sockets() -> Vec<RawFd> {
@@ -47,6 +45,7 @@ pub fn take_up_sockets() {
         open_sockets().into_iter().partition(|&fd| handover::is_parcel(fd));
     let mut unpacked: Vec<_> =
         parcels.iter().filter_map(|&parcel| Belongings::unpack(parcel)).collect();
+    let notes: Vec<_> = parcels.iter().map(|&parcel| handover::read_note(parcel)).collect();
     parcels.into_iter().for_each(close);
     for fd in sockets {
         match unpacked.iter().position(|it| raw::cookie(fd) == Ok(it.cookie())) {
@@ -56,6 +55,7 @@ pub fn take_up_sockets() {
             _ => files::adopt(fd),
         }
     }
+    notes.iter().for_each(|note| epoll::exec::restore(note));
 }
 
 fn close(fd: RawFd) {
@@ -86,9 +86,9 @@ fn pack(parcels: &mut [RawFd]) {
     let mut cookies: Vec<_> = inherited.filter_map(|fd| raw::cookie(fd).ok()).collect();
     cookies.sort_unstable();
     cookies.dedup();
-    let packed = cookies
-        .into_iter()
-        .filter_map(|cookie| registry::by_cookie(cookie)?.pack(LOWEST_PARCEL).ok());
+    let packed = cookies.into_iter().filter_map(|cookie| registry::by_cookie(cookie)?.pack().ok());
+    let epolls = epoll::exec::describe(is_inheritable);
+    let packed = epolls.and_then(|note| handover::pack_note(&note).ok()).into_iter().chain(packed);
     for (place, parcel) in parcels.iter_mut().zip(packed) {
         *place = parcel.into_raw_fd();
     }

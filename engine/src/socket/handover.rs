@@ -21,6 +21,8 @@ use crate::sys::{Errno, Result, process, raw, sleep};
 
 /// Kept in a parcel's `SO_RCVLOWAT`.
 const PARCEL_MARK: i32 = 0x4b47_5041;
+/// Parcels sit above the numbers that a shell or the next program is likely to name.
+const LOWEST_PARCEL: RawFd = 512;
 /// How long a new holder waits for a busy or stopped one.
 const CLAIM_WAIT: Duration = Duration::from_secs(2);
 
@@ -52,6 +54,28 @@ impl Belongings {
     pub fn settle(self, fd: RawFd) -> Arc<Socket> {
         Socket::assemble(fd, self.cookie(), (self.inbox, self.file), self.door)
     }
+}
+
+fn parcel(fill: impl FnOnce(BorrowedFd<'_>) -> Result<()>) -> Result<OwnedFd> {
+    let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
+    let (inlet, parcel) = rustix::net::socketpair(family, SocketType::SEQPACKET, flags, None)?;
+    fill(inlet.as_fd())?;
+    raw::set_option(parcel.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, &PARCEL_MARK)?;
+    let parcel = rustix::io::fcntl_dupfd_cloexec(&parcel, LOWEST_PARCEL).unwrap_or(parcel);
+    fcntl_setfd(&parcel, FdFlags::empty())?;
+    Ok(parcel)
+}
+
+/// A parcel that holds only bytes.
+pub fn pack_note(note: &[u8]) -> Result<OwnedFd> {
+    parcel(|inlet| rustix::io::write(inlet, note).map(drop))
+}
+
+pub fn read_note(parcel: RawFd) -> Vec<u8> {
+    let mut note = vec![0; rustix::io::ioctl_fionread(borrow(parcel)).unwrap_or(0) as usize];
+    let read = rustix::net::recv(borrow(parcel), &mut note[..], RecvFlags::PEEK);
+    note.truncate(read.map_or(0, |(bytes, _)| bytes));
+    note
 }
 
 pub fn is_parcel(fd: RawFd) -> bool {
@@ -137,16 +161,10 @@ impl Socket {
         door::send_grant(connection, &files)
     }
 
-    /// A descriptor that survives `exec`, at `lowest` or above, for the next program to unpack.
-    pub fn pack(&self, lowest: RawFd) -> Result<OwnedFd> {
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let (inlet, parcel) = rustix::net::socketpair(family, SocketType::SEQPACKET, flags, None)?;
-        self.hand_over(inlet.as_fd())?;
-        raw::set_option(parcel.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, &PARCEL_MARK)?;
-        let parcel = rustix::io::fcntl_dupfd_cloexec(&parcel, lowest).unwrap_or(parcel);
-        fcntl_setfd(&parcel, FdFlags::empty())?;
+    /// A parcel for the next program to unpack.
+    pub fn pack(&self) -> Result<OwnedFd> {
         self.inbox.forget_hearing();
-        Ok(parcel)
+        parcel(|inlet| self.hand_over(inlet))
     }
 
     /// The socket is on its way to a process that will claim it, if it has the library.

@@ -51,6 +51,11 @@ pub enum Opt {
     /// The `AF_RDS` socket's latest destination on this host.
     LastPeerHigh,
     LastPeerLow,
+    MtuDiscovery,
+    MtuDiscovery6,
+    DontFragment,
+    /// The program has used `SIOCGSTAMP`.
+    AsksForStamps,
 }
 
 /// A control message that the program asked to receive.
@@ -84,7 +89,7 @@ enum Mirror {
 const TIMESTAMPS: u64 = 0b1_1111;
 
 /// The kernel options that routed datagrams obey.
-const MIRRORED: [(c_int, c_int, Mirror); 30] = {
+const MIRRORED: [(c_int, c_int, Mirror); 33] = {
     use libc::*;
     [
         (SOL_SOCKET, SO_TIMESTAMP, Mirror::Report(Report::Timestamp)),
@@ -102,6 +107,7 @@ const MIRRORED: [(c_int, c_int, Mirror); 30] = {
         (SOL_UDP, UDP_GRO, Mirror::Report(Report::Gro)),
         (SOL_IP, IP_TOS, Mirror::Number(Opt::Tos)),
         (SOL_IP, IP_TTL, Mirror::Number(Opt::Ttl)),
+        (SOL_IP, IP_MTU_DISCOVER, Mirror::Number(Opt::MtuDiscovery)),
         (SOL_IP, IP_RECVERR, Mirror::Number(Opt::RecvErr)),
         (SOL_IP, IP_PKTINFO, Mirror::Report(Report::PacketInfo)),
         (SOL_IP, IP_RECVTTL, Mirror::Report(Report::Ttl)),
@@ -110,6 +116,8 @@ const MIRRORED: [(c_int, c_int, Mirror); 30] = {
         (SOL_IPV6, IPV6_V6ONLY, Mirror::Number(Opt::V6Only)),
         (SOL_IPV6, IPV6_TCLASS, Mirror::Number(Opt::TrafficClass)),
         (SOL_IPV6, IPV6_UNICAST_HOPS, Mirror::Number(Opt::Hops)),
+        (SOL_IPV6, IPV6_MTU_DISCOVER, Mirror::Number(Opt::MtuDiscovery6)),
+        (SOL_IPV6, IPV6_DONTFRAG, Mirror::Number(Opt::DontFragment)),
         (SOL_IPV6, IPV6_RECVERR, Mirror::Number(Opt::RecvErr6)),
         (SOL_IPV6, IPV6_RECVPKTINFO, Mirror::Report(Report::PacketInfo6)),
         (SOL_IPV6, IPV6_RECVHOPLIMIT, Mirror::Report(Report::HopLimit)),
@@ -250,7 +258,7 @@ impl Socket {
             }
         }
         let reports = self.inbox.option(Opt::Reports);
-        self.inbox.set(Flag::Stamp, reports & TIMESTAMPS != 0);
+        self.inbox.set(Flag::Stamp, reports & TIMESTAMPS != 0 || self.inbox.is(Opt::AsksForStamps));
         self.inbox.set(Flag::Coalesce, reports & 1 << Report::Gro as u8 != 0);
         self.update_quota();
         if self.inbox.option(Opt::Device) != before {

@@ -11,7 +11,7 @@ use crate::envelope::Kind;
 use crate::inbox::{Corrupt, Flag, Record, Slot};
 use crate::net;
 use crate::stats::{self, Counter};
-use crate::sys::clock::Tick;
+use crate::sys::clock::{self, Tick};
 use crate::sys::raw::{self, Incoming, Received};
 use crate::sys::section::{Interruption, interruption, uncancellable};
 use crate::sys::{Errno, Result, sockaddr};
@@ -39,6 +39,8 @@ pub(super) struct Pace {
     kernel_is_ready: AtomicBool,
     is_kernels_turn: AtomicBool,
     kernel_first: AtomicU32,
+    /// When the datagram last read arrived: 1 if nobody noted it, 0 if the kernel knows.
+    last_arrival: AtomicU64,
     pub is_damaged: AtomicBool,
     /// The kernel may hold an error from an earlier send.
     pub has_used_kernel: AtomicBool,
@@ -160,6 +162,7 @@ impl Socket {
             let copied = self.inbox.copy_payload(slot, room.parts);
             if if is_peek { queue.is_front(slot) } else { queue.take(slot) } {
                 self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
+                self.pace.last_arrival.store(record.arrived_at.max(1), Relaxed);
                 if !is_peek {
                     self.after_taking(&record, slot);
                 }
@@ -221,8 +224,9 @@ impl Socket {
         let has_peeked = result.is_ok() && room.flags & libc::MSG_PEEK != 0;
         self.note_peek(if has_peeked { PEEKED_KERNEL } else { 0 });
         self.pace.kernel_is_ready.store(result != Err(Errno::AGAIN), Relaxed);
-        if result.is_ok() && !has_peeked {
-            stats::add(Counter::RxKernel, 1);
+        if result.is_ok() {
+            self.pace.last_arrival.store(0, Relaxed);
+            stats::add(Counter::RxKernel, u64::from(!has_peeked));
         }
         if result == Err(Errno::AGAIN) { Ok(None) } else { result.map(Some) }
     }
@@ -335,6 +339,15 @@ impl Socket {
             // Linux reports an error ahead of any data.
             self.pace.is_kernels_turn.store(false, Relaxed);
         }
+    }
+
+    /// `SIOCGSTAMP`, in nanoseconds since 1970. `None` leaves the answer to the kernel.
+    pub fn last_arrival(&self) -> Option<u64> {
+        self.inbox.set_option(Opt::AsksForStamps, true);
+        self.inbox.set(Flag::Stamp, true);
+        let last = &self.pace.last_arrival;
+        let _ = last.compare_exchange(1, clock::wall_time(), Relaxed, Relaxed);
+        Some(last.load(Relaxed)).filter(|&time| time != 0)
     }
 
     /// `FIONREAD`: the length of the datagram that the next read will return.

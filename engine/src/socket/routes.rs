@@ -1,7 +1,7 @@
 //! Where a socket's datagrams go. The kernel decides; its answers are kept for one clock tick, or
 //! until either socket changes.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -18,10 +18,12 @@ use crate::settings::{self, LinkChoice};
 use crate::stats::Counter;
 use crate::sys::clock::Tick;
 use crate::sys::route::{self, RouteKind};
-use crate::sys::{Errno, diag, sockaddr};
+use crate::sys::{diag, sockaddr};
 
 /// Addresses and routing tables change far less often than sockets do.
 const ROUTING_TABLE_LIFE: Duration = Duration::from_millis(500);
+/// How long an unused route still vouches for a host that the routing table has lost.
+const REMOTE_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_SWEEP: usize = 32;
 
 /// Counts this process's binds and connects, any of which may draw traffic from another socket.
@@ -36,7 +38,7 @@ pub fn note_binding() {
 }
 
 /// What a send asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Target {
     pub destination: SocketAddr,
     /// `None` leaves the choice to the routing table.
@@ -68,6 +70,8 @@ pub(super) struct Route {
     /// The last datagram went through the kernel.
     pub used_kernel: bool,
     kind: RouteKind,
+    /// Asked only for a socket that forbids fragments.
+    mtu: Option<u32>,
     routed_at: Tick,
     checked_at: Tick,
     bindings: u32,
@@ -85,7 +89,7 @@ impl Route {
     pub fn find(kind: Kind, target: Target, old: Option<&Self>, now: Tick) -> Self {
         let mut route = match old {
             Some(old) if now.since(old.routed_at) < ROUTING_TABLE_LIFE => old.clone(),
-            _ => Self::from_routing_table(kind, target, now),
+            _ => Self::from_routing_table(kind, target, old, now),
         };
         route.used_kernel = old.is_some_and(|old| old.used_kernel);
         route.bindings = BINDINGS.load(Relaxed);
@@ -106,24 +110,31 @@ impl Route {
         route
     }
 
+    /// The largest payload that leaves in one packet.
+    pub fn most_unfragmented_bytes(&mut self) -> usize {
+        let is_local = self.kind == RouteKind::Local;
+        let way_out = if is_local { route::LOOPBACK_INTERFACE } else { self.interface };
+        let mtu = *self
+            .mtu
+            .get_or_insert_with(|| route::interface(way_out).map_or(u32::MAX, |it| it.mtu));
+        (mtu as usize).saturating_sub(if self.source.is_ipv4() { 28 } else { 48 })
+    }
+
     /// The door turned out to lead nowhere.
     pub fn fall_back(&mut self, reason: Counter, now: Tick) {
         (self.path, self.checked_at) = (Path::Kernel(reason), now);
     }
 
-    fn from_routing_table(kind: Kind, target: Target, now: Tick) -> Self {
+    fn from_routing_table(kind: Kind, target: Target, old: Option<&Self>, now: Tick) -> Self {
         let destination = target.destination;
         let found = route::lookup(target.source, destination.ip(), target.device);
-        let source = found.as_ref().map(|route| route.source).ok().or(target.source);
-        let is_misrouted = |error: &std::io::Error| {
-            matches!(crate::sys::errno_of(error), Errno::INVAL | Errno::ACCESS | Errno::NODEV)
-        };
+        let remote = old.filter(|old| old.kind == RouteKind::Unicast);
+        let source = found.as_ref().map(|route| route.source).ok();
+        let source = source.or(remote.map(|old| old.source.ip())).or(target.source);
         let route_kind = match &found {
             Ok(route) => route.kind,
             // A session may have another rail, and RDS waits for the route to return.
-            Err(error) if source.is_some() && (kind == Kind::Rds || !is_misrouted(error)) => {
-                RouteKind::Unicast
-            }
+            Err(_) if remote.is_some() || kind == Kind::Rds => RouteKind::Unicast,
             Err(_) => RouteKind::Other,
         };
         let interface = found.map_or(0, |route| route.interface);
@@ -135,6 +146,7 @@ impl Route {
             path: Path::Unrouted,
             used_kernel: false,
             kind: route_kind,
+            mtu: None,
             routed_at: if route_kind == RouteKind::Other { Tick::default() } else { now },
             checked_at: now,
             bindings: 0,
@@ -177,7 +189,7 @@ impl Route {
 #[derive(Default)]
 pub(super) struct Routes {
     latest: Option<Route>,
-    others: HashMap<Target, Route>,
+    others: BTreeMap<Target, Route>,
     sweep_at: usize,
 }
 
@@ -195,9 +207,7 @@ impl Routes {
         if let Some(previous) = self.latest.take().filter(|it| it.target != route.target) {
             if self.others.len() >= self.sweep_at {
                 let now = Tick::now();
-                self.others.retain(|_, it| {
-                    now.since(it.routed_at) < ROUTING_TABLE_LIFE && it.is_lasting()
-                });
+                self.others.retain(|_, it| it.is_lasting(now));
                 self.sweep_at = FIRST_SWEEP.max(self.others.len() * 2);
             }
             self.others.insert(previous.target, previous);
@@ -207,11 +217,13 @@ impl Routes {
 }
 
 impl Route {
-    fn is_lasting(&self) -> bool {
+    fn is_lasting(&self, now: Tick) -> bool {
+        let age = now.since(self.routed_at);
         match &self.path {
-            Path::Inbox { inbox, epoch } => inbox.epoch() == *epoch,
+            Path::Inbox { inbox, epoch } => age < ROUTING_TABLE_LIFE && inbox.epoch() == *epoch,
             Path::Door(_) | Path::Unrouted => false,
-            Path::Net | Path::Kernel(_) => true,
+            Path::Kernel(_) => age < ROUTING_TABLE_LIFE,
+            Path::Net => age < REMOTE_MEMORY,
         }
     }
 }

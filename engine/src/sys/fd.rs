@@ -11,6 +11,7 @@ use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::lock::{Freeze, Lock};
+use super::process::PerProcess;
 use super::table::FdTable;
 use super::{Errno, Result};
 
@@ -186,20 +187,32 @@ fn close(fd: RawFd) {
     drop(unsafe { OwnedFd::from_raw_fd(fd) });
 }
 
+/// Opens a short-lived descriptor even if the program has used all of its own.
+pub fn despite_limit<T>(open: impl Fn() -> Result<T>) -> Result<T> {
+    match open() {
+        Err(Errno::MFILE) => with_highest_limit(open),
+        opened => opened,
+    }
+}
+
+fn with_highest_limit<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    // Two threads at once would restore each other's raised limit.
+    static RAISING: PerProcess<Lock<()>> = PerProcess::new();
+    let _raising = RAISING.get_or_init(Lock::default).lock();
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    let result = work();
+    setrlimit(Resource::Nofile, limit).and(result)
+}
+
 /// Takes a number from the top quarter of the program's range. When that is full it borrows from
 /// above the soft limit, and then works down, never into the lowest quarter.
 fn duplicate_high(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
-    let limit = getrlimit(Resource::Nofile);
-    let soft = limit.current.unwrap_or(u64::MAX).min(RawFd::MAX as u64);
+    let soft = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(RawFd::MAX as u64);
     let above = |start: u64| fcntl_dupfd_cloexec(fd, start as RawFd);
     let start = (soft / 4 * 3).min(HIGHEST_START);
-    let beyond_limit = || {
-        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-        let result = above(soft);
-        setrlimit(Resource::Nofile, limit).and(result)
-    };
     above(start)
-        .or_else(|_| beyond_limit())
+        .or_else(|_| with_highest_limit(|| above(soft)))
         .or_else(|_| above(start / 3 * 2))
         .or_else(|_| above(start / 3))
         .map_err(|error| if error == Errno::INVAL { Errno::MFILE } else { error })

@@ -3,13 +3,15 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::netlink::{Netlink, attributes};
 use super::sockaddr;
 
 pub const LOOPBACK_INTERFACE: u32 = 1;
 const RTMSG_BYTES: usize = 12;
+const IFINFOMSG_BYTES: usize = 16;
+const LOOPBACK_BROADCAST: Ipv4Addr = Ipv4Addr::new(127, 255, 255, 255);
 const RTM_F_FIB_MATCH: u32 = 0x2000;
 
 pub(crate) static ROUTES: Netlink = Netlink::new(None);
@@ -33,7 +35,8 @@ pub struct Route {
 
 /// `device` is the interface that the sender insists on, or 0.
 pub fn lookup(source: Option<IpAddr>, destination: IpAddr, device: u32) -> io::Result<Route> {
-    if destination.is_loopback() && source.is_none_or(|ip| ip.is_loopback()) && device == 0 {
+    let is_loopback = destination.is_loopback() && destination != LOOPBACK_BROADCAST;
+    if is_loopback && source.is_none_or(|ip| ip.is_loopback()) && device == 0 {
         let usual = if destination.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { destination };
         let source = source.unwrap_or(usual);
         return Ok(Route { kind: RouteKind::Local, source, interface: LOOPBACK_INTERFACE });
@@ -50,6 +53,22 @@ pub fn local_interface(address: IpAddr, scope: u32) -> Option<u32> {
     // With a source, policy routing cannot mistake the question for traffic from another host.
     let route = lookup(Some(address), address, scope).ok()?;
     (route.kind == RouteKind::Local).then_some(route.interface)
+}
+
+pub struct Interface {
+    pub is_up: bool,
+    pub mtu: u32,
+}
+
+pub fn interface(index: u32) -> Option<Interface> {
+    let found = ROUTES.ask(libc::RTM_GETLINK, [0, index, 0, 0].as_bytes(), |answer| {
+        let ([_, _, flags], _) = <[u32; 3]>::read_from_prefix(answer).ok()?;
+        let (_, mtu) =
+            attributes(answer.get(IFINFOMSG_BYTES..)?).find(|&(kind, _)| kind == libc::IFLA_MTU)?;
+        let is_up = flags & libc::IFF_UP as u32 != 0;
+        Some(Interface { is_up, mtu: u32::read_from_bytes(mtu).ok()? })
+    });
+    found.ok()
 }
 
 fn ask(source: Option<IpAddr>, destination: IpAddr, device: u32, flags: u32) -> io::Result<Route> {

@@ -60,7 +60,7 @@ pub struct Interest {
 
 /// One `EPOLL_CTL_ADD`. Duplicates of a descriptor each have their own.
 pub struct Registration {
-    fd: RawFd,
+    pub fd: RawFd,
     pub part: u8,
     pub interest: Interest,
     in_kernel: u32,
@@ -111,6 +111,20 @@ fn change(epoll: RawFd, fd: RawFd, events: u32, data: u64) {
 }
 
 impl Registration {
+    pub fn new(fd: RawFd, part: u8, interest: Interest) -> Self {
+        Self {
+            fd,
+            part,
+            interest,
+            in_kernel: interest.events,
+            is_spent: false,
+            is_fresh: true,
+            arrivals: 0,
+            refusals: 0,
+            reported: (0, 0),
+        }
+    }
+
     fn wanted_in_kernel(&self, socket: &Socket) -> u32 {
         let events = self.interest.events;
         match socket.kind() {
@@ -160,8 +174,8 @@ impl Registration {
 }
 
 impl Member {
-    pub fn new(index: usize, serial: u16, socket: Option<Arc<Socket>>) -> Self {
-        let tag = Tag(TAG_MARK | u64::from(serial as u8) << 32 | index as u64);
+    pub fn new(index: usize, serial: u8, socket: Option<Arc<Socket>>) -> Self {
+        let tag = Tag(TAG_MARK | u64::from(serial) << 32 | index as u64);
         Self {
             tag,
             socket,
@@ -181,6 +195,10 @@ impl Member {
     #[inline(always)]
     pub fn parts(&mut self) -> Option<(&Arc<Socket>, &mut [Registration])> {
         Some((self.socket.as_ref()?, &mut self.registrations))
+    }
+
+    pub fn serial(&self) -> u8 {
+        (self.tag.0 >> 32) as u8
     }
 
     pub fn has_tag(&self, tag: Tag) -> bool {
@@ -221,17 +239,7 @@ impl Member {
             .map(|place| self.registrations[place].part)
             .or_else(free_part)
             .ok_or(Errno::NOSPC)?;
-        let mut new = Registration {
-            fd,
-            part,
-            interest,
-            in_kernel: interest.events,
-            is_spent: false,
-            is_fresh: true,
-            arrivals: 0,
-            refusals: 0,
-            reported: (0, 0),
-        };
+        let mut new = Registration::new(fd, part, interest);
         let mut data = interest.data;
         if let Some(socket) = &self.socket {
             let is_refused = interest.events & (EXCLUSIVE | ONE_SHOT) == EXCLUSIVE | ONE_SHOT;

@@ -4,6 +4,7 @@
 //! and the door, each under a tag that the wait turns back into the program's event. So a thread that
 //! is already asleep wakes, and nesting and `EPOLLEXCLUSIVE` work.
 
+pub mod exec;
 mod member;
 mod wait;
 
@@ -42,7 +43,7 @@ struct State {
     hot: Vec<usize>,
     /// Closed here, but perhaps still of use to a process that shares this epoll.
     departed: Vec<Member>,
-    last_serial: u16,
+    last_serial: u8,
     is_shared: bool,
     /// The process from which this one inherited the epoll, until the first wait.
     inherited_from: Option<u32>,
@@ -159,7 +160,7 @@ impl Epoll {
 
     pub fn begin_in_child(&self) {
         let mut state = self.state.lock();
-        state.sleepers = 0;
+        (state.sleepers, state.is_shared) = (0, true);
         state.inherited_from = rustix::process::getppid().map(|parent| parent.as_raw_pid() as u32);
     }
 }

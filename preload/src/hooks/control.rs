@@ -17,6 +17,10 @@ use crate::real::{self, hooks};
 use crate::table::{self, Use};
 use crate::{abi, files};
 
+const SIOCGSTAMP: c_ulong = 0x8906;
+const SIOCGSTAMPNS: c_ulong = 0x8907;
+const SIOCGSTAMP_NEW: c_ulong = 0x8010_8906;
+const SIOCGSTAMPNS_NEW: c_ulong = 0x8010_8907;
 const SIOCRDSSETTOS: c_ulong = 0x89e0;
 const SIOCRDSGETTOS: c_ulong = 0x89e1;
 
@@ -179,6 +183,11 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: *mut c_void) -> 
                 }
                 (libc::FIONREAD, false) => {
                     abi::write(argument.cast(), socket.next_length(fd) as c_int)
+                }
+                (SIOCGSTAMP | SIOCGSTAMPNS | SIOCGSTAMP_NEW | SIOCGSTAMPNS_NEW, false) => {
+                    let Some(time) = socket.last_arrival() else { return Ok(None) };
+                    let unit = if request as u16 == SIOCGSTAMP as u16 { 1000 } else { 1 };
+                    abi::write(argument.cast(), [time / 1_000_000_000, time % 1_000_000_000 / unit])
                 }
                 (libc::FIONREAD | libc::TIOCOUTQ, true) => Err(Errno::NOTTY),
                 (SIOCRDSSETTOS, true) => {

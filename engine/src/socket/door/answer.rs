@@ -18,7 +18,7 @@ use crate::socket::Socket;
 use crate::socket::udp::MAX_PAYLOAD_BYTES;
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
-use crate::sys::fd::borrow;
+use crate::sys::fd::{self, borrow};
 use crate::sys::lock::Lock;
 use crate::sys::process::PerProcess;
 use crate::sys::section::uncancellable;
@@ -90,7 +90,8 @@ impl Socket {
     }
 
     fn gather(&self, batch: &mut Batch) -> bool {
-        let accept = |fd| rustix::net::accept_with(fd, SocketFlags::CLOEXEC);
+        let accept =
+            |door| fd::despite_limit(|| rustix::net::accept_with(door, SocketFlags::CLOEXEC));
         while batch.callers.len() < BATCH
             && batch.bytes < BATCH_BYTES
             && batch.datagrams.len() < BATCH_DATAGRAMS

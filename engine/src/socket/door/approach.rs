@@ -48,6 +48,8 @@ pub enum Outcome {
 struct Visit {
     name: DoorName,
     line: Option<Line>,
+    /// Earlier connections that were left full, and that no holder is known to have read.
+    full_lines: usize,
     full_since: Option<Tick>,
 }
 
@@ -71,7 +73,12 @@ impl Door {
                 if visits.len() == REMEMBERED {
                     visits.pop_front();
                 }
-                visits.push_back(Visit { name: self.name, line: None, full_since: None });
+                visits.push_back(Visit {
+                    name: self.name,
+                    line: None,
+                    full_lines: 0,
+                    full_since: None,
+                });
             }
             drop(visits);
             return outcome.unwrap_or_else(|| self.send(origin, record, payload));
@@ -142,7 +149,12 @@ impl Door {
             }
             match line.send(origin, record, payload) {
                 Ok(()) => return Outcome::Sent,
+                Err(Errno::AGAIN) if visit.full_lines < self.most_full_lines() => {
+                    visit.line = None;
+                    visit.full_lines += 1;
+                }
                 Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => {
+                    visit.full_lines = 0;
                     if let Some(inbox) = visit.line.take().and_then(Line::into_grant) {
                         grants::insert(self.name, inbox);
                         return Outcome::Granted;
@@ -152,6 +164,15 @@ impl Door {
             }
         }
         Outcome::Full
+    }
+
+    /// One connection holds some hundred small datagrams. With these, a stopped receiver takes
+    /// about what its kernel socket would.
+    fn most_full_lines(self) -> usize {
+        match self.name {
+            DoorName::Udp(_) => 1,
+            DoorName::Rds(_) => 31,
+        }
     }
 
     fn open_line(self) -> Result<Line> {

@@ -19,7 +19,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use super::{Opt, Socket};
 use crate::envelope::Kind;
 use crate::inbox::Flag;
-use crate::sys::{Errno, Result, raw};
+use crate::sys::{Errno, Result, fd, raw};
 
 const RDS_PREFIX: &str = "keelgram/rds/";
 const BACKLOG: i32 = 4096;
@@ -48,7 +48,7 @@ impl DoorName {
 
     /// Returns the connection and the user who opened the door.
     pub(super) fn connect(self) -> Result<(OwnedFd, u32)> {
-        let connection = new_socket(SocketFlags::CLOEXEC)?;
+        let connection = fd::despite_limit(|| new_socket(SocketFlags::CLOEXEC))?;
         rustix::net::connect(&connection, &self.address()?)?;
         let user = raw::peer_user(connection.as_raw_fd())?;
         Ok((connection, user))

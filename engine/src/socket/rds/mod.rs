@@ -5,7 +5,6 @@
 //! last holder. The descriptor never blocks; the flag that the program sees is kept in the inbox.
 
 mod info;
-mod interfaces;
 mod options;
 mod send;
 
@@ -14,7 +13,6 @@ use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 use std::sync::Arc;
 
 pub use info::Table;
-pub use interfaces::can_carry;
 pub use options::SOL_RDS;
 use rustix::net::SocketFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -26,7 +24,7 @@ use super::{Names, Opt, Socket, registry, routes};
 use crate::envelope::Kind;
 use crate::inbox::{Inbox, Store};
 use crate::sys::fd::borrow;
-use crate::sys::{Errno, Result, raw, sockaddr};
+use crate::sys::{Errno, Result, raw, route, sockaddr};
 
 pub(super) const TCP: u64 = 2;
 pub(super) const LOOPBACK: u64 = 3;
@@ -37,6 +35,12 @@ const RESERVED_PORT: u16 = 1;
 /// Whether `fd` is an RDS socket of this library's.
 pub fn is_rds(fd: RawFd) -> bool {
     raw::get_option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT) == Ok(MARK)
+}
+
+/// The address is this host's, on an interface that is up. It need not be a rail: a cluster's virtual
+/// address is reached over the rails of its host.
+pub fn can_carry(address: IpAddr, scope: u32) -> bool {
+    route::local_interface(address, scope).and_then(route::interface).is_some_and(|it| it.is_up)
 }
 
 impl Store {

@@ -117,6 +117,7 @@ pub struct Overrides {
     pub tos: Option<u8>,
     pub ttl: Option<u8>,
     pub segment_bytes: Option<u16>,
+    pub forbids_fragments: bool,
 }
 
 impl Overrides {
@@ -149,7 +150,9 @@ impl Overrides {
                 (SOL_IP, libc::IP_TTL, true) | (SOL_IPV6, libc::IPV6_HOPLIMIT, false) => {
                     found.ttl = Some(number()?.try_into().ok().filter(|&ttl| ttl != 0)?);
                 }
-                (SOL_IPV6, libc::IPV6_DONTFRAG, false) => {}
+                (SOL_IPV6, libc::IPV6_DONTFRAG, false) => {
+                    found.forbids_fragments = number().filter(|it| matches!(it, 0 | 1))? == 1;
+                }
                 (SOL_SOCKET | SOL_UDP, _, _) | (SOL_IP, _, true) | (SOL_IPV6, _, false) => {
                     return None;
                 }

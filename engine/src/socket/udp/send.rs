@@ -22,6 +22,8 @@ use crate::sys::{Errno, Result, sockaddr};
 use crate::wait::Wait;
 
 const MAX_V4_PAYLOAD_BYTES: usize = 65_507;
+/// What the least MTU that IP asks hosts to take leaves for a payload.
+const ALWAYS_FITS_BYTES: usize = 512;
 /// Some kernels allow more, and get to say so themselves.
 const MOST_SEGMENTS: usize = 64;
 const MSG_PROBE: c_int = 0x10;
@@ -40,6 +42,7 @@ struct Plan {
     tos: u8,
     ttl: u8,
     segment_bytes: u16,
+    forbids_fragments: bool,
 }
 
 /// A datagram that `MSG_MORE` or `UDP_CORK` is holding back.
@@ -50,6 +53,10 @@ pub struct Corked {
 }
 
 impl Plan {
+    fn plain(target: Target, tos: u8, ttl: u8) -> Self {
+        Self { target, tos, ttl, segment_bytes: 0, forbids_fragments: false }
+    }
+
     #[inline(always)]
     fn most_bytes(&self) -> usize {
         if self.target.destination.is_ipv4() { MAX_V4_PAYLOAD_BYTES } else { MAX_PAYLOAD_BYTES }
@@ -133,7 +140,19 @@ impl Socket {
             segment_bytes: overrides
                 .segment_bytes
                 .unwrap_or(self.inbox.option(Opt::Segment) as u16),
+            forbids_fragments: overrides.forbids_fragments || self.forbids_fragments(is_v4),
         }))
+    }
+
+    fn forbids_fragments(&self, is_v4: bool) -> bool {
+        let mode = self.inbox.option(if is_v4 { Opt::MtuDiscovery } else { Opt::MtuDiscovery6 });
+        (libc::IP_PMTUDISC_DO..=libc::IP_PMTUDISC_INTERFACE).contains(&(mode as c_int))
+            || !is_v4 && self.inbox.is(Opt::DontFragment)
+    }
+
+    fn fits_one_packet(&self, target: &Target, bytes: usize, now: Tick) -> bool {
+        let route = self.route(target, now);
+        bytes <= self.sending.lock().routes.put(route).most_unfragmented_bytes()
     }
 
     #[inline(always)]
@@ -176,6 +195,13 @@ impl Socket {
         let segment_bytes = if is_segmented { plan.segment_bytes } else { 0 };
         if is_segmented && bytes > usize::from(segment_bytes) * MOST_SEGMENTS {
             return self.fall_back(Counter::FallbackUnsupported);
+        }
+        let packet_bytes = if is_segmented { segment_bytes.into() } else { bytes };
+        if (is_segmented || plan.forbids_fragments)
+            && packet_bytes > ALWAYS_FITS_BYTES
+            && !self.fits_one_packet(&plan.target, packet_bytes, now)
+        {
+            return Ok(self.leave_send_to_kernel());
         }
         let (tos, ttl) = (plan.tos, plan.ttl);
         let datagram = Datagram { parts, bytes, tos, ttl, segment_bytes, is_under_way: false };
@@ -258,9 +284,8 @@ impl Socket {
                 Ok(Sent::Routed(_)) => {}
                 _ if !is_under_way => return sent,
                 Ok(Sent::LeftToKernel) => {
-                    let plan =
-                        Plan { target: *target, tos: whole.tos, ttl: whole.ttl, segment_bytes: 0 };
-                    let _ = self.kernel_send(fd, &plan, segment);
+                    let _ =
+                        self.kernel_send(fd, &Plan::plain(*target, whole.tos, whole.ttl), segment);
                 }
                 Err(_) => stats::add(Counter::LostNoSocket, 1),
             }
@@ -346,7 +371,7 @@ impl Socket {
             source_port: source.port(),
             device: 0,
         };
-        let plan = Plan { target, tos: envelope.tos, ttl: envelope.ttl, segment_bytes: 0 };
+        let plan = Plan::plain(target, envelope.tos, envelope.ttl);
         self.leave_send_to_kernel();
         Ok(self
             .with_descriptor(|fd| self.kernel_send(fd, &plan, payload))
