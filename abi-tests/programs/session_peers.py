@@ -39,27 +39,6 @@ def die(kind=None):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def workers(ending):
-    """Each worker reads for a while, forks its successor, and exits or is killed."""
-    alive, held_by_workers = os.pipe()
-    if os.fork():
-        os.close(held_by_workers)
-        os.read(alive, 1)
-        return
-    server, generation = bound(), 1
-    received = disordered = expected = 0
-    while (number := next_number(server)) != END:
-        received, disordered, expected = received + 1, disordered + (number < expected), number + 1
-        if received % 1000 == 0:
-            generation += 1
-            if not os.fork():
-                continue
-            if ending == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            return
-    print(f"workers={generation} {received=} {disordered=}")
-
-
 def garbage():
     """Sends seeded noise, bare and behind a true preamble, to the test receiver's own ports."""
     noise = random.Random(1)

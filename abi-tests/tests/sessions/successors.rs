@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use harness::{Host, Signal, require};
+use harness::{Host, Signal, other_users, require, wait_until};
 
 use crate::{peer_script, receive, send};
 
@@ -26,18 +26,66 @@ fn a_restarted_peer_is_reached_again_and_every_loss_is_counted() {
     }
 }
 
-#[test]
-fn workers_that_replace_each_other_get_each_datagram_once() {
-    for ending in ["exit", "kill"] {
+const COUNT: u64 = 1500;
+
+/// The numbers that the holders of one socket read, for UDP and for RDS, all of them by the link.
+fn read_while_changing_hands(way: &str, check: impl Fn(Vec<u64>)) {
+    for (kind, options) in [("udp", ""), ("rds", "--rds --bind 10.77.1.1:0")] {
         let (a, b) = require!(Host::pair(1));
-        let master = peer_script(&b, &format!("workers {ending}")).routed(5000).spawn().ready();
-        let sent = send(&a, "--count 6000 --rate 5000").succeed();
-        let received = master.succeed();
-        assert_eq!(received.field("disordered"), 0, "{received}");
-        // A worker killed between noting a number and queueing its datagram takes that one along.
-        let at_risk = if ending == "kill" { received.field("workers") } else { 0 };
-        assert!(received.field("received") + at_risk >= 6000, "{received}\n{sent}");
-        assert_eq!(sent.counter("tx_tcp"), 6001, "{sent}");
-        assert!(sent.counter("sessions_opened") > 3, "{sent}");
+        let holders = b.python("abi-tests/programs/changing_holders.py").args([way, kind]);
+        let holders = holders.routed(5000).spawn().ready();
+        let sender = send(&a, &format!("{options} --count {COUNT} --rate 4000"));
+        let sent = sender.env("KEELGRAM_LINGER", "30s").succeed();
+        assert_eq!(sent.counter("tx_tcp"), COUNT + 1, "{sent}");
+        wait_until("the stream ends", || holders.stdout().contains("ended"));
+        check(holders.stdout().split_whitespace().filter_map(|word| word.parse().ok()).collect());
     }
+}
+
+fn assert_nothing_is_disturbed(way: &str) {
+    read_while_changing_hands(way, |numbers| assert_eq!(numbers, Vec::from_iter(0..COUNT)));
+}
+
+#[test]
+fn a_stream_follows_fork() {
+    assert_nothing_is_disturbed("fork");
+}
+
+#[test]
+fn a_stream_follows_daemonising() {
+    assert_nothing_is_disturbed("daemon");
+}
+
+#[test]
+fn a_stream_follows_exec() {
+    assert_nothing_is_disturbed("execute");
+}
+
+#[test]
+fn a_stream_follows_spawn() {
+    assert_nothing_is_disturbed("spawn");
+}
+
+#[test]
+fn a_stream_follows_scm_rights() {
+    assert_nothing_is_disturbed("scm_rights");
+}
+
+#[test]
+fn a_stream_follows_chroot_and_setuid() {
+    require!(other_users());
+    assert_nothing_is_disturbed("confine");
+}
+
+#[test]
+fn a_stream_outlives_each_killed_holder() {
+    assert_nothing_is_disturbed("kill");
+}
+
+#[test]
+fn workers_that_are_killed_and_replaced_share_a_stream() {
+    read_while_changing_hands("prefork", |mut numbers| {
+        numbers.sort_unstable();
+        assert_eq!(numbers, Vec::from_iter(0..COUNT));
+    });
 }
