@@ -5,6 +5,7 @@ refusal is paired with an honest letter that is accepted, so that a stale format
 """
 
 import contextlib
+import fcntl
 import os
 import random
 import socket
@@ -56,8 +57,7 @@ def files_granted(s, user, purpose, proof=()):
     door, gate = udp_door(cookie(s)), Gate()
 
     def ask():
-        connection = knock(door)
-        socket.send_fds(connection, [letter(purpose, (LO, FREE_PORT), at())], [make() for make in proof])
+        connection = hand_in(door, letter(purpose, (LO, FREE_PORT), at()), [make() for make in proof])
         gate.open()
         return len(socket.recv_fds(connection, 99, 9)[1])
 
@@ -144,21 +144,75 @@ def proc_does_not_open_the_inbox_to_another_user():
     assert as_user(NOBODY, lambda: {attempt(open, path) for path in paths} == {"EACCES"}, [s])() == "True"
 
 
-def post(door, letters):
+def hand_in(door, each, files=()):
+    """A holder ends a connection that stays silent for a moment, and the sender knocks again."""
+    while True:
+        connection = knock(door)
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            socket.send_fds(connection, [each], files)
+            return connection
+
+
+def post(door, letters, proof=list):
     def run():
         for each in letters:
-            knock(door).send(each)
+            hand_in(door, each, proof())
 
     assert as_user(NOBODY, run)() == "ok"
 
 
 @case("root")
 def another_user_cannot_forge_a_udp_source():
-    s, roots = server(ANY), server(k=1)
-    sources = dict(taken=roots.getsockname(), privileged=(LO, 53), foreign=("192.0.2.1", FREE_PORT),
-                   honest=(LO, FREE_PORT))
+    s, roots, elsewhere, mapped = server(ANY), server(k=1), client(k=2), socket.socket(socket.AF_INET6, 2)
+    mapped.connect((f"::ffff:{LO}", 9))
+    sources = dict(taken=roots.getsockname(), connected=elsewhere.getsockname(), mapped=(LO, mapped.getsockname()[1]),
+                   privileged=(LO, 53), foreign=("192.0.2.1", FREE_PORT), honest=(LO, FREE_PORT))
     post(udp_door(cookie(s)), [letter(ONE_DATAGRAM, source, at(), label.encode()) for label, source in sources.items()])
     assert [s.recv(99), *drain(s)] == [b"honest"]
+
+
+@case("root")
+def privileged_ports_are_those_that_the_host_says():
+    s = server()
+    for first in (53, FREE_PORT):
+        with open("/proc/sys/net/ipv4/ip_unprivileged_port_start", "w") as setting:
+            setting.write(str(first))
+        post(udp_door(cookie(s)), [letter(ONE_DATAGRAM, (LO, port), at(), b"a") for port in (first - 1, first)])
+        assert (s.recvfrom(9), drain(s)) == ((b"a", (LO, first)), [])
+
+
+@case("root")
+def a_warrant_serves_only_from_root_and_for_the_user_and_socket_that_it_names():
+    def warrant(user, sock):
+        file = os.memfd_create("warrant", os.MFD_ALLOW_SEALING)
+        os.write(file, f"keelgram warrant 1 for {user}\n{udp_door(cookie(sock))[1:]}".encode())
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
+        return [file]
+
+    s, roots = server(), server(k=1)
+    issued = dict(user=warrant(NOBODY - 1, roots), socket=warrant(NOBODY, s), honest=warrant(NOBODY, roots))
+    proofs = dict(homemade=lambda: warrant(NOBODY, roots), **{label: files.copy for label, files in issued.items()})
+    for label, proof in proofs.items():
+        post(udp_door(cookie(s)), [letter(ONE_DATAGRAM, at(k=1), at(), label.encode())], proof)
+    assert [s.recv(99), *drain(s)] == [b"honest"]
+
+
+@case("root", "KEELGRAM_UDP_PORTS=53,47000")
+def a_daemon_that_gave_up_root_still_sends_from_its_privileged_port():
+    def run():
+        s.close()
+        daemon = udp()
+        daemon.bind((LO, 53))
+        become(NOBODY)
+        for _ in range(50):
+            daemon.sendto(b"a", at())
+        heard.wait()
+
+    s, heard = server(), Gate()
+    sender = child(run)
+    assert [s.recvfrom(9) for _ in range(50)] == [(b"a", (LO, 53))] * 50
+    heard.open()
+    assert sender() == "ok"
 
 
 @case("root")

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use rustix::net::netlink::SOCK_DIAG;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::netlink::Netlink;
 use super::{Errno, Result, sockaddr};
@@ -45,6 +45,12 @@ pub struct Found {
     pub user: u32,
 }
 
+impl InetAnswer {
+    fn found(&self) -> Found {
+        Found { cookie: zerocopy::transmute!(self.id.cookie), user: self.user }
+    }
+}
+
 /// The UDP socket that would get a datagram arriving on `interface`. A wildcard socket matches any
 /// destination, so check first that the address is local.
 pub fn udp_receiver(
@@ -64,13 +70,36 @@ pub fn udp_receiver(
         },
     };
     let found = SOCKETS.ask(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |answer| {
-        let (answer, _) = InetAnswer::read_from_prefix(answer).ok()?;
-        Some(Found { cookie: zerocopy::transmute!(answer.id.cookie), user: answer.user })
+        Some(InetAnswer::read_from_prefix(answer).ok()?.0.found())
     });
     match found {
         Err(Errno::NOENT) => Ok(None),
         found => found.map(Some),
     }
+}
+
+/// The UDP sockets bound to exactly this address and port, whatever they are connected to. This
+/// walks the kernel's whole table.
+pub fn udp_holders(address: SocketAddr) -> Result<Vec<Found>> {
+    let mut holders = Vec::new();
+    // An IPv6 socket may hold an IPv4 address.
+    for form in address.is_ipv4().then_some(address).into_iter().chain([sockaddr::mapped(address)])
+    {
+        let (family, wanted, _) = sockaddr::native(form.ip());
+        let request = InetRequest {
+            family_and_protocol: [family, libc::IPPROTO_UDP as u8, 0, 0],
+            states: u32::MAX,
+            id: SocketId {
+                ports: [address.port().to_be_bytes(), [0; 2]],
+                ..SocketId::new_zeroed()
+            },
+        };
+        SOCKETS.list(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |entry| {
+            let answer = InetAnswer::read_from_prefix(entry).ok().map(|(answer, _)| answer);
+            holders.extend(answer.filter(|it| it.id.addresses[0] == wanted).map(|it| it.found()));
+        })?;
+    }
+    Ok(holders)
 }
 
 /// Whether a Unix socket is still open anywhere. Also false where the kernel cannot say.

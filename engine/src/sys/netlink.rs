@@ -1,4 +1,4 @@
-//! Questions to the kernel that have a single answer.
+//! Questions to the kernel.
 
 use std::os::fd::AsRawFd;
 
@@ -45,13 +45,32 @@ impl Netlink {
         read: impl FnOnce(&[u8]) -> Option<R>,
     ) -> Result<R> {
         let mut buffer = [0; 1024];
-        let answer = self.with(|connection| connection.exchange(kind, body, &mut buffer))?;
-        let (header, body) = Header::read_from_prefix(&buffer[..answer]).or(Err(Errno::PROTO))?;
-        if i32::from(header.kind) == libc::NLMSG_ERROR {
-            let code = i32::read_from_prefix(body).map_or(0, |(code, _)| code.wrapping_neg());
-            return Err(Errno::from_raw_os_error(code.clamp(1, 4095)));
-        }
-        read(body).ok_or(Errno::PROTO)
+        let length = self.with(|connection| {
+            connection.request(kind, 0, body, &mut buffer)?;
+            connection.answer(&mut buffer)
+        })?;
+        read(split_message(&buffer[..length])?.1).ok_or(Errno::PROTO)
+    }
+
+    /// Asks for a list, and passes the body of each entry to `visit`.
+    pub fn list(&self, kind: u16, body: &[u8], mut visit: impl FnMut(&[u8])) -> Result<()> {
+        // The kernel fills at most this much at a time for a reader that offers no more.
+        let mut buffer = vec![0; 8192];
+        self.with(|connection| {
+            connection.request(kind, libc::NLM_F_DUMP, body, &mut buffer)?;
+            loop {
+                let length = connection.answer(&mut buffer)?;
+                let mut unread = &buffer[..length];
+                while !unread.is_empty() {
+                    let (kind, entry, later) = split_message(unread)?;
+                    if kind == libc::NLMSG_DONE {
+                        return Ok(());
+                    }
+                    visit(entry);
+                    unread = later;
+                }
+            }
+        })
     }
 
     /// The network namespace that answers, or 0 on kernels before 5.14.
@@ -83,17 +102,20 @@ impl Connection {
         Ok(Self { namespace: namespace_of(fd.as_raw_fd()), fd, sequence: 0 })
     }
 
-    fn exchange(&mut self, kind: u16, body: &[u8], buffer: &mut [u8]) -> Result<usize> {
+    fn request(&mut self, kind: u16, flags: i32, body: &[u8], buffer: &mut [u8]) -> Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let length = size_of::<Header>() + body.len();
-        let flags = libc::NLM_F_REQUEST as u16;
+        let flags = (libc::NLM_F_REQUEST | flags) as u16;
         let header =
             Header { length: length as u32, kind, flags, sequence: self.sequence, sender: 0 };
         let (start, rest) = buffer.split_at_mut(size_of::<Header>());
         start.copy_from_slice(header.as_bytes());
         rest[..body.len()].copy_from_slice(body);
-        rustix::net::send(&self.fd, &buffer[..length], SendFlags::empty())?;
-        // The kernel answers before `send` returns.
+        rustix::net::send(&self.fd, &buffer[..length], SendFlags::empty()).map(drop)
+    }
+
+    /// The kernel answers before `send` returns, and goes on with a list before `recv` does.
+    fn answer(&self, buffer: &mut [u8]) -> Result<usize> {
         loop {
             let (length, _) = rustix::net::recv(&self.fd, &mut *buffer, RecvFlags::DONTWAIT)?;
             if Header::read_from_prefix(buffer).is_ok_and(|(it, _)| it.sequence == self.sequence) {
@@ -101,6 +123,18 @@ impl Connection {
             }
         }
     }
+}
+
+/// The type and body of the first message, and the messages after it.
+fn split_message(bytes: &[u8]) -> Result<(i32, &[u8], &[u8])> {
+    let (header, _) = Header::read_from_prefix(bytes).or(Err(Errno::PROTO))?;
+    let end = (header.length as usize).min(bytes.len());
+    let body = bytes.get(size_of::<Header>()..end).ok_or(Errno::PROTO)?;
+    if i32::from(header.kind) == libc::NLMSG_ERROR {
+        let code = i32::read_from_prefix(body).map_or(0, |(code, _)| code.wrapping_neg());
+        return Err(Errno::from_raw_os_error(code.clamp(1, 4095)));
+    }
+    Ok((header.kind.into(), body, bytes.get(end.next_multiple_of(4)..).unwrap_or_default()))
 }
 
 /// The network namespace of a socket, or 0 on kernels before 5.14.

@@ -4,6 +4,8 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use rustix::fs::{Mode, OFlags};
+
 use super::DoorName;
 use crate::envelope::Kind;
 use crate::inbox::Record;
@@ -13,7 +15,6 @@ use crate::sys::lock::Lock;
 use crate::sys::{Errno, diag, memory, process, route, sockaddr};
 
 const ROOT: u32 = 0;
-const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const WARRANT_BYTES: usize = 1 << 20;
 
 /// A sealed file, owned by root, that says which of root's sockets a user now holds: a title line
@@ -49,6 +50,15 @@ fn is_warranted(warrant: Option<BorrowedFd<'_>>, user: u32, door: DoorName) -> b
 /// Whether a door that `user` opened may stand for a socket that `owner` created.
 pub(in crate::socket) fn may_keep_door(user: u32, owner: u32) -> bool {
     user == owner || user == ROOT
+}
+
+fn first_unprivileged_port() -> u16 {
+    const LINUX_DEFAULT: u16 = 1024;
+    let (path, mut text) = (c"/proc/sys/net/ipv4/ip_unprivileged_port_start", [0; 8]);
+    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+    let length = file.and_then(|file| rustix::io::read(file, &mut text)).unwrap_or(0);
+    let port = str::from_utf8(&text[..length]).ok().and_then(|text| text.trim().parse().ok());
+    port.unwrap_or(LINUX_DEFAULT).max(1)
 }
 
 /// The sender cannot show that the source is its own.
@@ -96,20 +106,22 @@ impl Socket {
                 .filter(|_| sockaddr::is_unicast(end.ip()))
         };
         let (source_interface, interface) = (interface_of(source)?, interface_of(destination)?);
-        let (holder, is_free_for_anyone) = match self.kind() {
+        let is_holder = |owner, door| owner == user || is_warranted(proof, user, door);
+        let is_theirs = match self.kind() {
             Kind::Udp => {
-                let found = diag::udp_receiver(destination, source, source_interface).ok()?;
-                let holder = found.map(|found| (found.user, DoorName::Udp(found.cookie)));
-                (holder, source.port() >= FIRST_UNPRIVILEGED_PORT)
+                // Only a socket that is connected elsewhere, or closed, needs the slower question.
+                let holders = match diag::udp_receiver(destination, source, source_interface) {
+                    Ok(Some(found)) => vec![found],
+                    _ => diag::udp_holders(source).ok()?,
+                };
+                holders.iter().any(|found| is_holder(found.user, DoorName::Udp(found.cookie)))
+                    || holders.is_empty() && source.port() >= first_unprivileged_port()
             }
             Kind::Rds => match DoorName::Rds(source).connect() {
-                Ok((_, owner)) => (Some((owner, DoorName::Rds(source))), false),
-                Err(error) => (None, error == Errno::CONNREFUSED && source.port() > 1),
+                Ok((_, owner)) => is_holder(owner, DoorName::Rds(source)),
+                Err(error) => error == Errno::CONNREFUSED && source.port() > 1,
             },
         };
-        let is_theirs = holder.map_or(is_free_for_anyone, |(owner, door)| {
-            owner == user || is_warranted(proof, user, door)
-        });
         (is_for_us && is_theirs).then_some(interface)
     }
 }
