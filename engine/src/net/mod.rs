@@ -120,11 +120,7 @@ pub fn send(
         wait_until(RESOLUTION_TIMEOUT, |driver| !driver.engine.resolve(origin, Ends::of(envelope)));
     }
     let sent = with_driver(|driver| driver.send(origin, envelope, payload));
-    sent.unwrap_or(Err(if is_udp {
-        Refusal::Kernel(Counter::FallbackResources)
-    } else {
-        Refusal::QueueFull
-    }))
+    sent.unwrap_or(Err(Refusal::Kernel(Counter::FallbackResources)))
 }
 
 /// What [`send`] would refuse with now.
