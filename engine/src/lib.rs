@@ -3,16 +3,21 @@
 //! This is the engine behind `libkeelgram.so`. Rust programs can use it directly, with no preloading,
 //! through [`RdsSocket`]; `examples/echo.rs` in this crate shows a server and a client.
 //!
-//! Inside, calls go one way: socket → (inbox | net → session → link).
+//! # Stability
+//!
+//! [`RdsSocket`] and [`flush`] are the whole public interface. The modules that this documentation
+//! hides serve the preloaded library and the `keelgram` command. They are unstable: any release may
+//! change or remove them.
 
 mod api;
 mod inbox;
 
 pub use api::{RdsSocket, flush};
 #[cfg(fuzzing)]
+#[doc(hidden)]
 pub use inbox::fuzz;
 
-// These modules serve the preloaded library and the command. They are no public interface.
+// Calls go one way: socket → (inbox | net → session → link).
 #[doc(hidden)]
 pub mod background;
 #[doc(hidden)]
