@@ -120,7 +120,8 @@ fn the_log_keeps_out_of_a_file_that_replaced_standard_error() {
     let host = require!(Host::new());
     // Exiting warns that the statistics file cannot be written.
     let exit_after = |script| {
-        let python = host.command(harness::PYTHON).args(["-Sc", script]).preload();
+        let script = format!("import socket; socket.socket(type=2).bind(('', 5000)); {script}");
+        let python = host.command(harness::PYTHON).args(["-Sc", &script]).routed(5000);
         python.env("KEELGRAM_STATS_FILE", "/nonexistent/stats").succeed()
     };
     exit_after("pass").assert_printed("cannot write KEELGRAM_STATS_FILE");
