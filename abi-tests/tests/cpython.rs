@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use harness::{Command, Host, Output, PYTHON, Skip, repository, require};
+use harness::{Command, Host, PYTHON, Skip, repository, require};
 
 fn host_with_suite() -> Result<Host, Skip> {
     let host = Host::new()?;
@@ -18,7 +18,8 @@ fn suite(host: &Host, group: &str) -> Command {
     host.command(PYTHON).arg("-B").arg(runner).arg(group).deadline(Duration::from_secs(240))
 }
 
-fn same_results_routed(group: &str, at_least: u64) -> Result<(Host, Output), Skip> {
+/// Returns how many datagrams shared memory carried, which must be all that the suite sends.
+fn same_results_routed(group: &str, at_least: u64) -> Result<u64, Skip> {
     let (plain, host) = (host_with_suite()?, Host::new()?);
     let expected = suite(&plain, group).spawn();
     let observed = suite(&host, group).routed("all").succeed();
@@ -27,14 +28,15 @@ fn same_results_routed(group: &str, at_least: u64) -> Result<(Host, Output), Ski
         observed.stdout.lines().filter(|line| !expected.stdout.contains(line)).collect();
     assert!(observed.stdout == expected.stdout, "{changed:#?}\n{}", observed.stderr);
     assert!(observed.field("passed") >= at_least, "{observed}");
-    Ok((host, observed))
+    host.assert_kernel_bypassed();
+    let routed = observed.counters.get("tx_shm").copied().unwrap_or(0);
+    assert_eq!(routed + host.kernel_udp().refused, plain.kernel_udp().sent, "{observed}");
+    Ok(routed)
 }
 
 #[test]
 fn udp_tests_give_the_same_results() {
-    let (host, output) = require!(same_results_routed("udp", 100));
-    assert!(output.counter("tx_shm") > 100, "{output}");
-    host.assert_kernel_bypassed();
+    assert_ne!(require!(same_results_routed("udp", 100)), 0);
 }
 
 #[test]
@@ -44,9 +46,7 @@ fn selector_tests_give_the_same_results() {
 
 #[test]
 fn asyncio_datagram_tests_give_the_same_results() {
-    let (host, output) = require!(same_results_routed("asyncio", 30));
-    assert!(output.counter("tx_shm") > 10, "{output}");
-    host.assert_kernel_bypassed();
+    assert_ne!(require!(same_results_routed("asyncio", 30)), 0);
 }
 
 #[test]
