@@ -51,6 +51,8 @@ pub enum Flag {
     Heard = 8,
     /// Use kernel UDP from now on.
     KernelOnly = 16,
+    /// The socket has asked for packet info.
+    Locate = 32,
 }
 
 pub struct Inbox {
@@ -99,6 +101,9 @@ impl Inbox {
         let mut record = *record;
         if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
             record.arrived_at = clock::wall_time();
+        }
+        if flags & Flag::Locate as u32 != 0 {
+            record.flags |= Record::LOCATED;
         }
         let position = self.append(&record, parts, bytes)?;
         if self.has(Flag::Mirror) {

@@ -11,6 +11,8 @@ impl Record {
     pub const AFTER_KERNEL: u8 = 1;
     /// Counted when it arrived over a link.
     pub const REMOTE: u8 = 2;
+    /// The socket had asked for packet info when it arrived.
+    pub const LOCATED: u8 = 4;
 
     #[inline]
     pub fn new(envelope: &Envelope, interface: u32) -> Self {

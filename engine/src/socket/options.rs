@@ -56,6 +56,8 @@ pub enum Opt {
     DontFragment,
     /// The program has used `SIOCGSTAMP`.
     AsksForStamps,
+    /// The kernel socket may hold an error from an earlier send.
+    MayHaveError,
 }
 
 /// A control message that the program asked to receive.
@@ -259,7 +261,9 @@ impl Socket {
         }
         let reports = self.inbox.option(Opt::Reports);
         self.inbox.set(Flag::Stamp, reports & TIMESTAMPS != 0 || self.inbox.is(Opt::AsksForStamps));
-        self.inbox.set(Flag::Coalesce, reports & 1 << Report::Gro as u8 != 0);
+        let wants = |report: Report| reports & 1 << report as u8 != 0;
+        self.inbox.set(Flag::Coalesce, wants(Report::Gro));
+        self.inbox.set(Flag::Locate, wants(Report::PacketInfo) || wants(Report::PacketInfo6));
         self.update_quota();
         if self.inbox.option(Opt::Device) != before {
             self.inbox.unsettle_routes();

@@ -112,6 +112,10 @@ impl Socket {
         self.prepare_to_sleep(true);
     }
 
+    pub fn mirrors_input(&self) -> bool {
+        self.inbox.has(Flag::Mirror)
+    }
+
     /// Wakes the socket's sleepers, to look at it again.
     pub fn wake(&self) {
         self.inbox.ring();

@@ -42,8 +42,6 @@ pub(super) struct Pace {
     /// When the datagram last read arrived: 1 if nobody noted it, 0 if the kernel knows.
     last_arrival: AtomicU64,
     pub is_damaged: AtomicBool,
-    /// The kernel may hold an error from an earlier send.
-    pub has_used_kernel: AtomicBool,
 }
 
 enum Front {
@@ -109,6 +107,10 @@ impl Socket {
             && let Some(notice) = self.take_notice(room)
         {
             return Ok(Some(notice));
+        }
+        // Linux reports an error ahead of any data.
+        if self.inbox.is(Opt::MayHaveError) && self.has_datagram() {
+            self.take_kernel_error(fd)?;
         }
         let peeked = self.inbox.header().readers.peeked.load(Relaxed);
         let kernel_is_ready = self.pace.kernel_is_ready.load(Relaxed);
@@ -336,8 +338,7 @@ impl Socket {
             self.pace.kernel_is_ready.store(true, Relaxed);
         }
         if events & libc::POLLERR != 0 {
-            // Linux reports an error ahead of any data.
-            self.pace.is_kernels_turn.store(false, Relaxed);
+            self.inbox.set_option(Opt::MayHaveError, true);
         }
     }
 

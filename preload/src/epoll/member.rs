@@ -308,7 +308,7 @@ impl Member {
         let bell_events = if site.is_nested && has_level_input { events & !EDGE } else { events };
         let bell = is_wanted.then(|| Entry { fd: socket.bell_fd(), events: bell_events });
         let door = socket.own_door_fd().filter(|_| is_wanted).map(|fd| Entry { fd, events });
-        if site.is_nested && bell != self.bell {
+        if site.is_nested && (bell != self.bell || !socket.mirrors_input()) {
             socket.mirror_input();
         }
         for (entry, wanted, part) in [(&mut self.bell, bell, BELL), (&mut self.door, door, DOOR)] {

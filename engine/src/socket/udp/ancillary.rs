@@ -84,7 +84,10 @@ pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &
     if record.segment_bytes != 0 {
         report(Report::Gro, SOL_UDP, libc::UDP_GRO, &number(record.segment_bytes));
     }
-    let interface = record.interface.to_ne_bytes();
+    // For IPv4, Linux notes the interface and the local address on arrival or not at all.
+    let is_located = record.flags & Record::LOCATED != 0 || record.destination().is_ipv6();
+    let if_located = |word: [u8; 4]| if is_located { word } else { [0; 4] };
+    let interface = if_located(record.interface.to_ne_bytes());
     let info6 = [record.destination_ip.as_slice(), &interface].concat();
     report(Report::PacketInfo6, SOL_IPV6, libc::IPV6_PKTINFO, &info6);
     let mut name = [0; sockaddr::V6_BYTES];
@@ -95,7 +98,7 @@ pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &
             Report::PacketInfo,
             SOL_IP,
             libc::IP_PKTINFO,
-            [interface, ip.octets(), ip.octets()].as_bytes(),
+            [interface, if_located(ip.octets()), ip.octets()].as_bytes(),
         );
         report(Report::Ttl, SOL_IP, libc::IP_TTL, &ttl);
         report(Report::Tos, SOL_IP, libc::IP_TOS, &[record.tos]);

@@ -88,8 +88,7 @@ impl Socket {
             Receives::Later => Some(make_door(cookie)?),
         };
         let socket = Self::assemble(fd, cookie, (inbox, file), door);
-        let v6_only = Changes::by_option(libc::SOL_IPV6, libc::IPV6_V6ONLY);
-        socket.refresh_options(fd, if is_v6 { changes.with(v6_only) } else { changes });
+        socket.refresh_options(fd, changes);
         socket.refresh_names(fd);
         Ok(socket)
     }
@@ -106,6 +105,11 @@ impl Socket {
         let local = local_name(fd).map(sockaddr::unmapped);
         let is_bound = local.is_some_and(|name| name.port() != 0);
         let peer = is_bound.then(|| peer_name(fd)).flatten().map(sockaddr::unmapped);
+        if local.is_some_and(|name| name.is_ipv6()) {
+            // Binding to an IPv6 address sets it.
+            let v6_only = raw::get_option::<u32>(fd, libc::SOL_IPV6, libc::IPV6_V6ONLY);
+            self.inbox.set_option(Opt::V6Only, v6_only.unwrap_or(0));
+        }
         self.inbox.set_names(Names { local, peer });
         routes::note_binding();
     }

@@ -95,10 +95,14 @@ impl Socket {
             None => names.peer,
             Some(name) => self.parse_destination(name),
         };
-        let Some((local, destination)) = names.local.zip(destination) else { return Ok(None) };
+        let Some((local, mut destination)) = names.local.zip(destination) else { return Ok(None) };
         let ports = &settings::get().udp_ports;
         if !ports.contains(destination.port()) && !ports.contains(local.port()) {
             return Ok(None);
+        }
+        if destination.ip() == Ipv6Addr::UNSPECIFIED && local.is_ipv4() {
+            // On a socket with a mapped address, Linux takes this for IPv4's loopback.
+            destination = (Ipv4Addr::LOCALHOST, destination.port()).into();
         }
         let is_v4 = destination.is_ipv4();
         let overrides = match message.control {
@@ -111,12 +115,10 @@ impl Socket {
             stats::add(Counter::FallbackUnsupported, 1);
             return Ok(None);
         };
-        let source = overrides.source.or(Some(local.ip()).filter(|ip| !ip.is_unspecified()));
-        let is_mismatched = if is_v4 {
-            self.inbox.is(Opt::V6Only) || source.is_some_and(|ip| ip.is_ipv6())
-        } else {
-            local.is_ipv4()
-        };
+        // An IPv6 address that `connect` chose leaves the socket free to send over IPv4.
+        let own = Some(local.ip()).filter(|ip| !ip.is_unspecified() && ip.is_ipv4() == is_v4);
+        let source = overrides.source.or(own);
+        let is_mismatched = if is_v4 { self.inbox.is(Opt::V6Only) } else { local.is_ipv4() };
         if is_mismatched || local.port() == 0 || destination.port() == 0 {
             return Ok(None);
         }
@@ -130,8 +132,8 @@ impl Socket {
             destination
         };
         let (tos, ttl) = if is_v4 { (Opt::Tos, Opt::Ttl) } else { (Opt::TrafficClass, Opt::Hops) };
-        if self.pace.has_used_kernel.load(Relaxed) {
-            self.take_kernel_error(fd, names.peer.is_some())?;
+        if self.inbox.is(Opt::MayHaveError) {
+            self.take_kernel_error(fd)?;
         }
         Ok(Some(Plan {
             target: Target { destination, source, source_port: local.port(), device },
@@ -162,13 +164,13 @@ impl Socket {
         (address.is_ipv4() || self.inbox.is(Opt::IsV6)).then(|| sockaddr::unmapped(address))
     }
 
-    /// A refusal of a datagram that went through the kernel fails the next send.
+    /// A refusal of a datagram that went through the kernel fails the next send or receive.
     #[cold]
-    fn take_kernel_error(&self, fd: RawFd, is_connected: bool) -> Result<()> {
-        self.pace.has_used_kernel.store(false, Relaxed);
-        if !is_connected && !self.inbox.is(Opt::RecvErr) && !self.inbox.is(Opt::RecvErr6) {
+    pub(in crate::socket) fn take_kernel_error(&self, fd: RawFd) -> Result<()> {
+        if !self.has_descriptor(fd) {
             return Ok(());
         }
+        self.inbox.set_option(Opt::MayHaveError, false);
         match raw::get_option(fd, libc::SOL_SOCKET, libc::SO_ERROR) {
             Ok(code @ 1..4096) => Err(Errno::from_raw_os_error(code)),
             _ => Ok(()),
@@ -176,7 +178,10 @@ impl Socket {
     }
 
     fn leave_send_to_kernel(&self) -> Sent {
-        self.pace.has_used_kernel.store(true, Relaxed);
+        let wants_errors = self.inbox.is(Opt::RecvErr) || self.inbox.is(Opt::RecvErr6);
+        if wants_errors || self.inbox.names().peer.is_some() {
+            self.inbox.set_option(Opt::MayHaveError, true);
+        }
         self.pace.look_soon();
         Sent::LeftToKernel
     }
