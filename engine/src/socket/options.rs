@@ -58,6 +58,7 @@ pub enum Opt {
     AsksForStamps,
     /// The kernel socket may hold an error from an earlier send.
     MayHaveError,
+    ReadShut,
 }
 
 /// A control message that the program asked to receive.
@@ -136,6 +137,7 @@ pub struct Changes(pub u64);
 
 impl Changes {
     pub const UNKNOWN: Self = Self((1 << MIRRORED.len()) - 1);
+    pub const READ_SHUT: Self = Self(1 << 61);
     /// The socket has a filter or the like, which only the kernel can apply.
     pub const KERNEL_RECEIVES: Self = Self(1 << 62);
     pub const KERNEL_SENDS: Self = Self(1 << 63);

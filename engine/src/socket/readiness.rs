@@ -4,12 +4,13 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{POLLIN, POLLOUT, POLLRDNORM, POLLWRBAND, POLLWRNORM};
+use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRBAND, POLLWRNORM};
 
-use super::Socket;
+use super::{Opt, Socket};
 use crate::envelope::Kind;
 use crate::inbox::Flag;
 use crate::net;
+use crate::sys::raw;
 use crate::sys::section::uncancellable;
 
 const READABLE: i16 = POLLIN | POLLRDNORM;
@@ -26,10 +27,17 @@ impl Socket {
         self.has_datagram() || self.notices.is_pending()
     }
 
+    /// Whether a read would return at once, if only with the end of the input.
+    #[inline(always)]
+    pub fn is_readable(&self) -> bool {
+        self.has_input() || self.inbox.is(Opt::ReadShut)
+    }
+
     /// The events that routed traffic gives the socket. Asking uses up RDS's one-time news.
     #[inline(always)]
     pub fn take_events(&self) -> i16 {
         let input = if self.has_input() { READABLE } else { 0 };
+        let input = if self.inbox.is(Opt::ReadShut) { READABLE | POLLRDHUP } else { input };
         match self.kind() {
             Kind::Udp if self.withholds_output() => input,
             Kind::Udp => input | POLLOUT | POLLWRNORM | POLLWRBAND,
@@ -108,12 +116,24 @@ impl Socket {
     /// Keeps the bell readable exactly while there is input, for a waiter that never calls a hook
     /// before it sleeps. It costs every datagram a system call.
     pub fn mirror_input(&self) {
-        self.inbox.set(Flag::Mirror, true);
-        self.prepare_to_sleep(true);
+        self.ring_always();
+        if !self.is_ringing() {
+            self.prepare_to_sleep(true);
+        }
     }
 
-    pub fn mirrors_input(&self) -> bool {
+    /// Makes every datagram from now on ring the bell, armed or not.
+    pub fn ring_always(&self) {
+        self.inbox.set(Flag::Mirror, true);
+    }
+
+    pub fn rings_always(&self) -> bool {
         self.inbox.has(Flag::Mirror)
+    }
+
+    /// Whether the bell is readable, and will be for as long as there is input.
+    pub fn is_ringing(&self) -> bool {
+        self.rings_always() && self.has_input() && raw::events_now(self.bell_fd(), POLLIN) != 0
     }
 
     /// Wakes the socket's sleepers, to look at it again.

@@ -364,8 +364,12 @@ impl Socket {
             _ => front.is_none_or(is_behind),
         };
         if kernel_leads && raw::events_now(fd, libc::POLLIN) & libc::POLLIN != 0 {
-            self.note_peek(PEEKED_KERNEL);
-            return rustix::io::ioctl_fionread(crate::sys::fd::borrow(fd)).unwrap_or(0) as usize;
+            let length = rustix::io::ioctl_fionread(crate::sys::fd::borrow(fd)).unwrap_or(0);
+            // A socket that is shut is readable even when empty.
+            if length != 0 || !self.inbox.is(Opt::ReadShut) {
+                self.note_peek(PEEKED_KERNEL);
+                return length as usize;
+            }
         }
         self.note_peek(front.map_or(0, |_| PEEKED_INBOX));
         front.map_or(0, |slot| slot.bytes)

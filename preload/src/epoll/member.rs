@@ -143,7 +143,7 @@ impl Registration {
         let is_level = events & EDGE == 0 || self.is_fresh;
         let has_input = || {
             socket.has_news()
-                || socket.has_input()
+                || socket.is_readable()
                     && (is_level || socket.arrivals(self.arrivals) != self.arrivals)
         };
         let has_room = || {
@@ -255,7 +255,7 @@ impl Member {
             None => self.registrations.push(new),
         }
         self.synchronise(site);
-        self.alert_sleepers();
+        self.alert_sleepers(site);
         Ok(())
     }
 
@@ -273,15 +273,18 @@ impl Member {
         }
         self.socket = Some(Arc::clone(socket));
         self.synchronise(site);
-        self.alert_sleepers();
+        self.alert_sleepers(site);
     }
 
     /// A thread that is already asleep must learn of a new registration's events.
-    fn alert_sleepers(&self) {
-        if let Some(socket) = &self.socket {
-            socket.arm();
-            if self.is_ready() || socket.needs_review() {
-                socket.wake();
+    fn alert_sleepers(&self, site: Site) {
+        let Some(socket) = &self.socket else { return };
+        socket.arm();
+        if self.is_ready() || socket.needs_review() {
+            match self.bell.filter(|_| socket.is_ringing()) {
+                // Unlike a ring, this makes no edge in the socket's other epolls.
+                Some(bell) => change(site.epoll_fd, bell.fd, bell.events, self.tag.with_part(BELL)),
+                None => socket.wake(),
             }
         }
     }
@@ -308,8 +311,14 @@ impl Member {
         let bell_events = if site.is_nested && has_level_input { events & !EDGE } else { events };
         let bell = is_wanted.then(|| Entry { fd: socket.bell_fd(), events: bell_events });
         let door = socket.own_door_fd().filter(|_| is_wanted).map(|fd| Entry { fd, events });
-        if site.is_nested && (bell != self.bell || !socket.mirrors_input()) {
+        if site.is_nested && has_level_input && bell != self.bell {
             socket.mirror_input();
+        } else if site.is_nested && !socket.rings_always() {
+            // A ring now would be an edge, so it is only for one that the program has yet to see.
+            socket.ring_always();
+            if self.registrations.iter().any(|it| it.is_ready(socket)) {
+                socket.wake();
+            }
         }
         for (entry, wanted, part) in [(&mut self.bell, bell, BELL), (&mut self.door, door, DOOR)] {
             let data = self.tag.with_part(part);

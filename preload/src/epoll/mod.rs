@@ -129,17 +129,12 @@ impl Epoll {
     /// The epoll is in another epoll, or in a `poll`.
     pub fn note_nested(epoll_fd: RawFd) {
         let Some(owner) = table::file(epoll_fd) else { return };
-        if let Some(epoll) =
-            owner.epoll.as_ref().filter(|epoll| !epoll.is_nested.swap(true, Relaxed))
-        {
+        let Some(epoll) = &owner.epoll else { return };
+        let mut state = epoll.state.lock();
+        state.bury_departed(epoll_fd);
+        if !epoll.is_nested.swap(true, Relaxed) {
             let site = Site { epoll_fd, is_nested: true };
-            epoll
-                .state
-                .lock()
-                .members
-                .iter_mut()
-                .flatten()
-                .for_each(|member| member.synchronise(site));
+            state.members.iter_mut().flatten().for_each(|member| member.synchronise(site));
         }
     }
 

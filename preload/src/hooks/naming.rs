@@ -45,6 +45,9 @@ hook! {
             if ends_sending {
                 super::control::note_changes(fd, udp::Changes::KERNEL_SENDS);
             }
+            if matches!(how, libc::SHUT_RD | libc::SHUT_RDWR) {
+                super::control::note_changes(fd, udp::Changes::READ_SHUT);
+            }
             result
         })
     }

@@ -127,6 +127,9 @@ impl Socket {
             self.answer_door();
             self.leave_to_kernel();
         }
+        if changes.has(Changes::READ_SHUT) {
+            self.inbox.set_option(Opt::ReadShut, true);
+        }
         if changes.has(Changes::KERNEL_SENDS) {
             self.inbox.set_option(Opt::KernelSends, true);
         }
