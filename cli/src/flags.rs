@@ -22,6 +22,11 @@ impl Flags {
         self.0.iter()
     }
 
+    /// Names that were meant as settings and are none.
+    pub fn unknown_names(&self) -> impl Iterator<Item = &OsString> {
+        self.0.keys().filter(|name| VARIABLES.iter().all(|variable| variable.name != *name))
+    }
+
     pub fn load(&self) -> (Settings, Vec<Problem>) {
         settings::load(self.variables())
     }
@@ -30,6 +35,7 @@ impl Flags {
     pub fn install(&self) -> Result<(), Misuse> {
         settings::install(self.checked()?);
         keelgram_engine::log::init();
+        self.load().1.iter().for_each(|problem| eprintln!("keelgram: warning: {problem}"));
         Ok(())
     }
 

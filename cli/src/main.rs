@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 /// Reliable, ordered datagrams at memory and RDMA speed, for unmodified programs
 #[derive(Parser)]
-#[command(name = "keelgram", version, disable_help_subcommand = true)]
+#[command(name = "keelgram", version)]
 struct Arguments {
     #[command(subcommand)]
     action: Action,
@@ -99,9 +99,12 @@ fn perform(action: Action) -> Result<ExitCode> {
                 &mut io::stdout(),
             );
         }
-        Action::Man { directory } => fs::create_dir_all(&directory)
-            .and_then(|()| clap_mangen::generate_to(Arguments::command(), &directory))
-            .with_context(|| format!("cannot write to {directory:?}"))?,
+        Action::Man { directory } => {
+            let command = Arguments::command().disable_help_subcommand(true);
+            fs::create_dir_all(&directory)
+                .and_then(|()| clap_mangen::generate_to(command, &directory))
+                .with_context(|| format!("cannot write to {directory:?}"))?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

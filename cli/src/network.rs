@@ -1,12 +1,12 @@
 //! The engine's view of this host's rails, and of a host that the user named.
 
 use std::io;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use keelgram_engine::link::rails::{Interfaces, Rail};
 use keelgram_engine::link::{self, LinkKind};
-use keelgram_engine::settings::{self, LinkChoice};
+use keelgram_engine::settings::{self, LinkChoice, RailChoice, Settings};
 
 /// A rail, and the allowed links that can listen on it.
 pub struct UsableRail {
@@ -44,6 +44,22 @@ pub fn rails() -> io::Result<Vec<UsableRail>> {
     Ok(usable)
 }
 
+/// A sentence for each entry of `KEELGRAM_RAILS` that matches nothing on this host.
+pub fn absent_rails(settings: &Settings) -> io::Result<Vec<String>> {
+    let interfaces = Interfaces::read()?;
+    let is_absent = |choice: &&RailChoice| {
+        !interfaces.addresses().iter().any(|each| choice.matches(&each.interface, each.address))
+    };
+    let describe = |choice: &RailChoice| {
+        let named = match choice {
+            RailChoice::Interface(name) => name.clone(),
+            RailChoice::Addresses(subnet) => subnet.to_string(),
+        };
+        format!("KEELGRAM_RAILS names {named}, which has no address here")
+    };
+    Ok(settings.rails.iter().filter(is_absent).map(describe).collect())
+}
+
 /// Whether the engine would ask `host` for a session.
 pub fn is_peer(host: IpAddr) -> io::Result<bool> {
     let subnets = match &settings::get().peers {
@@ -54,6 +70,7 @@ pub fn is_peer(host: IpAddr) -> io::Result<bool> {
 }
 
 pub fn resolve(host: &str) -> Result<IpAddr> {
+    ensure!(host.trim().parse::<SocketAddr>().is_err(), "give {host:?} without its port");
     let bare = host.trim().trim_start_matches('[').trim_end_matches(']');
     let first = (bare, 0).to_socket_addrs().map(|mut addresses| addresses.next());
     let address = first.with_context(|| format!("cannot resolve {host:?}"))?;

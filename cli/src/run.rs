@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::ValueHint;
 
 use crate::flags::Flags;
-use crate::{executable, library, sigpipe};
+use crate::{executable, library, network, sigpipe};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,6 +23,9 @@ pub struct Options {
 
 pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
     let settings = flags.checked()?;
+    for rail in network::absent_rails(&settings).unwrap_or_default() {
+        eprintln!("keelgram: warning: {rail}");
+    }
     let program = &words[0];
     let mut command = Command::new(program);
     command.args(&words[1..]).envs(flags.variables());
@@ -44,6 +47,9 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
     sigpipe::pass_on(&mut command);
     let error = command.exec();
     eprintln!("keelgram: cannot run {program:?}: {error}");
+    if words.iter().any(|word| word == "--") {
+        eprintln!("keelgram: if it belongs to a flag's list, join the list with commas");
+    }
     // As a shell would.
     Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }.into())
 }

@@ -50,6 +50,7 @@ fn stat_reads_a_stopped_process() {
     assert_eq!(process["sockets"][0]["address"], "127.0.0.1:5000");
     assert_eq!(process["sockets"][0]["queued_datagrams"], 3);
     assert_eq!(json_of(keelgram(&host, "stat 1")), json!({"processes": []}));
+    keelgram(&host, "stat 1").succeed().assert_printed("Process 1 has no routed socket");
 
     let text = keelgram(&host, "stat").succeed();
     text.assert_printed("sent      shm 5").assert_printed("fallback_no_socket 1");
@@ -127,6 +128,26 @@ fn ping_tells_the_rails_apart() {
     b.sh("ip link set b2 down");
     assert_eq!(replies("10.77.1.2"), json!([["a1", "tcp", 3], ["a2", "tcp", 0]]));
     keelgram(&a, "ping 10.77.1.2 --peers 10.77.2.0/24").run().assert_printed("is not a peer");
+}
+
+#[test]
+fn a_refusal_is_named_once_by_ping_and_doctor_and_counted_by_stat() {
+    let (a, b) = require!(Host::pair(1));
+    b.write("key", "sixteen bytes or more");
+    let keyed = listener(&b, "--key-file key");
+    for command in ["ping", "doctor"] {
+        let output = keelgram(&a, command).arg("10.77.1.2").env("KEELGRAM_TYPO", "1").run();
+        let causes = format!("{}{}", output.stdout, output.stderr)
+            .matches("the same KEELGRAM_KEY_FILE")
+            .count();
+        assert_eq!((output.status.code(), causes), (Some(1), 1), "{output}");
+    }
+    keelgram(&b, "stat").succeed().assert_printed("refused_key");
+    drop(keyed);
+
+    let _choosy = listener(&b, "--peers 10.77.9.0/24");
+    keelgram(&a, "ping 10.77.1.2").run().assert_printed("KEELGRAM_PEERS");
+    keelgram(&b, "stat").succeed().assert_printed("refused_not_a_peer");
 }
 
 #[test]

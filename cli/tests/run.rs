@@ -41,6 +41,15 @@ fn a_bad_setting_stops_the_program_from_starting() {
 }
 
 #[test]
+fn likely_slips_are_pointed_out() {
+    let host = Host::current();
+    keelgram(&host, "run --udp-ports 5000 6000 -- true").run().assert_printed("with commas");
+    keelgram(&host, "run --rails lo,eht0 true").succeed().assert_printed("names eht0, which");
+    assert_eq!(keelgram(&host, "run --rails ALL --peers all true").succeed().stderr, "");
+    keelgram(&host, "help run").succeed().assert_printed("--inbox-size");
+}
+
+#[test]
 fn flags_override_variables_and_other_preloads_stay() {
     let host = Host::current();
     let library = keelgram(&host, "lib").succeed().stdout;

@@ -1,7 +1,6 @@
 //! Checks of the way to other hosts.
 
-use keelgram_engine::link::rails::Interfaces;
-use keelgram_engine::settings::{self, RailChoice};
+use keelgram_engine::settings;
 
 use super::{Report, Status};
 use crate::flags::Flags;
@@ -9,24 +8,16 @@ use crate::network::{self, UsableRail};
 use crate::ping::{self, Pace, Path};
 
 pub fn check_rails(report: &mut Report) {
-    let (interfaces, rails) = match Interfaces::read().and_then(|all| Ok((all, network::rails()?)))
-    {
+    let absent = network::absent_rails(settings::get());
+    let (absent, rails) = match absent.and_then(|absent| Ok((absent, network::rails()?))) {
         Ok(both) => both,
         Err(error) => {
             let detail = format!("cannot list the interfaces: {error}");
             return report.fault(Status::Problem, "rails", detail, "allow AF_NETLINK sockets");
         }
     };
-    for choice in &settings::get().rails {
-        if !interfaces.addresses().iter().any(|each| choice.matches(&each.interface, each.address))
-        {
-            let named = match choice {
-                RailChoice::Interface(name) => name.clone(),
-                RailChoice::Addresses(subnet) => subnet.to_string(),
-            };
-            let detail = format!("KEELGRAM_RAILS names {named}, which has no address here");
-            report.fault(Status::Problem, "rails", detail, "compare it with `ip -brief address`");
-        }
+    for detail in absent {
+        report.fault(Status::Problem, "rails", detail, "compare it with `ip -brief address`");
     }
     if rails.is_empty() {
         let remedy = "give an interface an address, unless one host is all that you need";
@@ -60,8 +51,8 @@ pub fn check_peer(report: &mut Report, host: &str, pace: Pace, flags: &Flags) {
         }
     };
     if paths.iter().all(|path| path.answered == 0) {
-        let detail = format!("{address} does not answer");
-        return report.fault(Status::Problem, "peer", detail, &ping::remedy(address));
+        let (detail, remedy) = ping::diagnose(address, &paths);
+        return report.fault(Status::Problem, "peer", detail, &remedy);
     }
     for Path { interface, rail, link, median_us, .. } in paths {
         let path = format!("over {link} from {interface} {rail}");

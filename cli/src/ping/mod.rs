@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use keelgram_engine::RdsSocket;
 use keelgram_engine::link::rails::Interfaces;
 use keelgram_engine::settings::{self, LinkChoice};
@@ -58,6 +58,8 @@ pub struct Path {
     pub min_us: Option<f64>,
     pub median_us: Option<f64>,
     pub max_us: Option<f64>,
+    /// What the engine first complained of, such as a refusal.
+    pub warning: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -66,13 +68,17 @@ struct Report {
     paths: Vec<Path>,
 }
 
-/// What to try when a host is silent.
-pub fn remedy(host: IpAddr) -> String {
-    format!(
+/// Why no path answered, and what to try.
+pub fn diagnose(host: IpAddr, paths: &[Path]) -> (String, String) {
+    if let Some(warning) = paths.iter().find_map(|path| path.warning.clone()) {
+        return (warning, "compare what `keelgram doctor` says on both hosts".into());
+    }
+    let remedy = format!(
         "run `keelgram ping --listen` on {host}; let UDP port {} and the listening ports through \
-         both firewalls; check that its KEELGRAM_PEERS admits this host and that the keys match",
+         both firewalls; check that its KEELGRAM_PEERS admits this host",
         settings::get().discovery_port
-    )
+    );
+    (format!("{host} does not answer"), remedy)
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -80,15 +86,14 @@ pub fn run(options: &Options) -> Result<()> {
     let Some(host) = &options.host else { return listen() };
     let host = network::resolve(host)?;
     let paths = measure(host, options.pace, &options.flags)?;
-    let is_answered = paths.iter().any(|path| path.answered > 0);
+    let fault = paths.iter().all(|path| path.answered == 0).then(|| diagnose(host, &paths));
     if options.json {
         text::print_json(&Report { host, paths })?;
     } else {
         let heading = ["INTERFACE", "RAIL", "LINK", "REPLIES", "MIN", "MEDIAN", "MAX"];
         print!("{}", text::table("", heading, &paths.iter().map(row).collect::<Vec<_>>()));
     }
-    ensure!(is_answered, "{host} does not answer: {}", remedy(host));
-    Ok(())
+    fault.map_or(Ok(()), |(cause, remedy)| bail!("{cause}\nRemedy: {remedy}."))
 }
 
 fn row(path: &Path) -> [String; 7] {
@@ -126,7 +131,7 @@ pub fn measure(host: IpAddr, pace: Pace, flags: &Flags) -> Result<Vec<Path>> {
     }
     ensure!(!probes.is_empty(), "no rail can reach {host}: `keelgram doctor` says why");
     let finish = |(interface, rail, link, probe): (_, _, _, Probe)| {
-        let mut times = probe.finish()?;
+        let (mut times, warning) = probe.finish()?;
         times.sort_unstable();
         let [min_us, median_us, max_us] = [times.first(), times.get(times.len() / 2), times.last()]
             .map(|time| time.map(|time| time.as_nanos() as f64 / 1e3));
@@ -139,6 +144,7 @@ pub fn measure(host: IpAddr, pace: Pace, flags: &Flags) -> Result<Vec<Path>> {
             min_us,
             median_us,
             max_us,
+            warning,
         })
     };
     probes.into_iter().map(finish).collect()

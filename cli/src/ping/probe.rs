@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use keelgram_engine::RdsSocket;
 use serde::{Deserialize, Serialize};
 
@@ -35,14 +35,26 @@ impl Probe {
         let mut command = Command::new(env::current_exe()?);
         command.arg(PROBE_FLAG).arg(serde_json::to_string(plan)?).stdout(Stdio::piped());
         command.envs(flags.variables()).env_remove("LD_PRELOAD");
+        for name in flags.unknown_names() {
+            command.env_remove(name);
+        }
         command.env("KEELGRAM_LINKS", link).env("KEELGRAM_FAMILY", "rds");
         command.envs(rail.map(|rail| ("KEELGRAM_RAILS", rail.to_string())));
+        // Whoever set a level wants to see the log. Otherwise it is read for its first warning.
+        if flags.variables().all(|(name, _)| name != "KEELGRAM_LOG") {
+            command.env_remove("KEELGRAM_LOG_FILE").stderr(Stdio::piped());
+        }
         Ok(Self(command.spawn().context("cannot start a probe")?))
     }
 
-    /// The round trips that were answered.
-    pub fn finish(self) -> Result<Vec<Duration>> {
-        serde_json::from_slice(&self.0.wait_with_output()?.stdout).context("a probe failed")
+    /// The round trips that were answered, and the engine's first warning.
+    pub fn finish(self) -> Result<(Vec<Duration>, Option<String>)> {
+        let output = self.0.wait_with_output()?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        let times = serde_json::from_slice(&output.stdout)
+            .map_err(|_| anyhow!("a probe failed ({}): {}", output.status, log.trim()))?;
+        let warning = log.lines().find_map(|line| line.split_once(": warning: "));
+        Ok((times, warning.map(|(_, text)| text.to_owned())))
     }
 }
 

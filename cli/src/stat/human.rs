@@ -7,11 +7,15 @@ use crate::text::{bytes, printable, table};
 
 const INDENT: &str = "  ";
 
-pub fn render(snapshot: &Snapshot) -> String {
-    if snapshot.processes.is_empty() {
+/// `asked` are the processes that the user named.
+pub fn render(snapshot: &Snapshot, asked: &[u32]) -> String {
+    if snapshot.processes.is_empty() && asked.is_empty() {
         return "No process that you may see has a routed socket.\n".into();
     }
-    snapshot.processes.iter().map(process).collect::<Vec<_>>().join("\n")
+    let unseen = asked.iter().filter(|&&pid| snapshot.processes.iter().all(|it| it.pid != pid));
+    let unseen = unseen
+        .map(|pid| format!("Process {pid} has no routed socket, has ended or is not yours.\n"));
+    snapshot.processes.iter().map(process).chain(unseen).collect::<Vec<_>>().join("\n")
 }
 
 fn process(process: &Process) -> String {
@@ -40,8 +44,9 @@ fn process(process: &Process) -> String {
         ),
     ];
     for &counter in Counter::ALL {
-        let is_notable = ["fallback_", "lost_"].iter().any(|kind| counter.name().starts_with(kind))
-            || [StallsTriggered, StallsRecvd, Failovers, TxErrors, RxErrors].contains(&counter);
+        let is_notable =
+            ["fallback_", "lost_", "refused_"].iter().any(|kind| counter.name().starts_with(kind))
+                || [StallsTriggered, StallsRecvd, Failovers, TxErrors, RxErrors].contains(&counter);
         if is_notable && process.count(counter) > 0 {
             lines.push(format!(
                 "{} {}  ({})",

@@ -54,7 +54,8 @@ pub fn run(options: &Options) -> Result<()> {
         } else {
             let is_live = options.watch && io::stdout().is_terminal();
             let between = if index > 0 { "\n" } else { "" };
-            print!("{}{}", if is_live { CLEAR_SCREEN } else { between }, human::render(&current));
+            let report = human::render(&current, &options.pids);
+            print!("{}{report}", if is_live { CLEAR_SCREEN } else { between });
         }
         previous = current;
     }

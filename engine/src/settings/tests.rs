@@ -64,6 +64,12 @@ fn rails_rank_by_name_address_or_subnet() {
 }
 
 #[test]
+fn all_means_every_rail_and_every_peer() {
+    assert_eq!(valid("KEELGRAM_RAILS", " All"), Settings::default());
+    assert_eq!(valid("KEELGRAM_PEERS", "ALL"), valid("KEELGRAM_PEERS", "0.0.0.0/0 ::/0"));
+}
+
+#[test]
 fn an_empty_value_means_the_default() {
     for variable in VARIABLES {
         assert_eq!(valid(variable.name, "  "), Settings::default());
@@ -76,7 +82,10 @@ fn a_bad_value_is_named_and_routes_nothing() {
         ("KEELGRAM_UDP_PORTS", &["0", "65536", "6010-6000", "5000;6000", "5000-", ","][..]),
         ("KEELGRAM_FAMILY", &["2", "-1", "70000", "inet"]),
         ("KEELGRAM_LINKS", &["udp", ","]),
-        ("KEELGRAM_RAILS", &["10.0.0.300", "a-name-that-is-too-long", "fd00:::1"]),
+        (
+            "KEELGRAM_RAILS",
+            &["10.0.0.300", "a-name-that-is-too-long", "fd00:::1", "a;b", "'a'", "ib*"],
+        ),
         ("KEELGRAM_PEERS", &["10.0.0.0/33", "example"]),
         ("KEELGRAM_STALL_TIMEOUT", &["2", "-1s", "off", "25h", "1e3s", "1.2.3s"]),
         ("KEELGRAM_HEARTBEAT", &["0"]),

@@ -95,10 +95,14 @@ fn subnet(text: &str) -> Option<IpNet> {
 }
 
 pub(super) fn subnets(text: &str) -> Option<Vec<IpNet>> {
-    list(text, subnet)
+    list(if text == "all" { "0.0.0.0/0,::/0" } else { text }, subnet)
 }
 
 pub(super) fn rails(text: &str) -> Option<Vec<RailChoice>> {
+    // Linux lets no interface have this name.
+    if text == "all" {
+        return Some(Vec::new());
+    }
     list(text, |item| {
         subnet(item)
             .map(RailChoice::Addresses)
@@ -106,10 +110,10 @@ pub(super) fn rails(text: &str) -> Option<Vec<RailChoice>> {
     })
 }
 
-/// Whether the kernel would allow this name, and it is not a mistyped address.
+/// Whether the kernel would allow this name, and it is not a mistyped address or list.
 fn is_interface_name(text: &str) -> bool {
     text.len() <= INTERFACE_NAME_BYTES
-        && !text.contains(|c: char| c == '/' || c == ':' || c.is_control())
+        && !text.contains(|c: char| "/:;*'\"[]".contains(c) || c.is_control())
         && !text.chars().all(|c| c.is_ascii_digit() || c == '.')
 }
 
