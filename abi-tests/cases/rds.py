@@ -212,7 +212,9 @@ def only_interfaces_that_carry_rds_are_listed_and_bound():
     length, _ = struct.unpack("iP", fcntl.ioctl(new_socket(), 0x8912, struct.pack("iP", 4000, room.buffer_info()[0])))
     names = {room[start : start + 16].tobytes().rstrip(b"\0") for start in range(0, length, 40)}
     assert b"usable" in names and b"unusable" not in names, names
-    assert bind(new_socket(), ("10.77.1.1", 0)) == 0
+    assert bind(new_socket(), ("10.77.1.1", 0)) == bind(new_socket(), ("10.77.2.1", 0)) == 0
+    subprocess.run("ip link set unusable down", shell=True, check=True)
+    assert bind(new_socket(), ("10.77.2.1", 0)) == "EADDRNOTAVAIL"
 
 
 def kernel_answer(family):

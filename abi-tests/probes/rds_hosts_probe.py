@@ -25,6 +25,7 @@ import time
 HERE, THERE = "10.88.0.1", "10.88.0.2"
 HERE6, THERE6 = "fd88::1", "fd88::2"
 SOL_RDS, RDS_CANCEL_SENT_TO, RDS_CONG_MONITOR = 276, 1, 6
+INFO_CONNECTIONS, INFO_UNSENT, INFO_UNACKNOWLEDGED, INFO_TCP = 10001, 10003, 10004, 10007
 SO_SNDBUFFORCE, SO_RCVBUFFORCE, CLONE_NEWNET = 32, 33, 0x40000000
 PATIENCE = 30  # seconds allowed for something that has to happen
 QUIET = 0.3  # seconds of nothing that show that nothing will
@@ -268,6 +269,43 @@ def the_largest_and_smallest_messages_cross_over_ipv6(peer):
         sender.sendto(message, (THERE6, 4000))
     arrived = peer("[receive(r) for _ in range(3)]")
     return f"whole={[message for message, _, _ in arrived] == messages} source={arrived[0][2]}"
+
+
+def table(which, name, layout):
+    """The records of an RDS_INFO table."""
+    room, length = ctypes.create_string_buffer(1 << 16), ctypes.c_int(1 << 16)
+    size = ctypes.CDLL(None).getsockopt(which.fileno(), SOL_RDS, name, room, ctypes.byref(length))
+    assert size == struct.calcsize(layout), size
+    return list(struct.iter_unpack(layout, room.raw[: length.value]))
+
+
+def queued(which, name):
+    """The lengths and ports of a table's messages. Linux also lists pings of its own, and no addresses."""
+    return [
+        (length, socket.ntohs(local_port), socket.ntohs(remote_port))
+        for _, length, _, _, local_port, remote_port, _, _ in table(which, name, "=QI4s4sHHBB")
+        if remote_port
+    ]
+
+
+@case
+def the_tables_follow_a_message_from_queue_to_queue(peer):
+    peer.bind("r", 4000)
+    peer.set_link("down")
+    sender = bound(HERE, 4001)
+    send(sender, 4000, size=100)
+    waiting = queued(sender, INFO_UNSENT), queued(sender, INFO_UNACKNOWLEDGED)
+    peer.set_link("up")
+    peer("numbers(r, 1)")
+    connections = [
+        (socket.inet_ntoa(local), socket.inet_ntoa(remote), transport.rstrip(b"\0"), flags)
+        for _, _, local, remote, transport, flags, _ in table(sender, INFO_CONNECTIONS, "=QQ4s4s16sBB")
+    ]
+    streams = {
+        (socket.inet_ntoa(local), socket.inet_ntoa(remote), local_port > 0 < remote_port)
+        for local, local_port, remote, remote_port, *_ in table(sender, INFO_TCP, "=4sH4sHQQIIIB")
+    }
+    return f"{waiting=} {connections=} tcp={(HERE, THERE, True) in streams} unsent={queued(sender, INFO_UNSENT)}"
 
 
 def main():

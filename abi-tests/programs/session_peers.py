@@ -1,11 +1,13 @@
 """Odd peers for the numbered stream of tests/sessions. The first argument names one."""
 
+import ctypes
 import os
 import random
 import signal
 import socket
 import struct
 import sys
+import time
 
 HOST, PORT, DISCOVERY_PORT, LISTEN_PORT = "10.77.1.2", 5000, 6556, 6560
 END = -1
@@ -37,6 +39,25 @@ def die(kind=None):
     server = bound(kind == "--rds")
     print(f"last={max(next_number(server) for _ in range(200))}", flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def crowd():
+    """Sends the last datagram of a stream after 100 sockets have each tried a port beside it."""
+    for port in [PORT + 1] * 100 + [PORT]:
+        with socket.socket(type=socket.SOCK_DGRAM) as client:
+            client.sendto(struct.pack("5l", END, 40, 0, 0, 0), (HOST, port))
+
+
+def unacknowledged():
+    """Prints the oldest message that some process here has sent and not had acknowledged."""
+    observer = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
+    room, length = ctypes.create_string_buffer(1 << 20), ctypes.c_int()
+    while not length.value:
+        time.sleep(0.02)
+        length.value = len(room)
+        assert ctypes.CDLL(None).getsockopt(observer.fileno(), 276, 10004, room, ctypes.byref(length)) == 26
+    size, source, destination = struct.unpack_from("=8xI4s4s", room)
+    print(size, socket.inet_ntoa(source), socket.inet_ntoa(destination), *struct.unpack_from("!HH", room, 20))
 
 
 def garbage():

@@ -55,6 +55,18 @@ fn past_the_session_limit_the_working_session_carries_on() {
 }
 
 #[test]
+fn every_refusal_is_counted_and_few_are_logged() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = receive(&b).env("KEELGRAM_PEERS", "10.77.2.0/24").spawn().ready();
+    let crowd = peer_script(&a, "crowd").routed("5000-5001");
+    let sent = crowd.env("KEELGRAM_DISCOVERY_TIMEOUT", "10s").succeed();
+    for (side, counter) in [(sent, "refused_by_peer"), (receiver.succeed(), "refused_not_a_peer")] {
+        assert!(side.counter(counter) > 100, "{side}");
+        assert!((1..12).contains(&side.stderr.lines().count()), "{side}");
+    }
+}
+
+#[test]
 fn garbage_is_counted_and_harms_no_session() {
     let (a, b) = require!(Host::pair(1));
     let receiver = receive(&b).env("KEELGRAM_LISTEN_PORTS", "6560-6560").spawn().ready();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use harness::{Host, Signal, other_users, require, wait_until};
 
-use crate::{assert_carried, receive, send, stream};
+use crate::{assert_carried, peer_script, receive, send, stream};
 
 #[test]
 fn a_paused_reader_loses_nothing_and_stalls_no_other_port() {
@@ -71,6 +71,19 @@ fn what_a_stopped_receiver_has_not_acknowledged_at_exit_is_counted() {
     assert!(sent.counter("lost_linger") > 0, "{sent}");
     assert_eq!(sent.counter("tx_tcp") + sent.counter("lost_linger"), sent.field("sent") + 1);
     sent.assert_printed("lost_linger");
+}
+
+#[test]
+fn rds_info_shows_what_a_stopped_receiver_has_not_acknowledged() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = receive(&b).arg("--rds").spawn().ready();
+    let sender = send(&a, "--rds --bind 10.77.1.1:4000 --rate 100").spawn();
+    receiver.wait_for("flowing");
+    receiver.signal(Signal::STOP);
+    let oldest = peer_script(&a, "unacknowledged").preload().succeed();
+    assert_eq!(oldest.stdout, "64 10.77.1.1 10.77.1.2 4000 5000\n");
+    receiver.signal(Signal::CONT);
+    assert_carried(&sender.stop(Signal::TERM), receiver);
 }
 
 #[test]

@@ -132,6 +132,10 @@ pub trait Link: Send {
     /// Ends a channel at once. No further event names it. What was flushed arrives if the path and
     /// the peer take it without delay.
     fn close(&mut self, channel: ChannelId);
+    /// The local and remote TCP ports of an open channel, if it has such.
+    fn ports(&self, _: ChannelId) -> Option<[u16; 2]> {
+        None
+    }
 
     /// Copies one packet into the channel's queue. It leaves by the next `flush`.
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy>;

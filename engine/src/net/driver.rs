@@ -184,6 +184,7 @@ impl Driver {
             self.pump();
             result = self.engine.send(origin, envelope, payload);
         }
+        self.engine.host.has_news = true;
         if self.coalescer.holds(self.now) {
             self.engine.transmit(&mut self.links);
             self.wake_in_time();
@@ -274,7 +275,7 @@ impl Driver {
     }
 
     pub fn publish_rows(&mut self) {
-        self.rows.publish(&self.engine);
+        self.rows.publish(&self.engine, &mut self.links);
     }
 
     pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {

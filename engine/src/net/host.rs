@@ -121,6 +121,9 @@ fn log(notice: Notice) {
         Notice::Limited { peer, limit } => {
             throttled!(warn, "{}: {peer}. {}", limit.name(), limit.help());
         }
+        Notice::ShortOfMemory => {
+            throttled!(warn, "holding back all peers: KEELGRAM_RECEIVE_MEMORY is nearly used up");
+        }
         Notice::BrokeProtocol { peer } => {
             throttled!(warn, "ended the session with {peer}, which broke the protocol");
         }

@@ -228,6 +228,11 @@ pub fn drain() {
     wait_until(settings::get().linger, |driver| driver.engine.is_drained());
     with_driver(|driver| driver.engine.close_all());
     wait_until(PARTING_TIMEOUT, |driver| driver.engine.has_parted());
+    publish_rows();
+}
+
+/// Brings up to date what other processes, and `RDS_INFO`, see of this engine.
+pub fn publish_rows() {
     with_driver(Driver::publish_rows);
 }
 

@@ -1,11 +1,11 @@
-//! Shows the sessions to `keelgram stat`.
+//! Shows the sessions and their queues to `keelgram stat` and `RDS_INFO`.
 
 use std::time::{Duration, Instant};
 
 use super::host::Process;
-use crate::session::Engine;
+use crate::session::{Engine, Links};
 use crate::stats::sessions::{self, SessionRow};
-use crate::stats::{self, Counter};
+use crate::stats::{self, Counter, messages};
 
 /// How far the rows may lag while traffic flows.
 const LAG: Duration = Duration::from_millis(100);
@@ -25,12 +25,16 @@ impl Rows {
         self.due
     }
 
-    pub fn publish(&mut self, engine: &Engine<Process>) {
+    pub fn publish(&mut self, engine: &Engine<Process>, links: &mut impl Links) {
         let mut count = 0;
         for session in engine.summaries() {
+            let channel = session.path.zip(session.data);
+            let ports = channel.and_then(|(path, data)| links.get(path.link)?.ports(data));
             let row = SessionRow {
                 local: session.path.map_or(session.address, |path| path.local),
                 peer: session.path.map_or(session.peer, |path| path.remote),
+                hosts: [session.address, session.peer],
+                ports: ports.unwrap_or_default(),
                 link: session.path.map(|path| path.link),
                 sent: session.totals.sent,
                 received: session.totals.received,
@@ -42,6 +46,7 @@ impl Rows {
             count += 1;
         }
         (count..self.shown).for_each(sessions::withdraw);
+        messages::publish(engine.unacknowledged_rds_messages());
         stats::set(Counter::Nsessions, count as u64);
         stats::set(Counter::RxPktsPending, engine.partial_datagrams() as u64);
         *self = Self { shown: count, due: None };

@@ -85,6 +85,8 @@ pub enum Notice {
         peer: IpAddr,
         limit: Counter,
     },
+    /// All ports are stalled.
+    ShortOfMemory,
     BrokeProtocol {
         peer: IpAddr,
     },

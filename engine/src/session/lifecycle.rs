@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use super::engine::Engine;
 use super::flow::Fate;
 use super::host::{Host, Notice};
-use super::paths::Path;
-use super::state::{Peer, Session, SessionId, SessionKey, Totals};
+use super::state::{Peer, Session, SessionId, SessionKey};
 use super::timers::Target;
 use super::transmit::Command;
 use super::wire::control::Control;
@@ -26,40 +25,9 @@ const BATCHES: u32 = 16;
 /// How long a session without a connection is kept if nothing waits to be sent on it.
 const KEPT_WHILE_DOWN: Duration = Duration::from_secs(60);
 
-/// A session, for an operator.
-#[derive(Clone, Copy, Debug)]
-pub struct Summary {
-    pub address: IpAddr,
-    pub peer: IpAddr,
-    /// `None` while there is no connection.
-    pub path: Option<Path>,
-    pub totals: Totals,
-    pub unacknowledged: u64,
-    pub remote_stalls: usize,
-}
-
 impl<H: Host> Engine<H> {
     pub fn has_sessions(&self) -> bool {
         !self.sessions.is_empty()
-    }
-
-    pub fn summaries(&self) -> impl Iterator<Item = Summary> {
-        self.sessions.values().map(|session| {
-            let flows = session.flows.iter().filter_map(|id| self.flows.get(id));
-            Summary {
-                address: session.address,
-                peer: session.peer.address,
-                path: session.connection.as_ref().map(|connection| connection.path),
-                totals: session.totals,
-                unacknowledged: flows.map(|flow| flow.queue.last() + 1 - flow.queue.first()).sum(),
-                remote_stalls: session.remote_stalls.len(),
-            }
-        })
-    }
-
-    /// Datagrams that have arrived in part.
-    pub fn partial_datagrams(&self) -> usize {
-        self.reassembly.datagrams
     }
 
     /// Whether every datagram has been acknowledged, or has gone some other way.

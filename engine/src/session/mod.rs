@@ -31,6 +31,7 @@ mod sending;
 mod simulator;
 mod stalling;
 mod state;
+mod summary;
 mod timers;
 mod transmit;
 pub mod wire;

@@ -158,7 +158,8 @@ impl<H: Host> Engine<H> {
                 return Err(Violation);
             }
             if self.reassembly.bytes + length > self.config.limits.reassembly_bytes {
-                self.host.count(Counter::RefusedReassembly, 1);
+                let peer = session.peer.address;
+                self.report_limit(peer, Counter::RefusedReassembly);
                 return Ok(Some(Bounce::Full));
             }
             connection.partial_bytes_received += length;

@@ -11,6 +11,7 @@ use super::queue::Queue;
 use super::state::{FlowId, Session};
 use super::timers::Target;
 use super::wire::Ends;
+use super::wire::greeting::Cause;
 use crate::envelope::{Envelope, Kind};
 use crate::stats::Counter;
 
@@ -157,8 +158,12 @@ impl<H: Host> Engine<H> {
             }
             return Ok(id);
         }
-        if ends.kind == Kind::Udp && !self.config.admits(&self.locality, ends.destination.ip()) {
-            return Err(Hindrance::Kernel(Counter::FallbackNotAPeer));
+        if !self.config.admits(&self.locality, ends.destination.ip()) {
+            if ends.kind == Kind::Udp {
+                return Err(Hindrance::Kernel(Counter::FallbackNotAPeer));
+            }
+            // The messages wait, as for a host that is down: its subnet may yet be attached.
+            self.report_refusal(ends.destination.ip(), Cause::NotAPeer);
         }
         if self.has_all_flows() {
             self.report_limit(ends.destination.ip(), Counter::RefusedFlowLimit);

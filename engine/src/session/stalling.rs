@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::host::Host;
+use super::host::{Host, Notice};
 use super::state::SessionId;
 use super::timers::Target;
 use super::wire::control::{Bounce, Control, Port};
@@ -132,6 +132,7 @@ impl<H: Host> Engine<H> {
         }
         if is_short {
             self.host.count(Counter::StallAllSent, 1);
+            self.host.notify(Notice::ShortOfMemory);
             self.watch_stalls();
         }
         for id in self.session_ids() {

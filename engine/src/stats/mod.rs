@@ -1,6 +1,7 @@
 //! Counters, kept in a page that other processes can read without the program's help.
 
 mod counters;
+pub mod messages;
 pub mod report;
 pub mod sessions;
 mod survey;
@@ -22,7 +23,8 @@ const FILE_NAME: &CStr = c"keelgram-stats";
 const FORMAT: u64 = u64::from_le_bytes(*b"KGstat\0\x01");
 const COUNTERS_AT: usize = 64;
 const ROWS_AT: usize = 4096;
-const PAGE_BYTES: usize = ROWS_AT + sessions::ROWS * size_of::<sessions::Row>();
+const MESSAGES_AT: usize = ROWS_AT + sessions::ROWS * size_of::<sessions::Row>();
+const PAGE_BYTES: usize = MESSAGES_AT + messages::ROWS * size_of::<messages::Row>();
 
 struct Page {
     memory: Mapping,
@@ -56,6 +58,14 @@ impl Page {
 
     fn rows(&self) -> &[sessions::Row] {
         self.memory.slice(ROWS_AT, sessions::ROWS)
+    }
+
+    fn messages_in_use(&self) -> &AtomicU64 {
+        &self.memory.slice(16, 1)[0]
+    }
+
+    fn message_rows(&self) -> &[messages::Row] {
+        self.memory.slice(MESSAGES_AT, messages::ROWS)
     }
 
     fn value(&self, counter: Counter) -> u64 {

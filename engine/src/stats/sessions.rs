@@ -15,6 +15,10 @@ pub struct SessionRow {
     /// The ends of the rail in use, or of the one being tried.
     pub local: IpAddr,
     pub peer: IpAddr,
+    /// The addresses of the sockets, local and remote, which need not be on a rail.
+    pub hosts: [IpAddr; 2],
+    /// The data channel's TCP ports, local and remote, or zeros.
+    pub ports: [u16; 2],
     /// `None` while no path is up.
     pub link: Option<LinkKind>,
     pub sent: u64,
@@ -27,10 +31,12 @@ pub struct SessionRow {
 /// Shows `row` in place `index`.
 pub fn publish(index: usize, row: &SessionRow) {
     let Some(words) = super::page().and_then(|page| page.rows().get(index)) else { return };
-    let [local, peer]: [[u64; 2]; 2] =
-        zerocopy::transmute!([row.local, row.peer].map(sockaddr::octets));
-    let figures = [row.sent, row.received, row.unacknowledged, row.stalled_ports, row.failovers];
-    for (word, value) in words[1..].iter().zip(local.into_iter().chain(peer).chain(figures)) {
+    let addresses = [row.local, row.peer, row.hosts[0], row.hosts[1]];
+    let addresses: [u64; 8] = zerocopy::transmute!(addresses.map(sockaddr::octets));
+    let ports = u64::from(row.ports[0]) << 16 | u64::from(row.ports[1]);
+    let figures =
+        [row.sent, row.received, row.unacknowledged, row.stalled_ports, row.failovers, ports];
+    for (word, value) in words[1..].iter().zip(addresses.into_iter().chain(figures)) {
         word.store(value, Relaxed);
     }
     words[0].store(row.link.map_or(1, |link| 2 + link as u64), Release);
@@ -55,11 +61,13 @@ pub(super) fn read(words: &Row) -> Option<SessionRow> {
     Some(SessionRow {
         local: address(1),
         peer: address(3),
+        hosts: [address(5), address(7)],
         link,
-        sent: word(5),
-        received: word(6),
-        unacknowledged: word(7),
-        stalled_ports: word(8),
-        failovers: word(9),
+        sent: word(9),
+        received: word(10),
+        unacknowledged: word(11),
+        stalled_ports: word(12),
+        failovers: word(13),
+        ports: [(word(14) >> 16) as u16, word(14) as u16],
     })
 }

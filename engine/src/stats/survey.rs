@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::MapFlags;
 
+use super::messages::{self, MessageRow};
 use super::sessions::{self, SessionRow};
 use super::{Counter, FILE_NAME, FORMAT, PAGE, PAGE_BYTES, Page};
 use crate::envelope::Kind;
@@ -30,6 +31,7 @@ pub struct Engine {
     pub shares_network: bool,
     pub sessions: Vec<SessionRow>,
     counters: Vec<u64>,
+    pub(crate) messages: Vec<MessageRow>,
     pub(crate) inboxes: Vec<Store>,
 }
 
@@ -129,6 +131,7 @@ impl Engine {
             self.counters = Counter::ALL.iter().map(|&counter| page.value(counter)).collect();
             let rows = page.rows().iter().take(page.rows_in_use().load(Relaxed) as usize);
             self.sessions = rows.filter_map(sessions::read).collect();
+            self.messages = messages::read(page);
         }
     }
 

@@ -218,7 +218,8 @@ unsafe fn list_rds_interfaces(fd: c_int, request: *mut libc::ifconf) -> Result<(
         let mut all = vec![0; list(std::ptr::null_mut(), 0)];
         let length = list(all.as_mut_ptr(), all.len());
         let can_carry = |entry: &&[u8]| {
-            sockaddr::decode(&entry[libc::IFNAMSIZ..]).is_some_and(|it| rds::can_carry(it.ip(), 0))
+            let (label, address) = entry.split_at(libc::IFNAMSIZ);
+            sockaddr::decode(address).is_some_and(|it| rds::is_listed(label, it.ip()))
         };
         let mut kept =
             all[..length].chunks_exact(ENTRY_BYTES).filter(can_carry).collect::<Vec<_>>().concat();

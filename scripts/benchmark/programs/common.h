@@ -65,12 +65,14 @@ static inline int64_t cpu_used(pid_t process)
 static inline long resident_kib(void)
 {
     char line[256];
-    long kib = -1;
+    long kib = 0, part;
     FILE *file = fopen("/proc/self/smaps_rollup", "r");
     if (!file)
         err(1, "smaps_rollup");
-    while (fgets(line, sizeof line, file) && sscanf(line, "Pss: %ld", &kib) != 1)
-        ;
+    /* Not the files' pages, of which a process's share falls as others start. */
+    while (fgets(line, sizeof line, file))
+        if (sscanf(line, "Pss_Anon: %ld", &part) == 1 || sscanf(line, "Pss_Shmem: %ld", &part) == 1)
+            kib += part;
     fclose(file);
     return kib;
 }

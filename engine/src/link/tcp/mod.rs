@@ -24,6 +24,7 @@ use self::stream::{Stage, Stream};
 use self::wire::{HEADER_BYTES, Hello, MAX_PACKET_BYTES};
 use super::poller::{Agenda, Poller, Readiness};
 use super::{Busy, ChannelId, Ending, Event, Link, Sink, ports};
+use crate::log::Throttle;
 use crate::stats::{self, Counter};
 
 /// Connections that have not yet sent a request. Past this, the oldest is dropped.
@@ -158,6 +159,10 @@ impl TcpLink {
     }
 
     fn drop_strangers(&mut self, now: Instant) {
+        static CROWDS: Throttle = Throttle::new();
+        if self.strangers.len() > MAX_STRANGERS && CROWDS.allow() {
+            tracing::warn!("half_open_dropped: over {MAX_STRANGERS} TCP connections say nothing");
+        }
         while let Some(&(oldest, deadline)) = self.strangers.front()
             && (deadline <= now || self.strangers.len() > MAX_STRANGERS)
         {
@@ -184,9 +189,7 @@ impl TcpLink {
         let Some((hello, greeting)) = stream.read_hello()? else { return Ok(()) };
         match (stream.stage, hello) {
             (Stage::AwaitingRequest, Hello::Request) => {
-                let peer = net::getpeername(&stream.socket).ok().flatten();
-                let peer = peer.and_then(|peer| SocketAddr::try_from(peer).ok());
-                let (local, peer) = (stream.local, peer.ok_or(Ending::Closed)?.ip());
+                let (local, peer) = (stream.local, stream.peer().ok_or(Ending::Closed)?.ip());
                 stream.stage = Stage::Offered;
                 self.strangers.retain(|(stranger, _)| *stranger != channel);
                 sink(Event::Requested { channel, local, peer, greeting: &greeting });
@@ -205,6 +208,8 @@ impl TcpLink {
         let Some(stream) = self.streams.get_mut(&channel) else { return };
         self.agenda.poller.remove(&stream.socket);
         stream.stage = Stage::Open;
+        let ends = ports::local_address(&stream.socket).ok().zip(stream.peer());
+        stream.ports = ends.map(|(local, peer)| [local.port(), peer.port()]);
         match self.data.add(&stream.socket, channel.0, EventFlags::IN) {
             Ok(()) => sink(Event::Established { channel, greeting }),
             Err(_) => self.end(channel, Ending::PathFailed),
@@ -297,6 +302,10 @@ impl Link for TcpLink {
         {
             stream.write();
         }
+    }
+
+    fn ports(&self, channel: ChannelId) -> Option<[u16; 2]> {
+        self.streams.get(&channel)?.ports
     }
 
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy> {

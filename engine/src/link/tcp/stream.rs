@@ -1,7 +1,7 @@
 //! One TCP connection and its buffers.
 
 use std::io::{self, IoSlice};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -34,6 +34,8 @@ pub enum Stage {
 pub struct Stream {
     pub socket: PrivateFd,
     pub local: IpAddr,
+    /// Local and remote, once it is open.
+    pub ports: Option<[u16; 2]>,
     pub stage: Stage,
     /// The kernel's buffer is full, and the link is watching for room.
     pub is_blocked: bool,
@@ -59,6 +61,7 @@ impl Stream {
         Ok(Self {
             socket,
             local,
+            ports: None,
             stage,
             is_blocked: false,
             owes_writable: false,
@@ -71,6 +74,10 @@ impl Stream {
             health: Health::default(),
             was_used: false,
         })
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        net::getpeername(&self.socket).ok()??.try_into().ok()
     }
 
     pub fn queue_hello(&mut self, hello: Hello, greeting: &[u8]) {

@@ -6,6 +6,8 @@
 //! SIMULATOR_FIRST_SEED=1234 SIMULATOR_SEEDS=1 SIMULATOR_TRACE=1 cargo test -p keelgram-engine seeds
 //! ```
 
+#[cfg(test)]
+mod admission;
 pub mod fuzz;
 mod ledger;
 mod machine;
@@ -13,6 +15,8 @@ mod network;
 mod scenario;
 #[cfg(test)]
 mod situations;
+#[cfg(test)]
+mod stage;
 mod world;
 
 use std::panic::catch_unwind;

@@ -1,73 +1,15 @@
 //! Situations staged one at a time.
 
-use std::rc::Rc;
-use std::time::Duration;
-
-use super::ledger::Outcome::{Kernel, Linked};
-use super::machine::{Datagram, SEND_LIMIT, Socket};
-use super::network::{Item, VIRTUAL, address, place};
+use super::ledger::Outcome::Linked;
+use super::machine::SEND_LIMIT;
+use super::network::{VIRTUAL, address};
 use super::scenario::is_drained;
-use super::world::{DISCOVERY_PORT, World};
+use super::stage::*;
+use super::world::World;
 use crate::envelope::{Kind, MAX_MESSAGE_BYTES};
-use crate::link::{ChannelId, LinkKind};
-use crate::session::wire::discovery::{Asker, Body, Discovery, Holder, QUERY_BYTES};
-use crate::session::wire::{Ends, Listener, MAX_LISTENERS, Ticket};
-use crate::session::{Config, Hindrance};
+use crate::link::LinkKind;
+use crate::session::Hindrance;
 use crate::stats::Counter;
-
-const MILLISECOND: Duration = Duration::from_millis(1);
-const SECOND: Duration = Duration::from_secs(1);
-const SENDER: usize = 0;
-const RECEIVER: usize = 1;
-const STREAM: usize = 0;
-
-/// A sender, a receiver and one stream, with nothing sent yet.
-fn pair(kind: Kind, adjust: impl Fn(usize, &mut Config)) -> (World, Rc<Socket>) {
-    let mut world = World::new(1);
-    let usual = world.config.clone();
-    for process in [SENDER, RECEIVER] {
-        adjust(process, &mut world.config);
-        world.start(process);
-        world.config = usual.clone();
-    }
-    let (origin, socket) =
-        (world.bind(SENDER, kind, VIRTUAL, 6000), world.bind(RECEIVER, kind, VIRTUAL, 5000));
-    world.stream(&origin, socket.address);
-    (world, socket)
-}
-
-fn connected(kind: Kind) -> (World, Rc<Socket>) {
-    let (mut world, socket) = pair(kind, |_, _| {});
-    carry(&mut world, STREAM, 10 * MILLISECOND);
-    (world, socket)
-}
-
-/// Sends one datagram, which a link must deliver within `limit`.
-#[track_caller]
-fn carry(world: &mut World, stream: usize, limit: Duration) {
-    let before = world.outcomes(stream, Linked);
-    assert_eq!(world.send(stream, 100), Ok(()));
-    assert!(world.run_until(limit, |world| world.outcomes(stream, Linked) > before));
-}
-
-/// Sends three datagrams, which must go through the kernel within `limit`, as must the next.
-#[track_caller]
-fn assert_falls_back(world: &mut World, stream: usize, limit: Duration, reason: Counter) {
-    (0..3).for_each(|_| assert_eq!(world.send(stream, 100), Ok(())));
-    assert!(world.run_until(limit, |world| world.outcomes(stream, Kernel) == 3));
-    assert_eq!(world.counted(world.streams[stream].process, reason.name()), 3);
-    assert_eq!(world.send(stream, 100), Err(Hindrance::Kernel(reason)));
-}
-
-fn another_stream(world: &mut World, process: usize, to: &Socket) -> usize {
-    let origin = world.bind(process, to.kind, VIRTUAL, 6000 + world.streams.len() as u16);
-    world.stream(&origin, to.address)
-}
-
-fn rail_in_use(world: &World) -> Option<(LinkKind, usize)> {
-    let path = world.nodes[SENDER].engine.summaries().next()?.path?;
-    Some((path.link, place(path.local).1))
-}
 
 #[test]
 fn an_icmp_refusal_ends_the_wait_at_once() {
@@ -113,154 +55,6 @@ fn a_socket_that_no_hook_reads_is_left_to_the_kernel() {
 fn engines_without_a_common_link_use_the_kernel() {
     let (mut world, _) = pair(Kind::Udp, |process, config| _ = config.links.remove(process));
     assert_falls_back(&mut world, STREAM, 2 * MILLISECOND, Counter::FallbackNoLink);
-}
-
-#[test]
-fn the_list_of_peers_holds_in_both_directions() {
-    let exclusive = |side| {
-        move |process, config: &mut Config| {
-            config.peers = (process == side).then(|| vec!["192.0.2.0/24".parse().unwrap()]);
-        }
-    };
-    let (mut world, _) = pair(Kind::Udp, exclusive(SENDER));
-    assert_eq!(world.send(STREAM, 0), Err(Hindrance::Kernel(Counter::FallbackNotAPeer)));
-    assert_eq!(world.counted(SENDER, "discovery_sent"), 0);
-
-    let (mut world, _) = pair(Kind::Udp, exclusive(RECEIVER));
-    assert_falls_back(&mut world, STREAM, MILLISECOND, Counter::FallbackRefused);
-    assert_eq!(world.counted(RECEIVER, "refused_not_a_peer"), 1);
-}
-
-#[test]
-fn a_wrong_or_missing_key_is_named_on_both_sides() {
-    for keys in [["one", "two"], ["", "two"], ["one", ""]] {
-        let (mut world, _) = pair(Kind::Udp, |process, config| config.key = keys[process].into());
-        assert_falls_back(&mut world, STREAM, 3 * MILLISECOND, Counter::FallbackRefused);
-        assert_eq!(world.counted(RECEIVER, "refused_key"), 1);
-        let notices = format!("{:?}", world.nodes[SENDER].engine.host.notices);
-        assert!(notices.contains("cause: Key"), "{notices}");
-    }
-}
-
-#[test]
-fn a_replayed_handshake_fails_and_disturbs_nothing() {
-    let (mut world, _) = pair(Kind::Udp, |_, config| config.key = b"shared".into());
-    world.network.capture = Some(Vec::new());
-    carry(&mut world, STREAM, 10 * MILLISECOND);
-    let said = world.network.capture.take().unwrap();
-    let is_callers = |channel: ChannelId| world.network.ends[&channel].process == SENDER;
-    for (channel, item) in
-        said.into_iter().filter(|(channel, _)| is_callers(*channel)).take(3).collect::<Vec<_>>()
-    {
-        world.network.replay(channel, item);
-        world.run_for(MILLISECOND);
-    }
-    assert_eq!(world.counted(RECEIVER, "refused_key"), 1);
-    carry(&mut world, STREAM, MILLISECOND);
-    assert_eq!(world.counted(RECEIVER, "failovers"), 0);
-}
-
-#[test]
-fn another_version_is_refused_in_discovery_and_in_the_handshake() {
-    const VERSION_AT: usize = 4;
-    let (mut world, _) = pair(Kind::Udp, |_, _| {});
-    (world.network.capture, world.datagram_capture) = (Some(Vec::new()), Some(Vec::new()));
-    carry(&mut world, STREAM, 10 * MILLISECOND);
-
-    let mut query = world.datagram_capture.replace(Vec::new()).unwrap().remove(0);
-    query.bytes[VERSION_AT] = 2;
-    world.inject(query);
-    let (channel, Item::Request(mut greeting)) = world.network.capture.take().unwrap().remove(0)
-    else {
-        panic!("a connection begins with a request");
-    };
-    greeting[VERSION_AT] = 2;
-    world.network.replay(channel, Item::Request(greeting));
-    world.run_for(MILLISECOND);
-
-    assert_eq!(world.counted(RECEIVER, "refused_version"), 2);
-    let reply = world.datagram_capture.unwrap().pop().unwrap();
-    assert_eq!(
-        Discovery::decode(&reply.bytes).unwrap().unwrap().body,
-        Body::OtherVersion { version: 1 }
-    );
-}
-
-#[test]
-fn only_the_socket_itself_can_answer_or_prove() {
-    let (mut world, socket) = pair(Kind::Udp, |_, _| {});
-    world.nodes[RECEIVER].is_stopped = true;
-    world.datagram_capture = Some(Vec::new());
-    world.send(STREAM, 0).unwrap();
-    let query = world.datagram_capture.as_mut().unwrap().remove(0);
-    let Some(Ok(Discovery { nonce, body: Body::Query { asker, .. } })) =
-        Discovery::decode(&query.bytes)
-    else {
-        panic!("discovery begins with a query");
-    };
-    let holder = Holder {
-        engine: 1,
-        port: 2,
-        cookie: 3,
-        ticket: Ticket { name: 4, seal: 5 },
-        listeners: Vec::new(),
-    };
-    let bytes = Discovery { nonce, body: Body::Answer { holder } }.encode();
-    world.act(SENDER, |engine| engine.handle_discovery(query.to, query.from.ip(), &bytes));
-
-    let proof = |asker| Discovery { nonce, body: Body::Proof { asker, flow: 1 } }.encode();
-    let loopback = Ends { destination: "127.0.0.1:5000".parse().unwrap(), ..asker.ends };
-    world.act(RECEIVER, |engine| {
-        engine.handle_discovery(query.from, socket.address.ip(), &proof(asker));
-        engine.handle_discovery(
-            asker.ends.source,
-            socket.address.ip(),
-            &proof(Asker { ends: loopback, ..asker }),
-        );
-    });
-    assert_eq!(world.datagram_capture.unwrap().len(), 0);
-}
-
-#[test]
-fn no_reply_outgrows_its_query() {
-    let listener = Listener { link: LinkKind::Tcp, address: "[fd00::1]:1".parse().unwrap() };
-    let holder = Holder {
-        engine: 0,
-        port: 0,
-        cookie: 0,
-        ticket: Ticket { name: 0, seal: 0 },
-        listeners: vec![listener; MAX_LISTENERS],
-    };
-    let bytes = |body| Discovery { nonce: 0, body }.encode().len();
-    assert!(bytes(Body::Answer { holder }) + bytes(Body::Relayed) <= QUERY_BYTES);
-}
-
-#[test]
-fn a_flood_of_queries_is_cut_off_and_sessions_carry_on() {
-    let (mut world, socket) = pair(Kind::Udp, |_, config| config.limits.discovery_rate = 100);
-    world.datagram_capture = Some(Vec::new());
-    carry(&mut world, STREAM, 10 * MILLISECOND);
-    let Datagram { from, bytes, .. } = world.datagram_capture.take().unwrap().remove(0);
-    let to = (socket.address.ip(), DISCOVERY_PORT).into();
-    (0..1000).for_each(|_| world.inject(Datagram { from, to, bytes: bytes.clone() }));
-    carry(&mut world, STREAM, MILLISECOND);
-    world.run_for(MILLISECOND);
-    assert_eq!(world.counted(RECEIVER, "refused_discovery_rate"), 902);
-}
-
-#[test]
-fn sessions_and_handshakes_past_their_limits_are_refused() {
-    let (mut world, socket) = pair(Kind::Udp, |_, config| config.limits.sessions = 1);
-    carry(&mut world, STREAM, 10 * MILLISECOND);
-    let latecomer = world.start(2);
-    let stream = another_stream(&mut world, latecomer, &socket);
-    assert_falls_back(&mut world, stream, 3 * MILLISECOND, Counter::FallbackRefused);
-    assert_eq!(world.counted(RECEIVER, "refused_session_limit"), 1);
-    carry(&mut world, STREAM, MILLISECOND);
-
-    let (mut world, _) = pair(Kind::Udp, |_, config| config.limits.handshakes = 0);
-    assert_falls_back(&mut world, STREAM, 5 * MILLISECOND, Counter::FallbackNoLink);
-    assert!(world.counted(RECEIVER, "refused_handshake_limit") > 0);
 }
 
 #[test]
@@ -314,6 +108,7 @@ fn all_ports_stall_while_reassembly_memory_is_short() {
     assert!(world.run_until(5 * SECOND, is_drained));
     assert!(streams.iter().all(|stream| world.outcomes(*stream, Linked) == 1));
     assert!(world.counted(RECEIVER, "stall_all_sent") > 0);
+    assert!(refusals(&world, RECEIVER, Counter::RefusedReassembly) > 0);
 }
 
 #[test]

@@ -7,8 +7,10 @@ use std::net::{IpAddr, SocketAddr};
 use crate::envelope::Kind;
 use crate::inbox::Store;
 use crate::link::LinkKind;
+use crate::net;
 use crate::socket::Opt;
 use crate::stats::{self, Counter, Engine};
+use crate::sys::section::uncancellable;
 use crate::sys::sockaddr;
 
 const CONNECTING: u8 = 2;
@@ -53,23 +55,26 @@ type Fill = fn(&mut Table, &[Engine]);
 impl Table {
     /// `None` if there is no such table.
     pub fn read(name: c_int) -> Option<Self> {
-        // A message that is not yet acknowledged lies in its sender's private memory.
-        let nothing: Fill = |_, _| {};
+        let unsent: Fill = |table, engines| table.outgoing(engines, false);
+        let unacknowledged: Fill = |table, engines| table.outgoing(engines, true);
         let (record_bytes, fill): (usize, Fill) = match name {
             10000 => (40, Self::counters),
             10001 => (42, Self::connections),
             10011 => (65, Self::connections),
-            10003 | 10004 => (26, nothing),
-            10012 | 10013 => (50, nothing),
+            10003 => (26, unsent),
+            10012 => (50, unsent),
+            10004 => (26, unacknowledged),
+            10013 => (50, unacknowledged),
             10005 => (26, Self::unread),
             10014 => (50, Self::unread),
             10006 => (28, Self::sockets),
             10015 => (52, Self::sockets),
-            10007 => (41, nothing),
-            10016 => (64, nothing),
+            10007 => (41, Self::tcp_connections),
+            10016 => (64, Self::tcp_connections),
             _ => return None,
         };
         let mut table = Self { record_bytes, bytes: Vec::new(), is_v6: name > 10010 };
+        uncancellable(net::publish_rows);
         let mut engines = stats::survey();
         engines.retain(|engine| engine.shares_network);
         fill(&mut table, &engines);
@@ -86,48 +91,80 @@ impl Table {
         }
     }
 
+    /// One record for each pair of addresses, as on Linux, however many engines have a session there.
     fn connections(&mut self, engines: &[Engine]) {
         let mut rows = BTreeMap::new();
         for (inbox, local) in bound_sockets(engines) {
             let peer = [Opt::LastPeerHigh, Opt::LastPeerLow].map(|word| inbox.option(word));
-            let transport =
-                if inbox.transport() == Some(super::LOOPBACK) { "loopback" } else { "shm" };
             if peer != [0; 2] {
                 let peer = sockaddr::from_octets(zerocopy::transmute!(peer));
-                rows.insert((local.ip(), peer, 0), ([0; 2], transport, CONNECTED));
+                rows.insert([local.ip(), peer], ([1u64; 2], "shm", CONNECTED));
             }
         }
-        for (engine, session) in
-            engines.iter().flat_map(|it| it.sessions.iter().map(move |row| (it, row)))
-        {
-            let (transport, flags) = match session.link {
-                Some(LinkKind::Verbs) => ("infiniband", CONNECTED),
-                Some(LinkKind::Tcp) => ("tcp", CONNECTED),
-                None => ("tcp", CONNECTING),
-            };
-            let next = [session.sent, session.received].map(|count| count.wrapping_add(1));
-            rows.insert((session.local, session.peer, engine.pid), (next, transport, flags));
+        let waiting = ([1; 2], "tcp", CONNECTING);
+        for message in engines.iter().flat_map(|engine| &engine.messages) {
+            rows.entry([message.source.ip(), message.destination.ip()]).or_insert(waiting);
         }
-        for ((local, peer, _), (next, transport, flags)) in rows {
+        for session in engines.iter().flat_map(|engine| &engine.sessions) {
+            let (next, transport, flags) = rows.entry(session.hosts).or_insert(waiting);
+            *next = [next[0].wrapping_add(session.sent), next[1].wrapping_add(session.received)];
+            match session.link {
+                Some(LinkKind::Verbs) => (*transport, *flags) = ("infiniband", CONNECTED),
+                Some(LinkKind::Tcp) => (*transport, *flags) = ("tcp", CONNECTED),
+                None => {}
+            }
+        }
+        for ([local, peer], (next, transport, flags)) in rows {
             if self.shows(local) {
                 self.bytes.extend(next.map(u64::to_ne_bytes).as_flattened());
                 self.addresses(local, Some(peer));
-                self.text(transport, 16);
+                self.text(if local.is_loopback() { "loopback" } else { transport }, 16);
                 self.bytes.push(flags);
                 self.bytes.extend((!self.is_v6).then_some(0));
             }
         }
     }
 
+    /// Positions count datagrams, where Linux counts bytes.
+    fn tcp_connections(&mut self, engines: &[Engine]) {
+        for session in engines.iter().flat_map(|engine| &engine.sessions) {
+            if session.link == Some(LinkKind::Tcp) && self.shows(session.local) {
+                for (address, port) in [session.local, session.peer].into_iter().zip(session.ports)
+                {
+                    self.address(Some(address));
+                    self.bytes.extend(port.to_be_bytes());
+                }
+                // The bytes still due of a header and of a payload.
+                self.bytes.extend([0; 16]);
+                let next = session.sent.wrapping_add(session.unacknowledged);
+                let positions = [next, next, session.sent].map(|it| (it as u32).to_ne_bytes());
+                self.bytes.extend(positions.as_flattened());
+                self.bytes.extend((!self.is_v6).then_some(0));
+            }
+        }
+    }
+
+    fn outgoing(&mut self, engines: &[Engine], was_sent: bool) {
+        let messages = engines.iter().flat_map(|engine| &engine.messages);
+        for message in messages.filter(|message| message.was_sent == was_sent) {
+            self.message(message.sequence, message.bytes, message.source, message.destination);
+        }
+    }
+
     fn unread(&mut self, engines: &[Engine]) {
         for (slot, record) in bound_sockets(engines).flat_map(|(inbox, _)| inbox.unread()) {
-            let (local, remote) = (record.destination(), record.source());
-            if self.shows(local.ip()) {
-                self.bytes.extend(slot.position.wrapping_add(1).to_ne_bytes());
-                self.bytes.extend((slot.bytes as u32).to_ne_bytes());
-                self.ends(local, Some(remote));
-                self.bytes.extend([0, record.tos]);
-            }
+            let sequence = slot.position.wrapping_add(1);
+            self.message(sequence, slot.bytes as u32, record.destination(), record.source());
+        }
+    }
+
+    fn message(&mut self, sequence: u64, bytes: u32, local: SocketAddr, remote: SocketAddr) {
+        if self.shows(local.ip()) {
+            self.bytes.extend(sequence.to_ne_bytes());
+            self.bytes.extend(bytes.to_ne_bytes());
+            self.ends(local, Some(remote));
+            // Flags and TOS.
+            self.bytes.extend([0; 2]);
         }
     }
 
@@ -156,10 +193,13 @@ impl Table {
     }
 
     fn addresses(&mut self, local: IpAddr, remote: Option<IpAddr>) {
-        for address in [Some(local), remote] {
-            let octets = address.map_or([0; 16], sockaddr::octets);
-            self.bytes.extend(&octets[if self.is_v6 { 0 } else { 12 }..]);
-        }
+        self.address(Some(local));
+        self.address(remote);
+    }
+
+    fn address(&mut self, address: Option<IpAddr>) {
+        let octets = address.map_or([0; 16], sockaddr::octets);
+        self.bytes.extend(&octets[if self.is_v6 { 0 } else { 12 }..]);
     }
 
     fn text(&mut self, text: &str, width: usize) {

@@ -23,6 +23,7 @@ use super::options::Changes;
 use super::{Names, Opt, Socket, registry, routes};
 use crate::envelope::Kind;
 use crate::inbox::{Inbox, Store};
+use crate::settings;
 use crate::sys::fd::borrow;
 use crate::sys::{Errno, Result, raw, route, sockaddr};
 
@@ -39,8 +40,16 @@ pub fn is_rds(fd: RawFd) -> bool {
 
 /// The address is this host's, on an interface that is up. It need not be a rail: a cluster's virtual
 /// address is reached over the rails of its host.
-pub fn can_carry(address: IpAddr, scope: u32) -> bool {
+fn can_carry(address: IpAddr, scope: u32) -> bool {
     route::local_interface(address, scope).and_then(route::interface).is_some_and(|it| it.is_up)
+}
+
+/// Whether `SIOCGIFCONF` lists an address: it is loopback, or on a rail that is up.
+pub fn is_listed(label: &[u8], address: IpAddr) -> bool {
+    // An alias is labelled `eth0:1`.
+    let name = label.split(|byte| matches!(byte, 0 | b':')).next().unwrap_or_default();
+    let is_rail = settings::get().rail_rank(&String::from_utf8_lossy(name), address).is_some();
+    (is_rail || address.is_loopback()) && can_carry(address, 0)
 }
 
 impl Store {

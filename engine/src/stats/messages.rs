@@ -1,0 +1,58 @@
+//! One row for each RDS message that no peer has acknowledged, for `RDS_INFO`.
+
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::Page;
+use crate::sys::sockaddr;
+
+/// The most messages that one process shows.
+pub(super) const ROWS: usize = 4096;
+pub(super) type Row = [AtomicU64; 7];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MessageRow {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub sequence: u64,
+    pub bytes: u32,
+    /// Whether it has left at least once.
+    pub was_sent: bool,
+}
+
+/// Shows these messages instead of the earlier ones.
+pub fn publish(messages: impl Iterator<Item = MessageRow>) {
+    let Some(page) = super::page() else { return };
+    let mut count = 0;
+    for (row, message) in page.message_rows().iter().zip(messages) {
+        let ends = [message.source, message.destination];
+        let addresses: [u64; 4] = zerocopy::transmute!(ends.map(|end| sockaddr::octets(end.ip())));
+        let ports: u32 = zerocopy::transmute!(ends.map(|end| end.port()));
+        let sizes = zerocopy::transmute!([message.bytes, ports]);
+        let figures = [sizes, message.sequence, message.was_sent.into()];
+        for (word, value) in row.iter().zip(addresses.into_iter().chain(figures)) {
+            word.store(value, Relaxed);
+        }
+        count += 1;
+    }
+    page.messages_in_use().store(count, Release);
+}
+
+pub(super) fn read(page: &Page) -> Vec<MessageRow> {
+    let rows = page.message_rows().iter().take(page.messages_in_use().load(Acquire) as usize);
+    rows.map(|row| decode(row.each_ref().map(|word| word.load(Relaxed)))).collect()
+}
+
+fn decode([a, b, c, d, sizes, sequence, was_sent]: [u64; 7]) -> MessageRow {
+    let [bytes, ports]: [u32; 2] = zerocopy::transmute!(sizes);
+    let [source_port, destination_port]: [u16; 2] = zerocopy::transmute!(ports);
+    let address = |words: [u64; 2]| sockaddr::from_octets(zerocopy::transmute!(words));
+    MessageRow {
+        source: SocketAddr::new(address([a, b]), source_port),
+        destination: SocketAddr::new(address([c, d]), destination_port),
+        sequence,
+        bytes,
+        was_sent: was_sent != 0,
+    }
+}
