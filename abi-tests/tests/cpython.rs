@@ -51,7 +51,10 @@ fn asyncio_datagram_tests_give_the_same_results() {
 
 #[test]
 fn all_eight_rds_tests_pass_and_none_is_skipped() {
-    let output = suite(&require!(host_with_suite()), "rds").preload().succeed();
-    assert_eq!((output.field("passed"), output.field("other")), (8, 0), "{output}");
-    assert!(output.counter("tx_shm") >= 5, "{output}");
+    for link in ["shm", "tcp"] {
+        let suite = suite(&require!(host_with_suite()), "rds").preload();
+        let output = suite.env("KEELGRAM_LINKS", link).succeed();
+        assert_eq!((output.field("passed"), output.field("other")), (8, 0), "{output}");
+        assert!(output.counter(&format!("tx_{link}")) >= 5, "{output}");
+    }
 }
