@@ -207,12 +207,15 @@ def success_leaves_errno_alone(s, c):
     return results, ctypes.get_errno()
 
 
-@both_routes
-def peek_offset(s, c):
-    s.setsockopt(SOL_SOCKET, SO_PEEK_OFF, 0)
-    c.send(b"abcd")
-    c.send(b"ef")
-    return [attempt(s.recv, 2, MSG_PEEK | MSG_DONTWAIT) for _ in range(4)], drain(s)
+@case("fallback_unsupported")
+def peek_offset():
+    def observe(s, c):
+        s.setsockopt(SOL_SOCKET, SO_PEEK_OFF, 0)
+        c.send(b"abcd")
+        c.send(b"ef")
+        return [attempt(s.recv, 2, MSG_PEEK | MSG_DONTWAIT) for _ in range(4)], drain(s)
+
+    return cold_and_warm(observe)
 
 
 @both_routes
@@ -302,7 +305,7 @@ def broadcast_and_multicast_reach_every_listener():
     return forbidden, [[s.recv(99), s.recv(99)] for s in listeners]
 
 
-@case("mixed")
+@case("fallback_unsupported")
 def a_filter_program_is_obeyed():
     s, c = warm_pair()
     # Accepts a datagram whose first byte is "y".

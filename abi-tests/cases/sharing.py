@@ -70,10 +70,19 @@ def queue_outlives_a_killed_reader():
     return cold_and_warm(observe)
 
 
-@case
+@case("fallback_no_engine")
 def child_binds_a_socket_made_before_the_fork():
+    """The inbox went with the child, and the parent makes another at its next call."""
     s = udp()
     bound = child(s.bind, at())()
+    client().send(b"a")
+    return bound, polled(s, PATIENCE), received(s)
+
+
+@case
+def a_parent_that_waits_on_what_its_child_bound_is_routed():
+    s = udp()
+    bound = child(s.bind, at())(), polled(s, 0)
     client().send(b"a")
     return bound, polled(s, PATIENCE), received(s)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import select
+import signal
 import socket
 import struct
 import time
@@ -81,6 +82,7 @@ def a_blocked_send_obeys_its_timeout_and_signals():
     c.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, bytes(16))
     alarms(restart=False)
     assert call("send", c, b"a", 1, 0) == "EINTR"
+    signal.setitimer(signal.ITIMER_REAL, 0)
     assert_holds(s, accepted)
 
 

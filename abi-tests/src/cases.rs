@@ -1,8 +1,9 @@
 //! Runs files of small cases, written in Python or C, each case on a fresh host.
 //!
 //! Without arguments such a file lists its cases, one a line: a name, then any `VARIABLE=VALUE`
-//! settings, `mixed` if the kernel is meant to carry some datagrams, and `root` if the case needs
-//! other users. Given a name it runs that case, prints what it observed and exits with 0.
+//! settings, `mixed` if the kernel is meant to carry some datagrams, the name of a `fallback_`
+//! counter if the library must give that reason for it, and `root` if the case needs other users.
+//! Given a name it runs that case, prints what it observed and exits with 0.
 //! `ABI_CASE=text` runs only the cases whose names contain that text.
 
 use std::{env, panic};
@@ -46,7 +47,9 @@ impl Case<'_> {
         let output =
             settings.fold(command, |command, (name, value)| command.env(name, value)).succeed();
         let kernel = host.kernel_udp();
-        let allowed = self.words.contains(&"mixed") || kernel.was_bypassed();
+        let reason = self.words.iter().find(|word| word.starts_with("fallback_"));
+        assert!(reason.is_none_or(|reason| output.counter(reason) > 0), "no {reason:?}: {output}");
+        let allowed = reason.is_some() || self.words.contains(&"mixed") || kernel.was_bypassed();
         assert!(allowed, "datagrams went through the kernel: {kernel:?}\n{output}");
         Ok(output.stdout)
     }

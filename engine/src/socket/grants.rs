@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::door::DoorName;
 use super::registry;
-use crate::inbox::Inbox;
+use crate::inbox::{Flag, Inbox};
 use crate::sys::clock::Tick;
 use crate::sys::diag;
 use crate::sys::lock::Lock;
@@ -47,7 +47,9 @@ pub(super) fn insert(door: DoorName, inbox: Inbox) {
 pub(super) fn find(door: DoorName, now: Tick) -> Option<(Arc<Inbox>, u32)> {
     if let Some(own) = registry::by_door(door) {
         let epoch = own.inbox.epoch();
-        return own.is_open().then(|| (Arc::clone(&own.inbox), epoch));
+        // The flag tells a UDP sender why it must use the kernel.
+        let is_telling = matches!(door, DoorName::Udp(_)) && own.inbox.has(Flag::KernelOnly);
+        return (own.is_open() || is_telling).then(|| (Arc::clone(&own.inbox), epoch));
     }
     let mut grants = GRANTS.lock();
     let grant = grants.by_door.get_mut(&door)?;
