@@ -235,6 +235,31 @@ def poll_lists_a_socket_twice_beside_bad_entries():
 
 
 @case
+def poll_lists_as_many_sockets_as_the_limit_allows():
+    servers, c, poller = [server(k=k) for k in range(20)], client(k=7), select.poll()
+    for s in servers:
+        poller.register(s, POLLIN)
+    set_limit(32)
+    idle = poller.poll(0), poller.poll(20)
+    later(c.send, b"a")
+    return idle, poller.poll(PATIENCE * 1000), servers[7].recv(9)
+
+
+@case("mixed")
+def waits_sleep_and_wake_with_a_hard_limit_of_zero():
+    s, c = warm_pair()
+    go = Gate()
+    senders = (lambda: c.send(b"routed"), lambda: send_without_the_library(b"plain")) * 2
+    peer = child(lambda: [(go.wait(), time.sleep(0.3), send()) and 0 for send in senders])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+    before, out = time.process_time(), []
+    for wait in ("recv", "recv", "select", "select"):
+        go.open()
+        out += [WAITS[wait](s, PATIENCE), s.recv(9)]
+    return out, time.process_time() - before < 0.2, peer()
+
+
+@case
 def closing_under_a_blocked_reader():
     """The blocked call keeps the socket alive."""
     s, c = warm_pair()

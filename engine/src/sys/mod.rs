@@ -13,6 +13,7 @@ pub mod section;
 pub mod sleep;
 pub mod sockaddr;
 pub mod table;
+mod wide_poll;
 
 pub use rustix::io::Errno;
 

@@ -154,6 +154,13 @@ pub fn receive(fd: RawFd, room: &mut Incoming<'_, '_>) -> Result<Received> {
 
 /// Polls without waiting, and returns how many entries have events.
 pub fn poll_now(entries: &mut [libc::pollfd]) -> Result<usize> {
+    match poll_within_limit(entries) {
+        Err(Errno::INVAL) => super::wide_poll::now(entries),
+        result => result,
+    }
+}
+
+pub(super) fn poll_within_limit(entries: &mut [libc::pollfd]) -> Result<usize> {
     loop {
         let arguments = [entries.as_mut_ptr() as usize, entries.len(), 0, 0, 0, 0];
         // SAFETY: the kernel writes only to the entries.
@@ -162,6 +169,23 @@ pub fn poll_now(entries: &mut [libc::pollfd]) -> Result<usize> {
             result => return result,
         }
     }
+}
+
+/// The descriptors to read, to write, and with exceptions, as bits.
+pub(super) type Sets = [Vec<u64>; 3];
+
+/// The arguments of `pselect6`.
+pub(super) fn select_arguments(sets: &mut Sets, timeout: usize, mask: usize) -> [usize; 6] {
+    let end = sets.iter().map(Vec::len).min().unwrap_or(0) * 64;
+    let [read, write, exception] = sets.each_mut().map(|set| set.as_mut_ptr() as usize);
+    [end, read, write, exception, timeout, mask]
+}
+
+pub(super) fn select_now(sets: &mut Sets) -> Result<usize> {
+    let mut no_time = [0u64; 2];
+    let arguments = select_arguments(sets, &raw mut no_time as usize, 0);
+    // SAFETY: the kernel writes only to the sets and the timeout.
+    rustix::io::retry_on_intr(|| unsafe { syscall(libc::SYS_pselect6, arguments) })
 }
 
 pub const fn poll_entry(fd: RawFd, events: i16) -> libc::pollfd {

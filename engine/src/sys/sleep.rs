@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, compiler_fence};
 use std::time::Duration;
 
 use super::section::{THREAD, interruption};
-use super::{Errno, Result, raw};
+use super::{Errno, Result, raw, wide_poll};
 
 /// `ppoll`. Like the other sleeps, `None` waits without limit and `EINTR` reports a signal.
 pub fn poll(
@@ -17,7 +17,22 @@ pub fn poll(
 ) -> Result<usize> {
     let (at, count) = (entries.as_mut_ptr() as usize, entries.len());
     // SAFETY: the kernel writes only to the entries and the timeout.
-    unsafe { sleep(libc::SYS_ppoll, timeout, |time| [at, count, time, address(mask), 8, 0]) }
+    match unsafe { sleep(libc::SYS_ppoll, timeout, |time| [at, count, time, address(mask), 8, 0]) }
+    {
+        Err(Errno::INVAL) => wide_poll::wait(entries, timeout, mask),
+        result => result,
+    }
+}
+
+pub(super) fn select(
+    sets: &mut raw::Sets,
+    timeout: Option<Duration>,
+    mask: Option<&u64>,
+) -> Result<usize> {
+    let sized_mask = [address(mask), 8];
+    let arguments = |time| raw::select_arguments(sets, time, &raw const sized_mask as usize);
+    // SAFETY: the kernel writes only to the sets and the timeout.
+    unsafe { sleep(libc::SYS_pselect6, timeout, arguments) }
 }
 
 /// `epoll_pwait2`, which kernels before 5.11 lack.
