@@ -21,6 +21,7 @@ mod command;
 mod host;
 mod output;
 mod process;
+mod qperf;
 mod skip;
 mod wait;
 
@@ -31,6 +32,7 @@ pub use command::{Command, NOBODY, PYTHON};
 pub use host::{Host, KernelUdp};
 pub use output::Output;
 pub use process::Process;
+pub use qperf::run_qperf;
 pub use rustix::process::Signal;
 pub use skip::{Skip, installed, other_users};
 pub use wait::{PATIENCE, eventually, knob, wait_until};

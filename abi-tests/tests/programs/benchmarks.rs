@@ -1,6 +1,6 @@
 //! Measuring tools. Their figures are not judged here, only that they work.
 
-use harness::{Host, Output, Signal, installed, require};
+use harness::{Host, Output, Signal, installed, require, run_qperf};
 
 use crate::{Stage, every_way};
 
@@ -84,9 +84,8 @@ fn iperf2() {
 
 /// Runs both RDS tests of qperf, and returns the client's output.
 fn qperf(server: &Host, client: &Host, address: &str) -> Output {
-    let _server = server.command("qperf").preload().spawn().listening("tcp", 19765);
-    let output =
-        client.command("qperf").arg(address).words("-t 1 -uu rds_lat rds_bw").preload().succeed();
+    let client = client.command("qperf").arg(address).words("-t 1 -uu rds_lat rds_bw");
+    let output = run_qperf(&server.command("qperf").preload(), &client.preload());
     assert!(
         figure_after(&output, " latency") > 0.0 && figure_after(&output, " bw") > 0.0,
         "{output}"
