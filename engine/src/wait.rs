@@ -19,6 +19,10 @@ const WAKE_UP: Duration = Duration::from_micros(100);
 const SHORTEST_BACKOFF: Duration = Duration::from_micros(50);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
 const POLLS_PER_CLOCK: u32 = 32;
+/// A thread that only receives, and whose waits end at once this many times, is chasing a stream.
+const CHASING: u8 = 4;
+/// It then lets the writer get ahead, or each look would take from it the lines that it is filling.
+const HEAD_START: Duration = Duration::from_nanos(1500);
 
 /// How spinning has been going on this thread.
 #[derive(Clone, Copy)]
@@ -30,6 +34,7 @@ struct Luck {
 
 thread_local! {
     static LUCK: Cell<Luck> = const { Cell::new(Luck { failures: 0, sleeps_left: 0 }) };
+    static QUICK_WAITS: Cell<u8> = const { Cell::new(0) };
 }
 
 /// One blocking call's wait.
@@ -81,6 +86,11 @@ impl Wait {
         }
         let budget = settings::get().spin;
         let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
+        let quick_waits = QUICK_WAITS.get();
+        while quick_waits == CHASING && self.started.elapsed() < HEAD_START.min(limit) {
+            std::hint::spin_loop();
+        }
+        QUICK_WAITS.set(CHASING.min(quick_waits + 1));
         LUCK.with(|luck| {
             let failures = luck.replace(Luck { failures: 0, sleeps_left: 0 }).failures;
             let has_links = net::is_active();
@@ -94,6 +104,7 @@ impl Wait {
                     }
                     std::hint::spin_loop();
                 }
+                QUICK_WAITS.set(0);
                 let spent = self.started.elapsed();
                 if now_and_then(spent) {
                     return true;
@@ -146,6 +157,12 @@ impl Wait {
     pub fn nap(&self) {
         let _ = self.sleep(&mut Entries::new(), Some(self.backoff()), None);
     }
+}
+
+/// Whatever this thread waits for next may be the answer, and must not be kept waiting.
+#[inline(always)]
+pub fn note_send() {
+    QUICK_WAITS.set(0);
 }
 
 /// Whether this thread's next wait will spin.

@@ -98,7 +98,7 @@ pub unsafe fn gather<'a>(parts: &[iovec]) -> Result<SmallVec<[IoSlice<'a>; 8]>> 
 /// The buffers of one receive, up to the first bad one.
 pub struct Scatter<'a> {
     pub parts: SmallVec<[IoSliceMut<'a>; 8]>,
-    has_bad_part: bool,
+    pub has_bad_part: bool,
 }
 
 impl Scatter<'_> {
@@ -114,21 +114,13 @@ impl Scatter<'_> {
         }
         scatter
     }
-
-    /// As in the kernel, a bad buffer is a fault only if the datagram reaches it, and is then lost.
-    #[inline(always)]
-    pub fn check(&self, received: Received) -> Result<Received> {
-        if self.has_bad_part && received.flags & libc::MSG_TRUNC != 0 {
-            Err(Errno::FAULT)
-        } else {
-            Ok(received)
-        }
-    }
 }
 
+/// As in the kernel, a bad buffer is a fault only if the datagram reaches it, and is then lost.
 #[inline(always)]
-pub fn one_part(start: *const c_void, length: usize) -> [iovec; 1] {
-    [iovec { iov_base: start.cast_mut(), iov_len: length }]
+pub fn check_reach(received: Received, has_bad_part: bool) -> Result<Received> {
+    let is_reached = has_bad_part && received.flags & libc::MSG_TRUNC != 0;
+    if is_reached { Err(Errno::FAULT) } else { Ok(received) }
 }
 
 /// The name in a message header, which the kernel ignores if empty and cuts if long.

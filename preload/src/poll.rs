@@ -137,6 +137,7 @@ impl<'a> Poll<'a> {
     fn scan(&mut self) -> bool {
         let mut is_ready = false;
         for watch in &mut self.watches {
+            watch.socket().fetch_ahead();
             watch.found |= watch.socket().take_events() & self.asked[watch.index].events;
             is_ready |= watch.found != 0;
         }

@@ -1,6 +1,6 @@
 //! Records as addresses.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 
 use super::layout::Record;
 use crate::envelope::Envelope;
@@ -31,6 +31,19 @@ impl Record {
     #[inline]
     pub fn source(&self) -> SocketAddr {
         sockaddr::scoped(sockaddr::from_octets(self.source_ip), self.source_port, self.interface)
+    }
+
+    /// Writes the source as a program's `sockaddr`, and returns its whole length.
+    #[inline(always)]
+    pub fn encode_source(&self, is_for_v6: bool, room: &mut [u8]) -> usize {
+        let ip = Ipv6Addr::from(self.source_ip);
+        match ip.to_ipv4_mapped() {
+            Some(ip) if !is_for_v6 => sockaddr::encode_v4(ip.octets(), self.source_port, room),
+            _ => {
+                let scope = if ip.is_unicast_link_local() { self.interface } else { 0 };
+                sockaddr::encode_v6(&self.source_ip, self.source_port, scope, room)
+            }
+        }
     }
 
     #[inline]

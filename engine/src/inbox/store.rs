@@ -14,14 +14,18 @@ use crate::envelope::Kind;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::{Errno, Result, process};
 
-/// How much of a record is fetched ahead of the copy.
-const PREFETCH_BYTES: usize = 256;
+/// How much of a record is fetched ahead of the copy: its header and a line of payload.
+const PREFETCH_LINES: usize = 2;
+/// How many datagrams ahead a stream's lines are fetched, to have them by the time they are needed.
+const STREAM_LEAD: u64 = 8;
 
 pub struct Store {
     pub(super) memory: Mapping,
     pub(super) shape: Shape,
     pub(super) last_chunk: AtomicUsize,
     head_seen: AtomicU64,
+    /// Where the next record will be if the same writer goes on.
+    next_record: AtomicUsize,
 }
 
 /// The memory holds something that no well-behaved writer leaves.
@@ -47,7 +51,13 @@ impl Store {
     }
 
     fn new(memory: Mapping, shape: Shape) -> Self {
-        Self { memory, shape, last_chunk: AtomicUsize::new(0), head_seen: AtomicU64::new(0) }
+        Self {
+            memory,
+            shape,
+            last_chunk: AtomicUsize::new(0),
+            head_seen: AtomicU64::new(0),
+            next_record: AtomicUsize::new(shape.records_at()),
+        }
     }
 
     pub(super) fn format(&self) {
@@ -90,21 +100,24 @@ impl Store {
         parts: &[IoSlice<'_>],
         bytes: usize,
     ) -> Result<u64, Rejected> {
-        let size = (PLACE_BYTES + bytes).next_multiple_of(PLACE_BYTES);
+        let (size, queue) = (size_with_header(bytes), self.queue());
         let space = self.allocate(size).ok_or(Rejected::Full)?;
         let start = self.shape.records_at() + space.offset;
+        // A spinning reader shares these lines. Asking for them all at once costs one wait, not two.
+        let entry = self.entry_at(queue.tail_hint.load(Relaxed));
+        self.memory.prefetch_for_write(entry);
+        lines_from(start).for_each(|line| self.memory.prefetch_for_write(line));
         self.memory.write(start, record.as_bytes());
         let mut at = start + PLACE_BYTES;
         for part in parts {
             self.memory.write(at, part);
             at += part.len();
         }
-        let position = self.queue().publish(space.offset / PLACE_BYTES, bytes)?;
+        let position = queue.publish(space.offset / PLACE_BYTES, bytes)?;
         space.keep_until(position.wrapping_add(1));
-        // The next record is likely to be like this one.
-        for line in (0..size.min(PREFETCH_BYTES)).step_by(PLACE_BYTES) {
-            self.memory.prefetch_for_write(start + size + line);
-        }
+        let ahead = start + size * STREAM_LEAD as usize;
+        lines_from(ahead).for_each(|line| self.memory.prefetch_for_write(line));
+        self.memory.prefetch_for_write(self.entry_at(position.wrapping_add(2 * STREAM_LEAD)));
         Ok(position)
     }
 
@@ -118,9 +131,7 @@ impl Store {
         {
             return Err(Corrupt);
         }
-        for line in (0..slot.bytes.min(PREFETCH_BYTES)).step_by(PLACE_BYTES) {
-            self.memory.prefetch(start + PLACE_BYTES + line);
-        }
+        self.memory.prefetch(start + PLACE_BYTES);
         let mut record = Record::default();
         self.memory.read(start, record.as_mut_bytes());
         Ok(record)
@@ -139,6 +150,31 @@ impl Store {
         copied
     }
 
+    /// Call after taking `slot`, to prepare for the records behind it.
+    #[inline(always)]
+    pub fn look_past(&self, slot: Slot) {
+        self.next_record.store(self.start_of(slot) + size_with_header(slot.bytes), Relaxed);
+        let behind = |count| self.queue().slot(slot.position.wrapping_add(count));
+        // Only a backlog is worth the look, which could take lines from under the writer.
+        if behind(1).is_some()
+            && let Some(ahead) = behind(STREAM_LEAD)
+        {
+            lines_from(self.start_of(ahead)).for_each(|line| self.memory.prefetch(line));
+            self.memory.prefetch(self.entry_at(ahead.position.wrapping_add(STREAM_LEAD)));
+        }
+    }
+
+    /// Lets a record cross between processors together with its entry, rather than after it.
+    #[inline(always)]
+    pub fn fetch_next_record(&self) {
+        lines_from(self.next_record.load(Relaxed)).for_each(|line| self.memory.prefetch(line));
+    }
+
+    #[inline(always)]
+    fn entry_at(&self, position: u64) -> usize {
+        ENTRIES_AT + (position as usize & (self.shape.entries - 1)) * size_of::<AtomicU64>()
+    }
+
     /// The unread records and their lengths, for an observer.
     pub fn unread(&self) -> impl Iterator<Item = (Slot, Record)> {
         let head = self.queue().head.load(Relaxed);
@@ -152,4 +188,14 @@ impl Store {
     fn start_of(&self, slot: Slot) -> usize {
         self.shape.records_at() + slot.place * PLACE_BYTES
     }
+}
+
+#[inline(always)]
+fn size_with_header(payload_bytes: usize) -> usize {
+    (PLACE_BYTES + payload_bytes).next_multiple_of(PLACE_BYTES)
+}
+
+#[inline(always)]
+fn lines_from(start: usize) -> impl Iterator<Item = usize> {
+    (0..PREFETCH_LINES).map(move |line| start + line * PLACE_BYTES)
 }

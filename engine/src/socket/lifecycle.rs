@@ -68,7 +68,8 @@ pub fn after_changing_user() {
     approach::forget_all();
     grants::forget_all();
     for socket in registry::all() {
-        socket.sending.lock().routes = Default::default();
+        let mut sending = socket.sending.lock();
+        (sending.routes, sending.shortcut) = Default::default();
     }
 }
 

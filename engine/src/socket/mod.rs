@@ -18,6 +18,7 @@ pub mod remote;
 mod routes;
 mod send;
 mod service;
+mod shortcut;
 pub mod udp;
 
 use std::os::fd::RawFd;

@@ -56,6 +56,8 @@ pub enum Opt {
     DontFragment,
     /// The program has used `SIOCGSTAMP`.
     AsksForStamps,
+    /// Counts changes to the names and to the other options.
+    Revision,
     /// The kernel socket may hold an error from an earlier send.
     MayHaveError,
     ReadShut,
@@ -206,6 +208,11 @@ impl Store {
 
     pub fn set_option(&self, option: Opt, value: impl Into<u64>) {
         self.header().socket.options[option as usize].store(value.into(), Relaxed);
+        self.revise();
+    }
+
+    fn revise(&self) {
+        self.header().socket.options[Opt::Revision as usize].fetch_add(1, Release);
     }
 
     pub(super) fn timeout(&self, option: Opt) -> Option<Duration> {
@@ -244,6 +251,7 @@ impl Store {
             word.store(value, Relaxed);
         }
         state.names_version.store(version, Release);
+        self.revise();
         self.unsettle_routes();
     }
 }

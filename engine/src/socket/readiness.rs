@@ -21,6 +21,19 @@ impl Socket {
         self.inbox.has_data() && !self.pace.is_damaged.load(Relaxed)
     }
 
+    /// `has_datagram` for a spin.
+    #[inline(always)]
+    pub(super) fn expect_datagram(&self) -> bool {
+        self.fetch_ahead();
+        self.has_datagram()
+    }
+
+    /// Call on each turn of a spin.
+    #[inline(always)]
+    pub fn fetch_ahead(&self) {
+        self.inbox.fetch_next_record();
+    }
+
     /// Whether a read would return something without the kernel.
     #[inline(always)]
     pub fn has_input(&self) -> bool {

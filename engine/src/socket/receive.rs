@@ -14,7 +14,7 @@ use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::raw::{self, Incoming, Received};
 use crate::sys::section::{Interruption, interruption, uncancellable};
-use crate::sys::{Errno, Result, sockaddr};
+use crate::sys::{Errno, Result};
 use crate::wait::{self, Entries, Wait};
 
 /// The kernel's own `ERESTARTSYS`: run the handlers, then make the call again.
@@ -166,6 +166,7 @@ impl Socket {
                 self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
                 self.pace.last_arrival.store(record.arrived_at.max(1), Relaxed);
                 if !is_peek {
+                    self.inbox.look_past(slot);
                     self.after_taking(&record, slot);
                 }
                 return Front::Taken(self.describe(&record, slot.bytes, copied, room));
@@ -199,11 +200,9 @@ impl Socket {
         copied: usize,
         room: &mut Incoming<'_, '_>,
     ) -> Received {
-        let source = record.source();
-        let source = if self.inbox.is(Opt::IsV6) { sockaddr::mapped(source) } else { source };
         let mut received = Received {
             bytes: if room.flags & libc::MSG_TRUNC != 0 { bytes } else { copied },
-            name_bytes: sockaddr::encode(source, room.name),
+            name_bytes: record.encode_source(self.inbox.is(Opt::IsV6), room.name),
             control_bytes: 0,
             flags: if copied < bytes { libc::MSG_TRUNC } else { 0 },
         };
@@ -220,6 +219,7 @@ impl Socket {
         self.inbox.header().readers.peeked.store(queue, Relaxed);
     }
 
+    #[inline(never)]
     fn take_from_kernel(&self, fd: RawFd, room: &mut Incoming<'_, '_>) -> Result<Option<Received>> {
         let result =
             if self.has_descriptor(fd) { raw::receive(fd, room) } else { Err(Errno::AGAIN) };
@@ -242,6 +242,7 @@ impl Socket {
         }
     }
 
+    #[inline(never)]
     fn receive_after_look(
         self: &Arc<Self>,
         fd: RawFd,
@@ -257,6 +258,7 @@ impl Socket {
         self.try_receive(fd, room)?.ok_or(Errno::AGAIN)
     }
 
+    #[inline(never)]
     fn receive_after_wait(
         self: &Arc<Self>,
         fd: RawFd,
@@ -266,7 +268,7 @@ impl Socket {
         let mut wait = Wait::new(timeout);
         let (mut kernel_events, mut bell_was_heard) = (0, false);
         loop {
-            if !wait.spin(|| self.has_datagram()) && self.prepare_to_sleep(bell_was_heard) {
+            if !wait.spin(|| self.expect_datagram()) && self.prepare_to_sleep(bell_was_heard) {
                 let is_error_stuck = kernel_events & libc::POLLERR != 0;
                 let mut entries = self.entries(fd);
                 if is_error_stuck {

@@ -29,6 +29,7 @@ const FIRST_SWEEP: usize = 32;
 /// Counts this process's binds and connects, any of which may draw traffic from another socket.
 static BINDINGS: AtomicU32 = AtomicU32::new(0);
 
+#[inline(always)]
 pub(super) fn bindings() -> u32 {
     BINDINGS.load(Relaxed)
 }
@@ -73,8 +74,8 @@ pub(super) struct Route {
     /// Asked only for a socket that forbids fragments.
     mtu: Option<u32>,
     routed_at: Tick,
-    checked_at: Tick,
-    bindings: u32,
+    pub checked_at: Tick,
+    pub bindings: u32,
 }
 
 impl Route {

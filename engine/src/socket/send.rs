@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::door::approach::Outcome;
 use super::routes::{Path, Route, Routes, Target};
+use super::shortcut::{Precedent, Shortcut};
 use super::{Opt, Socket, udp};
 use crate::envelope::{Envelope, Kind};
 use crate::inbox::{Flag, Inbox, Record, Rejected};
@@ -16,7 +17,7 @@ use crate::settings;
 use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::section::{interruption, uncancellable};
-use crate::wait::Wait;
+use crate::wait::{self, Wait};
 
 /// How soon a waiting sender notices that the receiver was killed.
 const LIVENESS_CHECK: Duration = Duration::from_millis(50);
@@ -25,6 +26,7 @@ const MOST_OBSTACLES: usize = 1024;
 #[derive(Default)]
 pub(super) struct Sending {
     pub routes: Routes,
+    pub shortcut: Option<Shortcut>,
     pub cork: Option<udp::Corked>,
     /// Where non-blocking sends were refused, until each takes datagrams again.
     obstacles: Vec<Target>,
@@ -40,6 +42,7 @@ pub(super) struct Datagram<'a> {
     pub segment_bytes: u16,
     /// Part of a send that has begun, which a stall no longer stops.
     pub is_under_way: bool,
+    pub precedent: Option<Precedent>,
 }
 
 /// Why a datagram was not taken.
@@ -74,11 +77,22 @@ impl Socket {
     ) -> Result<(), Declined> {
         let mut sending = self.sending.lock();
         if let Some(route) = sending.routes.get(target).filter(|route| route.is_fresh(now))
-            && let Path::Inbox { inbox, .. } = &route.path
+            && let Path::Inbox { inbox, epoch } = &route.path
             && !route.used_kernel
         {
-            return self.write_to(inbox, &self.record(route, datagram), datagram);
+            let record = self.record(route, datagram);
+            self.write_to(inbox, &record, datagram)?;
+            sending.shortcut = datagram.precedent.map(|precedent| Shortcut {
+                precedent,
+                record,
+                inbox: Arc::clone(inbox),
+                epoch: *epoch,
+                checked_at: route.checked_at,
+                bindings: route.bindings,
+            });
+            return Ok(());
         }
+        sending.shortcut = None;
         drop(sending);
         self.send_by_any_path(target, datagram, now)
     }
@@ -246,7 +260,8 @@ impl Socket {
     }
 
     #[inline(always)]
-    fn count_sent(&self, bytes: usize) {
+    pub(super) fn count_sent(&self, bytes: usize) {
+        wait::note_send();
         stats::add(Counter::TxShm, 1);
         stats::add(Counter::TxBytes, bytes as u64);
         if self.kind() == Kind::Rds {

@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
+use zerocopy::IntoBytes;
+
 pub const V4_BYTES: usize = 16;
 pub const V6_BYTES: usize = 28;
 /// RFC 2133's `sockaddr_in6`, which has no scope and which Linux still takes.
@@ -34,6 +36,20 @@ pub fn decode(raw: &[u8]) -> Option<SocketAddr> {
     }
 }
 
+/// Equal for equal addresses and never all zeros, for those of the usual lengths.
+#[inline(always)]
+pub fn words(raw: &[u8]) -> Option<[u64; 4]> {
+    let word = |at: usize| raw.get(at..)?.first_chunk().copied().map(u64::from_ne_bytes);
+    match (family(raw)?, raw.len()) {
+        (libc::AF_INET, V4_BYTES..=128) => Some([word(0)?, 0, 0, 0]),
+        (libc::AF_INET6, V6_BYTES..=128) => {
+            let scope = u32::from_ne_bytes(*raw[SHORT_V6_BYTES..].first_chunk()?);
+            Some([word(0)?, word(8)?, word(16)?, scope.into()])
+        }
+        _ => None,
+    }
+}
+
 /// An address that has `interface` as its scope if it needs one.
 #[inline]
 pub fn scoped(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
@@ -53,25 +69,39 @@ pub fn scope(address: SocketAddr) -> u32 {
 }
 
 /// Writes as much of the address as fits, and returns its whole length.
-#[inline]
 pub fn encode(address: SocketAddr, room: &mut [u8]) -> usize {
-    let mut raw = [0; V6_BYTES];
-    raw[2..4].copy_from_slice(&address.port().to_be_bytes());
-    let (family, length) = match address {
-        SocketAddr::V4(address) => {
-            raw[4..8].copy_from_slice(&address.ip().octets());
-            (libc::AF_INET, V4_BYTES)
-        }
-        SocketAddr::V6(address) => {
-            raw[8..24].copy_from_slice(&address.ip().octets());
-            raw[24..].copy_from_slice(&address.scope_id().to_ne_bytes());
-            (libc::AF_INET6, V6_BYTES)
-        }
-    };
-    raw[..2].copy_from_slice(&(family as u16).to_ne_bytes());
-    let fits = length.min(room.len());
-    room[..fits].copy_from_slice(&raw[..fits]);
-    length
+    match address {
+        SocketAddr::V4(it) => encode_v4(it.ip().octets(), it.port(), room),
+        SocketAddr::V6(it) => encode_v6(&it.ip().octets(), it.port(), it.scope_id(), room),
+    }
+}
+
+#[inline(always)]
+pub fn encode_v4(ip: [u8; 4], port: u16, room: &mut [u8]) -> usize {
+    let ip = u64::from(u32::from_le_bytes(ip)) << 32;
+    put_what_fits([start(libc::AF_INET, port) | ip, 0].as_bytes(), room)
+}
+
+#[inline(always)]
+pub fn encode_v6(ip: &[u8; 16], port: u16, scope: u32, room: &mut [u8]) -> usize {
+    let [high, low]: [u64; 2] = zerocopy::transmute!(*ip);
+    let words = [start(libc::AF_INET6, port), high, low, scope.into()];
+    put_what_fits(&words.as_bytes()[..V6_BYTES], room)
+}
+
+#[inline(always)]
+fn start(family: i32, port: u16) -> u64 {
+    family as u64 | u64::from(port.to_be()) << 16
+}
+
+#[inline(always)]
+fn put_what_fits(raw: &[u8], room: &mut [u8]) -> usize {
+    if room.len() >= raw.len() {
+        room[..raw.len()].copy_from_slice(raw);
+    } else if !room.is_empty() {
+        room.copy_from_slice(&raw[..room.len()]);
+    }
+    raw.len()
 }
 
 /// Turns `::ffff:a.b.c.d` into `a.b.c.d`.

@@ -337,6 +337,7 @@ impl State {
 #[inline(always)]
 fn report(member: &mut Member, site: Site, out: &mut Output<'_>, from_kernel: Option<(u8, u32)>) {
     let Some((socket, registrations)) = member.parts() else { return };
+    socket.fetch_ahead();
     let mut has_reported = false;
     for it in registrations {
         let kernel_events = match from_kernel {

@@ -1,6 +1,7 @@
 //! The receive and read families.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::io::IoSliceMut;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
@@ -161,7 +162,7 @@ unsafe fn take(
         &mut Incoming { name, parts: &mut scatter.parts, control, flags },
         now,
     )?;
-    scatter.check(received)
+    abi::check_reach(received, scatter.has_bad_part)
 }
 
 #[inline(never)]
@@ -210,8 +211,11 @@ unsafe fn receive_one(
         let place = (!name.is_null()).then(|| abi::room(name, name_length));
         let fault = place.as_ref().and_then(|place| place.as_ref().err().copied());
         let place = place.and_then(Result::ok).unwrap_or_default();
-        let received =
-            take(socket, fd, &abi::one_part(room, length), [place, &mut []], flags, now)?;
+        let buffer = abi::slice_mut(room.cast(), length);
+        let is_bad = buffer.is_err();
+        let parts = &mut [IoSliceMut::new(buffer.unwrap_or_default())];
+        let room = &mut Incoming { name: place, parts, control: &mut [], flags };
+        let received = abi::check_reach(socket.receive(fd, room, now)?, is_bad)?;
         if !name.is_null() {
             fault.map_or(Ok(()), Err)?;
             abi::write(name_length, received.name_bytes as socklen_t)?;

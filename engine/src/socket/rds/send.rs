@@ -14,6 +14,7 @@ use crate::log::Throttle;
 use crate::socket::options::ip_words;
 use crate::socket::routes::{Path, Target};
 use crate::socket::send::{Datagram, Declined};
+use crate::socket::shortcut::Precedent;
 use crate::socket::udp::{ControlWriter, control_messages};
 use crate::socket::{Opt, RESTART, Socket};
 use crate::stats::{self, Counter};
@@ -54,11 +55,32 @@ impl Notices {
 }
 
 impl Socket {
+    #[inline(always)]
     pub fn send_rds(self: &Arc<Self>, message: &Outgoing<'_>, now: Tick) -> Result<usize> {
-        let target = self.check(message)?;
+        let bytes = match self.send_by_shortcut(message, now) {
+            Some(bytes) => bytes,
+            None => self.check_and_send(*message, now)?,
+        };
+        stats::add(Counter::RdsSendQueued, 1);
+        Ok(bytes)
+    }
+
+    #[inline(never)]
+    fn check_and_send(self: &Arc<Self>, message: Outgoing<'_>, now: Tick) -> Result<usize> {
+        let likeness = self.likeness(&message);
+        let precedent =
+            likeness.map(|likeness| Precedent { likeness, most_bytes: self.most_bytes() });
+        let target = self.check(&message)?;
         let (parts, bytes) = (message.parts, message.bytes());
-        let datagram =
-            Datagram { parts, bytes, tos: 0, ttl: 0, segment_bytes: 0, is_under_way: false };
+        let datagram = Datagram {
+            parts,
+            bytes,
+            tos: 0,
+            ttl: 0,
+            segment_bytes: 0,
+            is_under_way: false,
+            precedent,
+        };
         if !self.inbox.is(Opt::HasSent) {
             self.inbox.set_option(Opt::HasSent, true);
         }
@@ -66,8 +88,11 @@ impl Socket {
         if !is_answered && let Err(declined) = self.try_send(&target, &datagram, now) {
             self.persist_rds(&target, &datagram, message.flags, declined)?;
         }
-        stats::add(Counter::RdsSendQueued, 1);
         Ok(bytes)
+    }
+
+    fn most_bytes(&self) -> usize {
+        MAX_MESSAGE_BYTES.min(self.send_limit())
     }
 
     /// Linux's checks, in its order.
@@ -84,7 +109,7 @@ impl Socket {
         if local.is_ipv4() != destination.is_ipv4() {
             return Err(Errno::OPNOTSUPP);
         }
-        if message.bytes() > MAX_MESSAGE_BYTES.min(self.send_limit()) {
+        if message.bytes() > self.most_bytes() {
             return Err(Errno::MSGSIZE);
         }
         for control in control_messages(message.control) {

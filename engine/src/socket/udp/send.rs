@@ -13,6 +13,7 @@ use crate::envelope::Envelope;
 use crate::settings;
 use crate::socket::routes::Target;
 use crate::socket::send::{Datagram, Declined};
+use crate::socket::shortcut::{Likeness, Precedent};
 use crate::socket::{Opt, RESTART, Socket};
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
@@ -71,13 +72,27 @@ impl Socket {
         message: &Outgoing<'_>,
         now: Tick,
     ) -> Result<Sent> {
+        match self.send_by_shortcut(message, now) {
+            Some(bytes) => Ok(Sent::Routed(bytes)),
+            None => self.plan_and_send(fd, *message, now),
+        }
+    }
+
+    #[inline(never)]
+    fn plan_and_send(
+        self: &Arc<Self>,
+        fd: RawFd,
+        message: Outgoing<'_>,
+        now: Tick,
+    ) -> Result<Sent> {
+        let (message, likeness) = (&message, self.likeness(&message));
         let wants_cork = message.flags & libc::MSG_MORE != 0 || self.inbox.is(Opt::Cork);
         if wants_cork || self.is_corked.load(Relaxed) {
             return self.send_corked(fd, message, wants_cork);
         }
         let bytes = message.bytes();
         match self.plan(fd, message)?.filter(|plan| bytes <= plan.most_bytes()) {
-            Some(plan) => self.carry_out(fd, &plan, message.parts, bytes, message.flags, now),
+            Some(plan) => self.carry_out(fd, &plan, message, likeness, now),
             None => Ok(self.leave_send_to_kernel()),
         }
     }
@@ -191,11 +206,11 @@ impl Socket {
         self: &Arc<Self>,
         fd: RawFd,
         plan: &Plan,
-        parts: &[IoSlice<'_>],
-        bytes: usize,
-        flags: c_int,
+        message: &Outgoing<'_>,
+        likeness: Option<Likeness>,
         now: Tick,
     ) -> Result<Sent> {
+        let (parts, bytes, flags) = (message.parts, message.bytes(), message.flags);
         let is_segmented = plan.segment_bytes != 0 && bytes > plan.segment_bytes.into();
         let segment_bytes = if is_segmented { plan.segment_bytes } else { 0 };
         if is_segmented && bytes > usize::from(segment_bytes) * MOST_SEGMENTS {
@@ -209,7 +224,12 @@ impl Socket {
             return Ok(self.leave_send_to_kernel());
         }
         let (tos, ttl) = (plan.tos, plan.ttl);
-        let datagram = Datagram { parts, bytes, tos, ttl, segment_bytes, is_under_way: false };
+        let has_own_limit = plan.segment_bytes != 0 || plan.forbids_fragments;
+        let most_bytes = if has_own_limit { bytes } else { plan.most_bytes() };
+        let precedent =
+            likeness.filter(|_| !is_segmented).map(|likeness| Precedent { likeness, most_bytes });
+        let datagram =
+            Datagram { parts, bytes, tos, ttl, segment_bytes, is_under_way: false, precedent };
         match self.try_send(&plan.target, &datagram, now) {
             Ok(()) => Ok(Sent::Routed(bytes)),
             Err(declined) => self.persist(fd, &plan.target, &datagram, flags, declined),
@@ -341,14 +361,8 @@ impl Socket {
     }
 
     fn flush(self: &Arc<Self>, fd: RawFd, plan: &Plan, payload: &[u8], flags: c_int) -> Result<()> {
-        match self.carry_out(
-            fd,
-            plan,
-            &[IoSlice::new(payload)],
-            payload.len(),
-            flags,
-            Tick::now(),
-        )? {
+        let message = Outgoing { parts: &[IoSlice::new(payload)], flags, ..Outgoing::default() };
+        match self.carry_out(fd, plan, &message, None, Tick::now())? {
             Sent::Routed(_) => Ok(()),
             Sent::LeftToKernel => self.kernel_send(fd, plan, payload),
         }

@@ -1,0 +1,78 @@
+//! The fast path of a send: a call like the last one goes the same way, with nothing decoded or
+//! decided again.
+
+use std::sync::Arc;
+
+use super::{Opt, Socket, routes};
+use crate::inbox::{Inbox, Record};
+use crate::sys::clock::Tick;
+use crate::sys::raw::Outgoing;
+use crate::sys::sockaddr;
+
+/// All that decides a send's fate, short of its length and its route.
+#[derive(Clone, Copy)]
+pub(super) struct Likeness {
+    /// The program's own bytes, in words.
+    name: [u64; 4],
+    flags: i32,
+    revision: u64,
+}
+
+/// A send that others may follow.
+#[derive(Clone, Copy)]
+pub(super) struct Precedent {
+    pub likeness: Likeness,
+    pub most_bytes: usize,
+}
+
+/// Holds for as long as the route that it was made from is fresh.
+pub(super) struct Shortcut {
+    pub precedent: Precedent,
+    pub record: Record,
+    pub inbox: Arc<Inbox>,
+    pub epoch: u32,
+    pub checked_at: Tick,
+    pub bindings: u32,
+}
+
+impl Likeness {
+    /// Word by word: wider loads would stall on the stores that have just made one side.
+    #[inline(always)]
+    fn matches(&self, other: &Self) -> bool {
+        (0..4).all(|word| self.name[word] == other.name[word])
+            && self.flags == other.flags
+            && self.revision == other.revision
+    }
+}
+
+impl Socket {
+    /// Ask before reading any option. `None` for a send that is out of the ordinary.
+    #[inline(always)]
+    pub(super) fn likeness(&self, message: &Outgoing<'_>) -> Option<Likeness> {
+        let name = message.name.map_or(Some([0; 4]), sockaddr::words)?;
+        let revision = self.inbox.option(Opt::Revision);
+        message.control.is_empty().then_some(Likeness { name, flags: message.flags, revision })
+    }
+
+    /// Returns the datagram's length if it was sent.
+    #[inline(always)]
+    pub(super) fn send_by_shortcut(&self, message: &Outgoing<'_>, now: Tick) -> Option<usize> {
+        let (likeness, bytes) = (self.likeness(message)?, message.bytes());
+        let sending = self.sending.lock();
+        let Shortcut { precedent, record, inbox, epoch, checked_at, bindings } =
+            sending.shortcut.as_ref()?;
+        let holds = precedent.likeness.matches(&likeness)
+            && bytes <= precedent.most_bytes
+            && *checked_at == now
+            && *bindings == routes::bindings()
+            && *epoch == inbox.epoch()
+            && inbox.stalled_since().is_none()
+            && sending.cork.is_none();
+        if !holds || inbox.push(record, message.parts, bytes).is_err() {
+            return None;
+        }
+        drop(sending);
+        self.count_sent(bytes);
+        Some(bytes)
+    }
+}
