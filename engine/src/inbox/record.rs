@@ -37,13 +37,16 @@ impl Record {
     #[inline(always)]
     pub fn encode_source(&self, is_for_v6: bool, room: &mut [u8]) -> usize {
         let ip = Ipv6Addr::from(self.source_ip);
-        match ip.to_ipv4_mapped() {
-            Some(ip) if !is_for_v6 => sockaddr::encode_v4(ip.octets(), self.source_port, room),
-            _ => {
-                let scope = if ip.is_unicast_link_local() { self.interface } else { 0 };
-                sockaddr::encode_v6(&self.source_ip, self.source_port, scope, room)
-            }
+        // `to_ipv4_mapped` would go byte by byte.
+        if !is_for_v6 && ip.to_bits() >> 32 == 0xffff {
+            return sockaddr::encode_v4(
+                (ip.to_bits() as u32).to_be_bytes(),
+                self.source_port,
+                room,
+            );
         }
+        let scope = if ip.is_unicast_link_local() { self.interface } else { 0 };
+        sockaddr::encode_v6(&self.source_ip, self.source_port, scope, room)
     }
 
     #[inline]

@@ -20,7 +20,7 @@ impl Store {
         bytes
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn quota_bytes(&self) -> usize {
         (self.header().notices.quota_bytes.load(Relaxed) as usize).min(self.shape.most_quota_bytes)
     }

@@ -45,7 +45,7 @@ pub(super) struct Pace {
 }
 
 enum Front {
-    Taken(Received),
+    Taken,
     BehindKernel,
     Empty,
 }
@@ -70,23 +70,36 @@ impl Socket {
         room: &mut Incoming<'_, '_>,
         now: Tick,
     ) -> Result<Received> {
+        // Filled in place: handing it up through results costs as much as the copy of a datagram.
+        let mut received = Received::default();
+        self.receive_into(fd, room, now, &mut received)?;
+        Ok(received)
+    }
+
+    #[inline(always)]
+    fn receive_into(
+        self: &Arc<Self>,
+        fd: RawFd,
+        room: &mut Incoming<'_, '_>,
+        now: Tick,
+        out: &mut Received,
+    ) -> Result<()> {
         if room.flags & libc::MSG_ERRQUEUE != 0 {
-            return if self.kind() == Kind::Udp {
-                raw::receive(fd, room)
-            } else {
-                Err(Errno::AGAIN)
+            return match self.kind() {
+                Kind::Udp => raw::receive(fd, room).map(|error| *out = error),
+                Kind::Rds => Err(Errno::AGAIN),
             };
         }
         if !self.inbox.has(Flag::Heard) {
             self.inbox.set(Flag::Heard, true);
         }
         self.keep_pace(fd, now);
-        match self.try_receive(fd, room)? {
-            Some(received) => Ok(received),
-            None if room.flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking() => {
-                self.receive_after_look(fd, room)
-            }
-            None => self.receive_after_wait(fd, room),
+        if self.try_receive(fd, room, out)? {
+            Ok(())
+        } else if room.flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking() {
+            self.receive_after_look(fd, room, out)
+        } else {
+            self.receive_after_wait(fd, room, out)
         }
     }
 
@@ -101,12 +114,19 @@ impl Socket {
         }
     }
 
+    /// Like `take_from_kernel`, returns whether it has filled `out`.
     #[inline(always)]
-    fn try_receive(&self, fd: RawFd, room: &mut Incoming<'_, '_>) -> Result<Option<Received>> {
+    fn try_receive(
+        &self,
+        fd: RawFd,
+        room: &mut Incoming<'_, '_>,
+        out: &mut Received,
+    ) -> Result<bool> {
         if self.kind() == Kind::Rds
             && let Some(notice) = self.take_notice(room)
         {
-            return Ok(Some(notice));
+            *out = notice;
+            return Ok(true);
         }
         // Linux reports an error ahead of any data.
         if self.inbox.is(Opt::MayHaveError) && self.has_datagram() {
@@ -115,23 +135,23 @@ impl Socket {
         let peeked = self.inbox.header().readers.peeked.load(Relaxed);
         let kernel_is_ready = self.pace.kernel_is_ready.load(Relaxed);
         if (peeked == PEEKED_KERNEL || kernel_is_ready && peeked == 0 && self.is_kernels_turn())
-            && let Some(received) = self.take_from_kernel(fd, room)?
+            && self.take_from_kernel(fd, room, out)?
         {
-            return Ok(Some(received));
+            return Ok(true);
         }
         let mut yields_to_kernel = peeked != PEEKED_INBOX && self.kind() == Kind::Udp;
         loop {
-            match self.take_from_inbox(room, yields_to_kernel) {
-                Front::Taken(received) => return Ok(Some(received)),
+            match self.take_from_inbox(room, yields_to_kernel, out) {
+                Front::Taken => return Ok(true),
                 Front::Empty if self.pace.kernel_is_ready.load(Relaxed) => {
-                    return self.take_from_kernel(fd, room);
+                    return self.take_from_kernel(fd, room, out);
                 }
-                Front::Empty => return Ok(None),
+                Front::Empty => return Ok(false),
                 Front::BehindKernel => {
                     if self.pace.kernel_first.fetch_add(1, Relaxed) < MOST_KERNEL_FIRST
-                        && let Some(received) = self.take_from_kernel(fd, room)?
+                        && self.take_from_kernel(fd, room, out)?
                     {
-                        return Ok(Some(received));
+                        return Ok(true);
                     }
                     self.pace.kernel_first.store(0, Relaxed);
                     yields_to_kernel = false;
@@ -146,7 +166,12 @@ impl Socket {
     }
 
     #[inline(always)]
-    fn take_from_inbox(&self, room: &mut Incoming<'_, '_>, yields_to_kernel: bool) -> Front {
+    fn take_from_inbox(
+        &self,
+        room: &mut Incoming<'_, '_>,
+        yields_to_kernel: bool,
+        out: &mut Received,
+    ) -> Front {
         let queue = self.inbox.queue();
         let is_peek = room.flags & libc::MSG_PEEK != 0;
         while let Some(slot) = queue.front().filter(|_| !self.pace.is_damaged.load(Relaxed)) {
@@ -169,7 +194,8 @@ impl Socket {
                     self.inbox.look_past(slot);
                     self.after_taking(&record, slot);
                 }
-                return Front::Taken(self.describe(&record, slot.bytes, copied, room));
+                self.describe(&record, slot.bytes, copied, room, out);
+                return Front::Taken;
             }
         }
         Front::Empty
@@ -199,8 +225,9 @@ impl Socket {
         bytes: usize,
         copied: usize,
         room: &mut Incoming<'_, '_>,
-    ) -> Received {
-        let mut received = Received {
+        out: &mut Received,
+    ) {
+        *out = Received {
             bytes: if room.flags & libc::MSG_TRUNC != 0 { bytes } else { copied },
             name_bytes: record.encode_source(self.inbox.is(Opt::IsV6), room.name),
             control_bytes: 0,
@@ -208,9 +235,8 @@ impl Socket {
         };
         let reports = self.inbox.option(Opt::Reports);
         if reports != 0 {
-            udp::write_reports(reports, record, room.control, &mut received);
+            udp::write_reports(reports, record, room.control, out);
         }
-        received
     }
 
     /// A peek and the read after it must find the same datagram, even in another process.
@@ -220,7 +246,12 @@ impl Socket {
     }
 
     #[inline(never)]
-    fn take_from_kernel(&self, fd: RawFd, room: &mut Incoming<'_, '_>) -> Result<Option<Received>> {
+    fn take_from_kernel(
+        &self,
+        fd: RawFd,
+        room: &mut Incoming<'_, '_>,
+        out: &mut Received,
+    ) -> Result<bool> {
         let result =
             if self.has_descriptor(fd) { raw::receive(fd, room) } else { Err(Errno::AGAIN) };
         let has_peeked = result.is_ok() && room.flags & libc::MSG_PEEK != 0;
@@ -230,7 +261,12 @@ impl Socket {
             self.pace.last_arrival.store(0, Relaxed);
             stats::add(Counter::RxKernel, u64::from(!has_peeked));
         }
-        if result == Err(Errno::AGAIN) { Ok(None) } else { result.map(Some) }
+        match result {
+            Ok(received) => *out = received,
+            Err(Errno::AGAIN) => return Ok(false),
+            Err(error) => return Err(error),
+        }
+        Ok(true)
     }
 
     #[cold]
@@ -247,15 +283,16 @@ impl Socket {
         self: &Arc<Self>,
         fd: RawFd,
         room: &mut Incoming<'_, '_>,
-    ) -> Result<Received> {
+        out: &mut Received,
+    ) -> Result<()> {
         if net::is_active() {
             uncancellable(net::progress);
-            if let Some(received) = self.try_receive(fd, room)? {
-                return Ok(received);
+            if self.try_receive(fd, room, out)? {
+                return Ok(());
             }
         }
         self.look(fd);
-        self.try_receive(fd, room)?.ok_or(Errno::AGAIN)
+        self.try_receive(fd, room, out)?.then_some(()).ok_or(Errno::AGAIN)
     }
 
     #[inline(never)]
@@ -263,7 +300,8 @@ impl Socket {
         self: &Arc<Self>,
         fd: RawFd,
         room: &mut Incoming<'_, '_>,
-    ) -> Result<Received> {
+        out: &mut Received,
+    ) -> Result<()> {
         let timeout = self.inbox.timeout(Opt::ReceiveTimeout);
         let mut wait = Wait::new(timeout);
         let (mut kernel_events, mut bell_was_heard) = (0, false);
@@ -288,11 +326,11 @@ impl Socket {
                 self.heed(&entries);
                 self.review();
             }
-            if let Some(received) = self.try_receive(fd, room)? {
-                return Ok(received);
+            if self.try_receive(fd, room, out)? {
+                return Ok(());
             }
             if kernel_events & libc::POLLRDHUP != 0 {
-                return Ok(Received::default());
+                return Ok(());
             }
             match interruption() {
                 Some(Interruption::Restart) if timeout.is_none() => return Err(RESTART),

@@ -117,15 +117,17 @@ pub fn receive<T>(
     routed: impl FnOnce() -> Option<T>,
     in_kernel: impl FnOnce() -> T,
 ) -> T {
-    if table::usage(fd) == Use::Unbound {
+    let mut usage = table::usage(fd);
+    if usage == Use::Unbound {
         route_unbound(fd);
+        usage = table::usage(fd);
     }
-    if table::usage(fd) == Use::Plain
+    if usage == Use::Plain
         && let Some(_waiting) = PlainWait::begin(fd)
     {
         return in_kernel();
     }
-    (table::usage(fd) == Use::Routed).then(routed).flatten().unwrap_or_else(in_kernel)
+    (usage != Use::Foreign).then(routed).flatten().unwrap_or_else(in_kernel)
 }
 
 /// Another thread's first send may route the socket while this one waits.
