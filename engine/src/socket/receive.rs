@@ -270,7 +270,7 @@ impl Socket {
     }
 
     #[cold]
-    fn abandon_inbox(&self) {
+    pub(super) fn abandon_inbox(&self) {
         if !self.pace.is_damaged.swap(true, Relaxed) {
             stats::add(Counter::RxErrors, 1);
             tracing::warn!("the inbox of a socket is damaged, and no longer used");
