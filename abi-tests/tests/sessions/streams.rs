@@ -48,6 +48,15 @@ fn ipv6_and_addresses_on_no_rail_are_reached() {
 }
 
 #[test]
+fn a_rail_is_used_before_the_kernel_calls_it_running() {
+    let (a, b) = require!(Host::pair(1));
+    // A new interface is in this state for up to a second.
+    b.sh("ip link set b1 mode dormant state dormant; ip link show b1 | grep -q 'state DORMANT'");
+    let receiver = receive(&b).spawn().ready();
+    assert_carried(&send(&a, "--count 10").succeed(), receiver);
+}
+
+#[test]
 fn a_stopped_receiver_is_not_taken_for_dead() {
     let (a, b) = require!(Host::pair(2));
     let receiver = receive(&b).spawn().ready();

@@ -85,7 +85,8 @@ unsafe fn describe(entry: &libc::ifaddrs) -> Option<Rail> {
     let subnet = IpNet::with_netmask(address, mask.unwrap_or(Ipv4Addr::BROADCAST.into())).ok()?;
     // An alias is labelled `eth0:1`.
     let interface = label.to_string_lossy().split(':').next()?.to_owned();
-    let carrier = (libc::IFF_UP | libc::IFF_RUNNING | libc::IFF_LOWER_UP) as u32;
+    // Not `IFF_RUNNING`, which the kernel may set a second after packets have begun to flow.
+    let carrier = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
     Some(Rail {
         address,
         subnet: subnet.trunc(),
