@@ -97,7 +97,9 @@ def tenfold(*metrics: tuple[str, str]) -> list[Target]:
 
 def peers(name: str, count: int) -> Contender:
     label = f"Keelgram, {count:,} peers (idle_peers.c)"
-    return Contender(name, label, lambda pair: staged.idle_peers(pair, TCP, count))
+    # The first sessions must not close while the last are being opened.
+    settings = {**TCP, "KEELGRAM_IDLE_TIMEOUT": "never"}
+    return Contender(name, label, lambda pair: staged.idle_peers(pair, settings, count))
 
 
 def in_epoll(name: str, count: int) -> Contender:

@@ -4,7 +4,8 @@
  */
 #include "common.h"
 
-enum { SETTLE_US = 1000000 };
+/* A session counts as busy for a second after its last datagram. */
+enum { SETTLE_US = 1500000 };
 
 static char message[MESSAGE_BYTES];
 
@@ -55,7 +56,7 @@ int main(int argc, char **argv)
 
     usleep(SETTLE_US);
     int64_t cpu = -cpu_used(0), started = now();
-    give_up_receiving_after(fd, option(argv, "milliseconds", 2000));
+    give_up_receiving_after(fd, option(argv, "milliseconds", 4000));
     if (recv(fd, message, sizeof message, 0) >= 0)
         errx(1, "a peer spoke twice");
     cpu += cpu_used(0);
