@@ -42,8 +42,13 @@ fn read_while_changing_hands(way: &str, check: impl Fn(Vec<u64>)) {
     }
 }
 
+fn assert_complete(numbers: Vec<u64>) {
+    let first_wrong = (0..).zip(&numbers).find(|(expected, number)| expected != *number);
+    assert_eq!((first_wrong, numbers.len() as u64), (None, COUNT));
+}
+
 fn assert_nothing_is_disturbed(way: &str) {
-    read_while_changing_hands(way, |numbers| assert_eq!(numbers, Vec::from_iter(0..COUNT)));
+    read_while_changing_hands(way, assert_complete);
 }
 
 #[test]
@@ -86,6 +91,6 @@ fn a_stream_outlives_each_killed_holder() {
 fn workers_that_are_killed_and_replaced_share_a_stream() {
     read_while_changing_hands("prefork", |mut numbers| {
         numbers.sort_unstable();
-        assert_eq!(numbers, Vec::from_iter(0..COUNT));
+        assert_complete(numbers);
     });
 }

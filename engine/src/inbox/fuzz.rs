@@ -32,12 +32,12 @@ pub fn shared_memory(bytes: &[u8]) {
         let regions = [0, CHUNK_STATES_AT, ENTRIES_AT, shape.flows_at(), shape.records_at()];
         let scribble = |at: usize| inbox.memory.write(at, &value.to_ne_bytes());
         let payload = &PAYLOAD[..usize::from(place)];
-        let push = || inbox.push(&Record::default(), &[IoSlice::new(payload)], payload.len());
+        let (record, mark) = (Record::default(), Mark { flow: place.into(), sequence: value });
         match usize::from(action % 12) {
             region @ 0..5 => scribble(regions[region] + usize::from(place % 128) * 8),
             5 => scribble(usize::from(place) * 8),
-            6 | 7 => _ = push(),
-            8 => _ = inbox.once(Mark { flow: place.into(), sequence: value }, Tick::now(), push),
+            6 | 7 => _ = inbox.push(&record, &[IoSlice::new(payload)], payload.len()),
+            8 => _ = inbox.push_once(mark, Tick::now(), &record, payload),
             9 | 10 => read(&inbox, usize::from(place)),
             _ => Store::open(file.as_fd(), MapFlags::PRIVATE).iter().for_each(observe),
         }

@@ -153,6 +153,7 @@ pub struct ChunkState {
 pub struct Flow {
     pub id: AtomicU64,
     pub sequence: AtomicU64,
+    pub intent: AtomicU64,
     pub used_at: AtomicU64,
 }
 

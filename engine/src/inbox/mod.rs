@@ -97,6 +97,17 @@ impl Inbox {
         parts: &[IoSlice<'_>],
         bytes: usize,
     ) -> Result<(), Rejected> {
+        self.push_if(record, parts, bytes, |_| true)
+    }
+
+    #[inline(always)]
+    fn push_if(
+        &self,
+        record: &Record,
+        parts: &[IoSlice<'_>],
+        bytes: usize,
+        is_wanted: impl FnMut(Slot) -> bool,
+    ) -> Result<(), Rejected> {
         let flags = self.header().notices.flags.load(Relaxed);
         let mut record = *record;
         if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
@@ -105,7 +116,7 @@ impl Inbox {
         if flags & Flag::Locate as u32 != 0 {
             record.flags |= Record::LOCATED;
         }
-        let position = self.append(&record, parts, bytes)?;
+        let position = self.append(&record, parts, bytes, is_wanted)?;
         if self.has(Flag::Mirror) {
             self.ring();
         } else {

@@ -24,6 +24,8 @@ pub const PLACES: usize = 1 << PLACE_BITS;
 pub enum Rejected {
     Full,
     Corrupt,
+    /// The writer itself withdrew it.
+    Unwanted,
 }
 
 /// A published entry.
@@ -54,9 +56,14 @@ pub struct Queue<'a, W> {
 }
 
 impl<W: Word> Queue<'_, W> {
-    /// Returns the record's position.
+    /// Returns the record's position. It asks `is_wanted` before each attempt on a free entry.
     #[inline(always)]
-    pub fn publish(&self, place: usize, bytes: usize) -> Result<u64, Rejected> {
+    pub fn publish(
+        &self,
+        place: usize,
+        bytes: usize,
+        mut is_wanted: impl FnMut(Slot) -> bool,
+    ) -> Result<u64, Rejected> {
         let mut position = self.tail_hint.get();
         // Each turn follows another writer's progress, so only damage can use them all.
         for _ in 0..self.entries.len() * 64 {
@@ -67,6 +74,8 @@ impl<W: Word> Queue<'_, W> {
                 position = self.refresh_head();
             } else if self.is_full(position) {
                 return Err(Rejected::Full);
+            } else if !is_wanted(Slot { position, place, bytes }) {
+                return Err(Rejected::Unwanted);
             } else {
                 let total = self.total_before(position).wrapping_add(bytes as u64) & TOTAL_MASK;
                 let new = self.lap(position) << LAP_SHIFT | (place as u64) << TOTAL_BITS | total;

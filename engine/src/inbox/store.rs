@@ -99,6 +99,7 @@ impl Store {
         record: &Record,
         parts: &[IoSlice<'_>],
         bytes: usize,
+        is_wanted: impl FnMut(Slot) -> bool,
     ) -> Result<u64, Rejected> {
         let (size, queue) = (size_with_header(bytes), self.queue());
         let space = self.allocate(size).ok_or(Rejected::Full)?;
@@ -113,7 +114,7 @@ impl Store {
             self.memory.write(at, part);
             at += part.len();
         }
-        let position = queue.publish(space.offset / PLACE_BYTES, bytes)?;
+        let position = queue.publish(space.offset / PLACE_BYTES, bytes, is_wanted)?;
         space.keep_until(position.wrapping_add(1));
         let ahead = start + size * STREAM_LEAD as usize;
         lines_from(ahead).for_each(|line| self.memory.prefetch_for_write(line));

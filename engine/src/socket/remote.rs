@@ -1,6 +1,5 @@
 //! How sessions reach this process's sockets.
 
-use std::io::IoSlice;
 use std::sync::Arc;
 
 use super::door::DoorName;
@@ -8,7 +7,7 @@ use super::door::approach::Door;
 use super::{Socket, registry, routes};
 use crate::envelope::{Envelope, Kind};
 pub use crate::inbox::Mark;
-use crate::inbox::Record;
+use crate::inbox::{Record, Rejected};
 use crate::link::LinkKind;
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
@@ -113,11 +112,10 @@ impl Inlet {
         let first = if mark.sequence == 1 { Record::AFTER_KERNEL } else { 0 };
         let record =
             Record { flags: Record::REMOTE | first, ..Record::new(envelope, self.interface) };
-        match inbox.once(mark, now, || inbox.push(&record, &[IoSlice::new(payload)], payload.len()))
-        {
-            None => Delivery::Duplicate,
-            Some(Err(_)) => Delivery::Full,
-            Some(Ok(())) => {
+        match inbox.push_once(mark, now, &record, payload) {
+            Err(Rejected::Unwanted) => Delivery::Duplicate,
+            Err(Rejected::Full | Rejected::Corrupt) => Delivery::Full,
+            Ok(()) => {
                 stats::add(
                     if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp },
                     1,
