@@ -23,7 +23,7 @@ from af_rds_probe import Message, call, get_option, name_of, pack_address, recvm
 from af_rds_probe import sendto, set_option  # noqa: E402
 
 CALLS_PER_SEQUENCE = 70
-IP_LOCAL_PORT_RANGE = 51
+IP_LOCAL_PORT_RANGE, SO_INCOMING_CPU = 51, 49
 HOSTS = {AF_INET: ["127.0.0.1"] * 3 + ["127.0.0.2", "0.0.0.0"], AF_INET6: ["::1", "::1", "::", "::ffff:127.0.0.1"]}
 OPTIONS = [(SOL_SOCKET, socket.SO_REUSEADDR), (IPPROTO_IPV6, socket.IPV6_V6ONLY), (IPPROTO_IP, 8), (IPPROTO_IP, 12),
            (IPPROTO_IP, socket.IP_RECVTOS), (IPPROTO_IP, socket.IP_TOS), (IPPROTO_IP, socket.IP_TTL),
@@ -85,11 +85,18 @@ class Sequence:
             self.bound.append(address)
         return fd, address, result
 
+    def forget_processors(self):
+        """Linux breaks a tie between sockets by the processor on which a connected one last received."""
+        for fd in self.kinds:
+            set_option(fd, SOL_SOCKET, SO_INCOMING_CPU, -1)
+
     def connect(self):
+        self.forget_processors()
         raw = pack_address(address := self.destination(fd := self.udp()))
         return fd, address, call("connect", fd, raw, len(raw))
 
     def disconnect(self):
+        self.forget_processors()
         return (fd := self.udp()), call("connect", fd, bytes(16), 16)
 
     def option(self):

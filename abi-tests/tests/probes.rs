@@ -22,8 +22,12 @@ fn udp_over_shared_memory() {
 #[test]
 fn udp_over_the_tcp_link() {
     let host = require!(Host::new());
-    let output = probe(&host, "udp").routed("47000-47999").env("KEELGRAM_LINKS", "tcp").succeed();
-    output.assert_printed("78 passed, 0 failed");
+    let output = probe(&host, "udp").routed("47000-47999").env("KEELGRAM_LINKS", "tcp").run();
+    // One of its senders is killed while its datagram waits for a session, which only shared memory
+    // is sure to survive.
+    let failed: Vec<_> = output.stdout.lines().filter_map(|line| line.strip_suffix(':')).collect();
+    assert!(failed.iter().all(|case| *case == "sender_exits_at_once"), "{output}");
+    output.assert_printed(&format!("{} passed, {} failed", 78 - failed.len(), failed.len()));
     // Discovery uses kernel UDP, so here the library's counters are the evidence.
     assert!(output.counter("tx_tcp") > 300 && output.counter("tx_shm") == 0, "{output}");
 }

@@ -40,7 +40,7 @@ impl Socket {
     }
 
     /// False once another thread has closed `fd`, whose number may by now name something else.
-    pub(super) fn has_descriptor(&self, fd: RawFd) -> bool {
+    pub fn has_descriptor(&self, fd: RawFd) -> bool {
         self.holding.lock().descriptors.contains(&fd)
     }
 

@@ -63,7 +63,8 @@ pub struct Registration {
     pub fd: RawFd,
     pub part: u8,
     pub interest: Interest,
-    in_kernel: u32,
+    /// `None` while its entry is taken out.
+    in_kernel: Option<u32>,
     /// A one-shot that has fired.
     is_spent: bool,
     /// What an edge-triggered registration has been told of.
@@ -116,7 +117,7 @@ impl Registration {
             fd,
             part,
             interest,
-            in_kernel: interest.events,
+            in_kernel: Some(interest.events),
             is_spent: false,
             is_fresh: true,
             arrivals: 0,
@@ -166,7 +167,10 @@ impl Registration {
         if routed & libc::EPOLLOUT as u32 != 0 {
             self.refusals = refusals;
         }
-        let events = routed & self.interest.events | from_kernel & !OUTPUT;
+        let mut events = routed & self.interest.events | from_kernel & !OUTPUT;
+        if events != 0 && from_kernel == 0 {
+            events |= socket.kernel_conditions() as u32;
+        }
         self.is_fresh = false;
         self.is_spent = events != 0 && self.interest.events & ONE_SHOT != 0;
         events
@@ -240,16 +244,23 @@ impl Member {
             .or_else(free_part)
             .ok_or(Errno::NOSPC)?;
         let mut new = Registration::new(fd, part, interest);
-        let mut data = interest.data;
+        let (mut events, mut data) = (interest.events, interest.data);
         if let Some(socket) = &self.socket {
             let is_refused = interest.events & (EXCLUSIVE | ONE_SHOT) == EXCLUSIVE | ONE_SHOT;
-            new.in_kernel = if is_refused { interest.events } else { new.wanted_in_kernel(socket) };
+            events = if is_refused { events } else { new.wanted_in_kernel(socket) };
             (new.refusals, data) = (
                 socket.refusals().wrapping_sub(socket.withholds_output().into()),
                 self.tag.with_part(part),
             );
         }
-        control(site.epoll_fd, operation, fd, new.in_kernel, data)?;
+        let operation = match operation {
+            _ if !self.is_taken_out(fd) => operation,
+            EPOLL_CTL_MOD if events & EXCLUSIVE == 0 => EPOLL_CTL_ADD,
+            EPOLL_CTL_MOD => return Err(Errno::INVAL),
+            _ => return Err(Errno::EXIST),
+        };
+        control(site.epoll_fd, operation, fd, events, data)?;
+        new.in_kernel = Some(events);
         match place {
             Some(place) => self.registrations[place] = new,
             None => self.registrations.push(new),
@@ -260,16 +271,22 @@ impl Member {
     }
 
     pub fn unregister(&mut self, site: Site, fd: RawFd) -> Result<()> {
-        control(site.epoll_fd, EPOLL_CTL_DEL, fd, 0, 0)?;
+        if !self.is_taken_out(fd) {
+            control(site.epoll_fd, EPOLL_CTL_DEL, fd, 0, 0)?;
+        }
         self.registrations.retain(|it| it.fd != fd);
         self.synchronise(site);
         Ok(())
     }
 
+    fn is_taken_out(&self, fd: RawFd) -> bool {
+        self.registrations.iter().any(|it| it.fd == fd && it.in_kernel.is_none())
+    }
+
     pub fn take_over(&mut self, site: Site, socket: &Arc<Socket>) {
         for it in &mut self.registrations {
-            it.in_kernel = it.wanted_in_kernel(socket);
-            change(site.epoll_fd, it.fd, it.in_kernel, self.tag.with_part(it.part));
+            let wanted = *it.in_kernel.insert(it.wanted_in_kernel(socket));
+            change(site.epoll_fd, it.fd, wanted, self.tag.with_part(it.part));
         }
         self.socket = Some(Arc::clone(socket));
         self.synchronise(site);
@@ -294,11 +311,20 @@ impl Member {
         let Some(socket) = &self.socket else { return };
         let (mut asked, mut has_level_input) = (0, false);
         for it in &mut self.registrations {
-            let wanted = it.wanted_in_kernel(socket);
-            if std::mem::replace(&mut it.in_kernel, wanted) != wanted {
-                change(site.epoll_fd, it.fd, wanted, self.tag.with_part(it.part));
+            // No entry can be deaf to errors, and an outer wait would see them.
+            let is_needed = !(it.is_spent && site.is_nested);
+            let wanted = is_needed.then(|| it.wanted_in_kernel(socket));
+            // The entry outlives its number, which may by now name another file in this epoll.
+            if it.in_kernel != wanted && socket.has_descriptor(it.fd) {
+                it.in_kernel = wanted;
+                match wanted {
+                    Some(events) => {
+                        change(site.epoll_fd, it.fd, events, self.tag.with_part(it.part))
+                    }
+                    None => drop(control(site.epoll_fd, EPOLL_CTL_DEL, it.fd, 0, 0)),
+                }
             }
-            if !(it.is_spent && site.is_nested) {
+            if is_needed {
                 asked |= it.interest.events;
                 has_level_input |=
                     it.interest.events & INPUT != 0 && it.interest.events & EDGE == 0;
@@ -316,7 +342,9 @@ impl Member {
         } else if site.is_nested && !socket.rings_always() {
             // A ring now would be an edge, so it is only for one that the program has yet to see.
             socket.ring_always();
-            if self.registrations.iter().any(|it| it.is_ready(socket)) {
+            if !socket.has_input() {
+                socket.prepare_to_sleep(true);
+            } else if self.registrations.iter().any(|it| it.is_ready(socket)) {
                 socket.wake();
             }
         }

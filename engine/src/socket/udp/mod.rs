@@ -2,6 +2,7 @@
 //! naming and carries whatever is not routed.
 
 mod ancillary;
+mod errors;
 mod send;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};

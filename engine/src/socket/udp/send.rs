@@ -250,7 +250,12 @@ impl Socket {
         loop {
             match declined {
                 Declined::Unrouted => return Ok(self.leave_send_to_kernel()),
-                Declined::Fallback(reason) => return self.fall_back(reason),
+                Declined::Fallback(reason) => {
+                    if reason == Counter::FallbackNoSocket {
+                        self.expect_refusal(target);
+                    }
+                    return self.fall_back(reason);
+                }
                 Declined::Joined => return self.send_segments(fd, target, datagram, flags),
                 Declined::Stalled | Declined::QueueFull if datagram.is_under_way => {}
                 Declined::Stalled | Declined::QueueFull => {

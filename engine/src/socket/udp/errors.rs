@@ -1,0 +1,32 @@
+//! Errors stay with the kernel socket. The inbox remembers when one is likely, so that routed calls
+//! ask only then.
+
+use crate::socket::routes::Target;
+use crate::socket::{Opt, Socket, registry};
+use crate::sys::clock::Tick;
+use crate::sys::{diag, raw};
+
+impl Socket {
+    /// `POLLERR` and `POLLHUP`, which Linux reports along with any event.
+    #[inline(always)]
+    pub fn kernel_conditions(&self) -> i16 {
+        if !self.inbox.is(Opt::MayHaveError) && !self.inbox.is(Opt::ReadShut) {
+            return 0;
+        }
+        self.with_descriptor(|fd| raw::events_now(fd, 0)).unwrap_or(0)
+    }
+
+    /// The kernel is about to refuse a datagram to `target`. It tells the socket that would get a
+    /// reply, which is another one if this one shares its port.
+    #[cold]
+    pub(super) fn expect_refusal(&self, target: &Target) {
+        let route = self.route(target, Tick::now());
+        if let Ok(Some(found)) =
+            diag::udp_receiver(target.destination, route.source, route.interface)
+            && found.cookie != self.cookie
+            && let Some(told) = registry::by_cookie(found.cookie)
+        {
+            told.inbox.set_option(Opt::MayHaveError, true);
+        }
+    }
+}
