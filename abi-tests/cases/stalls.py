@@ -62,6 +62,20 @@ def every_wait_for_room_ends_when_the_reader_drains():
 
 
 @case(NEVER)
+def a_wait_on_a_nested_epoll_ends_when_the_reader_drains():
+    s, c = warm_pair()
+    for events in (EPOLLOUT, EPOLLOUT | EPOLLET):
+        with epoll(c, events) as inner, epoll(inner) as outer:
+            assert epolled(inner, 0) == "OUT"
+            accepted = fill(c)
+            assert epolled(inner, 0) == epolled(outer, 0.05) == "none"
+            reader = later(drain, s)
+            assert epolled(outer, PATIENCE) == "IN"
+            assert epolled(inner, 0) == "OUT"
+            assert len(reader()) == accepted
+
+
+@case(NEVER)
 def a_blocked_sender_uses_no_cpu_and_resumes():
     s, c = warm_pair()
     accepted = fill(c)

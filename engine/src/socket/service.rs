@@ -20,6 +20,9 @@ use crate::sys::{process, raw};
 /// The program's own threads get this long to answer the door, which spares a hand-off.
 const HEAD_START: Duration = Duration::from_millis(1);
 const SIGNAL_CHECK: Duration = Duration::from_millis(1);
+const ROOM_CHECK: Duration = Duration::from_millis(2);
+/// A reader may silence the bell before the waiter for room has heard it.
+const ROOM_REMINDER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Duties {
@@ -155,6 +158,15 @@ impl Socket {
         Ok(())
     }
 
+    /// Rings the bell when the socket is writable, until the result is dropped. This is for a waiter
+    /// that sleeps where no hook can look on its behalf.
+    pub fn ring_for_room(self: &Arc<Self>) -> Option<background::Handle> {
+        let watcher = Arc::new(RoomWatcher(Arc::downgrade(self)));
+        let task = uncancellable(|| background::start(watcher, None)).ok()?;
+        task.wake_at(Instant::now() + ROOM_CHECK);
+        Some(task)
+    }
+
     /// Has the doorman let go of a closed socket when its loan ends.
     pub(super) fn watch_loan(&self) {
         let holding = self.holding.lock();
@@ -189,6 +201,20 @@ impl Task for Doorman {
         let is_left_waiting = socket.is_open() && !is_finished;
         let again = if is_left_waiting { HEAD_START * 10 } else { HEAD_START * 100 };
         Next { watch: is_finished, at: (is_left_waiting || is_closed).then(|| now + again) }
+    }
+}
+
+struct RoomWatcher(Weak<Socket>);
+
+impl Task for RoomWatcher {
+    fn run(&self, now: Instant) -> Next {
+        let Some(socket) = self.0.upgrade() else { return Next::default() };
+        socket.review();
+        let has_room = !socket.withholds_output();
+        if has_room {
+            socket.wake();
+        }
+        Next { watch: false, at: Some(now + if has_room { ROOM_REMINDER } else { ROOM_CHECK }) }
     }
 }
 

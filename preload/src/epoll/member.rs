@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use keelgram_engine::background::Handle;
 use keelgram_engine::envelope::Kind;
 use keelgram_engine::socket::Socket;
 use keelgram_engine::sys::{Errno, Result, raw};
@@ -89,6 +90,8 @@ pub struct Member {
     pub registrations: SmallVec<[Registration; 1]>,
     bell: Option<Entry>,
     door: Option<Entry>,
+    /// Wakes an outer wait at the end of a stall.
+    room_watcher: Option<Handle>,
     /// While hot: the waits that it has sat through with no event.
     pub idle_waits: Option<u32>,
     /// Callers were left at the door, and will make no new edge.
@@ -186,6 +189,7 @@ impl Member {
             registrations: SmallVec::new(),
             bell: None,
             door: None,
+            room_watcher: None,
             idle_waits: None,
             has_callers: false,
         }
@@ -309,7 +313,7 @@ impl Member {
     /// Brings the kernel's entries up to date.
     pub fn synchronise(&mut self, site: Site) {
         let Some(socket) = &self.socket else { return };
-        let (mut asked, mut has_level_input) = (0, false);
+        let (mut asked, mut has_level_input, mut awaits_room) = (0, false, false);
         for it in &mut self.registrations {
             // No entry can be deaf to errors, and an outer wait would see them.
             let is_needed = !(it.is_spent && site.is_nested);
@@ -326,12 +330,20 @@ impl Member {
             }
             if is_needed {
                 asked |= it.interest.events;
+                awaits_room |= site.is_nested
+                    && it.interest.events & OUTPUT != 0
+                    && (socket.withholds_output() || socket.refusals() != it.refusals);
                 has_level_input |=
                     it.interest.events & INPUT != 0 && it.interest.events & EDGE == 0;
             }
         }
-        let is_wanted =
-            if site.is_nested { asked & INPUT != 0 } else { !self.registrations.is_empty() };
+        let watcher = self.room_watcher.take().filter(|task| awaits_room && !task.is_inherited());
+        self.room_watcher = watcher.or_else(|| awaits_room.then(|| socket.ring_for_room())?);
+        let is_wanted = if site.is_nested {
+            asked & (INPUT | OUTPUT) != 0
+        } else {
+            !self.registrations.is_empty()
+        };
         let events = IN | EDGE | asked & EXCLUSIVE;
         // An outer wait sees only the bell, so that must be readable as long as the socket is.
         let bell_events = if site.is_nested && has_level_input { events & !EDGE } else { events };
