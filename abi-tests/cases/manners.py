@@ -10,9 +10,10 @@ import time
 
 from suite import Gate, case, drain, kill, library_files, main, open_descriptors, until, warm, warm_pair
 from af_rds_probe import bound, recv, sendto
-from udp_probe import LO, call, child, epoll, python, server, udp
+from udp_probe import ANY, LO, call, child, client, epoll, python, server, udp
 
 CLONE_NEWNS = 0x20000
+TIME_WAIT = "06"
 
 
 def read(path):
@@ -36,6 +37,13 @@ def no_routed_socket_means_no_thread_descriptor_library_or_output():
     assert (loaded.stdout, loaded.stderr) == (plain.stdout, b""), loaded
 
 
+@case("KEELGRAM_LINKS=shm")
+def shared_memory_alone_opens_no_port():
+    held = warm(server(ANY), client()), bound()
+    ports = [row for name in ("udp", "udp6", "tcp", "tcp6") for row in read(f"/proc/net/{name}").splitlines()[1:]]
+    assert len(ports) == len(held[0]), ports
+
+
 @case
 def an_idle_process_uses_no_cpu():
     s, _ = warm_pair()
@@ -49,6 +57,16 @@ def an_idle_process_uses_no_cpu():
     after = resource.getrusage(resource.RUSAGE_SELF)
     assert after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime < 0.02
     assert after.ru_nvcsw - before.ru_nvcsw <= 10, after.ru_nvcsw - before.ru_nvcsw
+
+
+@case("KEELGRAM_LINKS=tcp", "mixed")
+def an_idle_session_uses_next_to_no_cpu():
+    s, _ = warm_pair()
+    assert " 01 " in read("/proc/net/tcp"), "no session is open"
+    ep = epoll(s)
+    before = time.process_time()
+    ep.poll(2)
+    assert time.process_time() - before < 0.05, time.process_time() - before
 
 
 OVERFLOW = """if True:
@@ -88,7 +106,9 @@ def sigkill_leaves_nothing_behind():
     def traces():
         tables = [f"/proc/net/{name}" for name in ("unix", "udp", "udp6", "tcp", "tcp6", "netlink")]
         files = [name for place in ("/dev/shm", "/tmp", "/run") for name in glob.glob(f"{place}/*")]
-        return [read(table) for table in tables], files, os.listdir("."), glob.glob("/proc/[0-9]*")
+        # The kernel forgets a closed TCP connection by itself.
+        rows = [row for table in tables for row in read(table).splitlines() if row.split()[3] != TIME_WAIT]
+        return rows, files, os.listdir("."), glob.glob("/proc/[0-9]*")
 
     def work():
         held = warm_pair(), bound()
@@ -106,6 +126,11 @@ def sigkill_leaves_nothing_behind():
     gate.wait()
     kill(worker)
     until(lambda: traces() == before)
+
+
+@case("KEELGRAM_LINKS=tcp", "mixed")
+def sigkill_leaves_nothing_of_a_session_behind():
+    sigkill_leaves_nothing_behind()
 
 
 @case

@@ -1,5 +1,6 @@
 """Shortages, kills, stops and corruption: nothing hangs, and nothing arrives twice or damaged."""
 
+import itertools
 import mmap
 import os
 import random
@@ -13,9 +14,11 @@ import time
 from suite import (NOBODY, Gate, become, case, drain, kill, library_files, main, open_descriptors, proc_status,
                    set_limit, until, warm, warm_pair)
 from af_rds_probe import AF_RDS, bind, call, recv, sendto
-from udp_probe import LO, attempt, child, client, pair, polled, server, set_timeout
+from udp_probe import LO, attempt, child, client, echo, pair, polled, server, set_timeout
 
 NEVER = "KEELGRAM_STALL_TIMEOUT=never"
+# Sessions on one host. Their discovery goes through kernel UDP.
+SESSIONS = "KEELGRAM_LINKS=tcp", "mixed"
 HEADER = struct.Struct("II")  # sender, number
 rng = random.Random(1)
 
@@ -32,6 +35,12 @@ def parse(data):
 
 def shared_counts(length):
     return memoryview(mmap.mmap(-1, 4 * length)).cast("I")
+
+
+def through_kernel():
+    """The datagrams that have been read from kernel UDP on this host."""
+    with open("/proc/net/snmp") as table:
+        return int([line for line in table if line.startswith("Udp:")][1].split()[1])
 
 
 def udp_and_rds_work():
@@ -64,6 +73,16 @@ def with_little_address_space_to_spare():
     assert [child(run, amount)() for amount in amounts] == ["ok"] * len(amounts)
 
 
+@case(*SESSIONS, "KEELGRAM_LOG=off")
+def with_few_descriptors_to_spare_for_sessions():
+    with_each_small_number_of_descriptors_to_spare()
+
+
+@case(*SESSIONS, "KEELGRAM_LOG=off")
+def with_little_address_space_to_spare_for_sessions():
+    with_little_address_space_to_spare()
+
+
 @case("mixed")
 def with_no_file_size_allowed():
     """Memory files obey this limit too, and exceeding it raises a fatal signal."""
@@ -87,7 +106,7 @@ def with_no_thread_allowed():
     assert child(without_threads)() == "ok"
 
 
-@case("root", "mixed", "KEELGRAM_LINKS=tcp")
+@case("root", *SESSIONS)
 def with_no_thread_allowed_for_sessions():
     assert child(without_threads)() == "ok"
 
@@ -122,6 +141,23 @@ def senders_killed_at_random_points():
     until(lambda: receive_for(0.05, s, arrived) or all(0 <= arrived[n] - completed[n] <= 1 for n in range(200)))
     assert sum(arrived) > 1000
     assert drain(s) == []
+
+
+@case(NEVER, *SESSIONS, "KEELGRAM_LOG=off")
+def senders_killed_and_stopped_at_random_points_of_their_sessions():
+    """What a killed sender had queued dies with it, but what arrives has no gap and no repeat."""
+    s, completed, arrived = server(), shared_counts(61), [0] * 61
+    set_timeout(s, 0.001)
+    steady = child(send_for_ever, 60, completed)
+    for number in range(60):
+        sender = child(send_for_ever, number, completed)
+        receive_for(rng.uniform(0, 0.03), s, arrived)
+        os.kill(sender.pid, signal.SIGSTOP)
+        goal = arrived[60] + 10
+        until(lambda goal=goal: receive_for(0.002, s, arrived) or arrived[60] >= goal)
+        kill(sender)
+    kill(steady)
+    assert sum(arrived) > 2 * through_kernel()
 
 
 @case(NEVER)
@@ -223,16 +259,48 @@ def a_corrupted_inbox_harms_no_other_socket():
     assert not failures, failures
 
 
+@case("mixed", "KEELGRAM_LOG=off")
+def a_corrupted_inbox_leaves_its_socket_to_the_kernel():
+    def ask():
+        c = client()
+        set_timeout(c, 0.05)
+        while True:
+            c.send(b"a")
+            attempt(c.recv, 9)
+
+    s = server()
+    (inbox,) = library_files("inbox")
+    asker = child(ask)
+    for _ in range(100):
+        echo(s)
+    assert through_kernel() == 0
+    with open(inbox, "r+b", buffering=0) as file:
+        file.write(b"no inbox")
+    until(lambda: echo(s) or through_kernel() > 20)
+    os.kill(asker.pid, signal.SIGKILL)
+    assert asker() == "status -9"
+
+
 @case(NEVER)
 def soak():
+    return churn_and_kill(survives_its_sender=True)
+
+
+@case(NEVER, *SESSIONS, "KEELGRAM_LOG=off", "KEELGRAM_IDLE_TIMEOUT=500ms")
+def soak_of_sessions():
+    return churn_and_kill(survives_its_sender=False)
+
+
+def churn_and_kill(survives_its_sender):
     """Socket churn and killed senders for ABI_SOAK_SECONDS keep descriptors and memory flat."""
 
     def churn(seconds):
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             signal.alarm(60)
-            completed[0] = arrived[0] = 0
-            sender = child(send_for_ever, 0, completed)
+            number = next(rounds) % len(arrived)
+            completed[number] = arrived[number] = 0
+            sender = child(send_for_ever, number, completed)
             with server(k=1) as brief, client(k=1) as asker:
                 ep.register(brief, select.EPOLLIN)
                 warm(brief, asker)
@@ -244,16 +312,18 @@ def soak():
             receive_for(rng.uniform(0, 0.01), s, arrived)
             kill(sender)
             until(lambda: receive_for(0.002, s, arrived) or polled(s, 0) == "none")
-            assert arrived[0] >= completed[0]
+            assert arrived[number] >= completed[number] or not survives_its_sender
         return len(open_descriptors()), proc_status("Threads"), proc_status("RssAnon"), proc_status("RssShmem")
 
-    s, ep, completed, arrived = server(), select.epoll(), shared_counts(1), [0]
+    s, ep, completed, arrived = server(), select.epoll(), shared_counts(256), [0] * 256
+    rounds = itertools.count()
     set_timeout(s, 0.001)
     seconds = int(os.environ["ABI_SOAK_SECONDS"])
     early, late = churn(seconds / 3), churn(seconds * 2 / 3)
     # Descriptors, threads, private KiB, and shared KiB, which may grow to one whole inbox.
     for before, after, slack in zip(early, late, (8, 1, 1024, 34_000), strict=True):
         assert after - before <= slack, (early, late)
+    return dict(rounds=next(rounds), early=early, late=late)
 
 
 main()

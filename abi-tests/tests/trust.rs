@@ -5,7 +5,8 @@ use std::fs;
 use std::time::Duration;
 
 use harness::{
-    Host, PATIENCE, Signal, cases, example, installed, knob, library, repository, require,
+    Command, Host, NOBODY, Output, PATIENCE, PYTHON, Signal, Skip, cases, example, installed, knob,
+    library, other_users, repository, require, wait_until,
 };
 
 #[test]
@@ -14,7 +15,7 @@ fn manners() {
 }
 
 #[test]
-fn other_users() {
+fn strangers() {
     cases::check(|host| host.python("abi-tests/cases/trust.py"));
 }
 
@@ -52,6 +53,42 @@ fn a_socket_is_reached_only_at_the_address_it_bound() {
             assert_eq!(bystander.stop(Signal::KILL).stdout, "ready\n");
         }
     }
+}
+
+/// Sends 20 datagrams from root on one host to `NOBODY` on the other, while a third user runs
+/// `meanwhile` there.
+fn send_past_a_third_user(meanwhile: impl Fn(&Host) -> Command) -> Result<Output, Skip> {
+    other_users()?;
+    let (a, b) = Host::pair(1)?;
+    let stream = |host: &Host| host.command(example("numbered_stream")).routed(5000);
+    let receiver = stream(&b).user(NOBODY).words("receive --bind 10.77.1.2:5000").spawn().ready();
+    wait_until("the receiver's engine is up", || b.listens("udp", 6556));
+    let third = meanwhile(&b).user(NOBODY - 1).spawn().ready();
+    let sender = stream(&a).env("KEELGRAM_DISCOVERY_TIMEOUT", "2s");
+    let sent = sender.words("send --to 10.77.1.2:5000 --count 20").succeed();
+    assert_eq!(receiver.succeed().field("received"), 20);
+    assert!(!third.has_ended(), "{}", third.finish());
+    Ok(sent)
+}
+
+#[test]
+fn another_users_engine_relays_discovery() {
+    let engine = |host: &Host| {
+        host.command(example("numbered_stream")).routed(5001).words("receive --bind 0.0.0.0:5001")
+    };
+    assert_eq!(require!(send_past_a_third_user(engine)).counter("tx_tcp"), 21);
+}
+
+#[test]
+fn another_user_on_the_discovery_port_only_forces_kernel_udp() {
+    const MIRROR: &str = "import socket
+s = socket.socket(type=socket.SOCK_DGRAM)
+s.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+s.bind(('10.77.1.2', 6556))
+print('ready', flush=True)
+while True: s.sendto(*s.recvfrom(999))";
+    let squatter = |host: &Host| host.command(PYTHON).args(["-Sc", MIRROR]);
+    assert_eq!(require!(send_past_a_third_user(squatter)).counter_sum("fallback_"), 21);
 }
 
 fn inspect(tool: &str, options: &str) -> String {
