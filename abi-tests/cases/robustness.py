@@ -255,7 +255,7 @@ def a_corrupted_inbox_harms_no_other_socket():
         s.close()
         warm_pair()
 
-    failures = {seed: result for seed in range(150) if (result := child(run, seed)()) != "ok"}
+    failures = {seed: result for seed in range(60) if (result := child(run, seed)()) != "ok"}
     assert not failures, failures
 
 

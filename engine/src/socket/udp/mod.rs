@@ -150,10 +150,14 @@ impl Socket {
         }
     }
 
-    /// Whether the shared state is lost, so that only the kernel can serve the socket.
+    /// Whether the shared state is lost, so that only the kernel can serve the socket. If it is,
+    /// senders are turned away, since nothing will read the inbox again.
     #[inline]
     pub fn is_damaged(&self) -> bool {
-        self.pace.is_damaged.load(Relaxed) || !self.inbox.is_intact()
+        if !self.inbox.is_intact() {
+            self.abandon_inbox();
+        }
+        self.pace.is_damaged.load(Relaxed)
     }
 
     fn wildcard(&self) -> SocketAddr {
