@@ -127,15 +127,25 @@ impl Wait {
         longest: Option<Duration>,
         mask: Option<&u64>,
     ) -> Result<usize> {
-        let attendance = net::is_active().then(|| uncancellable(net::attend)).flatten();
-        entries.extend(attendance.iter().map(|it| raw::poll_entry(it.fd(), libc::POLLIN)));
-        let result = self.sleep_with(longest, |timeout| sleep::poll(entries, timeout, mask));
-        if let Some(attendance) = attendance {
+        let sleep = |entries: &mut Entries| {
+            self.sleep_with(longest, |timeout| sleep::poll(entries, timeout, mask))
+        };
+        let Some(attendance) = net::is_active().then(|| uncancellable(net::attend)).flatten()
+        else {
+            return sleep(entries);
+        };
+        let result = loop {
+            entries.push(raw::poll_entry(attendance.fd(), libc::POLLIN));
+            let result = sleep(entries);
             let woke = entries.pop().is_some_and(|entry| entry.revents != 0);
-            uncancellable(|| drop(attendance));
-            progress();
-            return result.map(|count| count.saturating_sub(woke.into()));
-        }
+            let result = result.map(|count| count.saturating_sub(woke.into()));
+            // A heartbeat ends no attendance, since ending one wakes the background thread.
+            let has_news = uncancellable(|| attendance.take_packets()) || !woke;
+            if has_news || result != Ok(0) || longest.is_some() || self.is_over() {
+                break result;
+            }
+        };
+        uncancellable(|| drop(attendance));
         result
     }
 

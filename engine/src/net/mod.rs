@@ -195,21 +195,32 @@ pub fn progress() {
     }
 }
 
-/// A thread's promise to call [`progress`] when [`Attendance::fd`] turns readable.
+/// A thread's promise to call [`Attendance::take_packets`] when [`Attendance::fd`] turns readable.
 pub struct Attendance {
     fd: RawFd,
     generation: u32,
+    link_events: u64,
 }
 
 /// Arms the links for a thread that is about to sleep. It may deliver datagrams.
 pub fn attend() -> Option<Attendance> {
-    let fd = is_active().then(|| with_driver(Driver::attend))??;
-    Some(Attendance { fd, generation: process::generation() })
+    let attend = |driver: &mut Driver| (driver.attend(), driver.engine.link_events());
+    let (fd, link_events) = is_active().then(|| with_driver(attend))??;
+    Some(Attendance { fd, generation: process::generation(), link_events })
 }
 
 impl Attendance {
     pub fn fd(&self) -> RawFd {
         self.fd
+    }
+
+    /// Says whether anything but heartbeats has come since the attendance began.
+    pub fn take_packets(&self) -> bool {
+        let link_events = with_driver(|driver| {
+            driver.pump();
+            driver.engine.link_events()
+        });
+        link_events != Some(self.link_events)
     }
 }
 

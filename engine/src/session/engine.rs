@@ -34,6 +34,7 @@ pub struct Engine<H: Host> {
     pub(super) now: Instant,
     epoch: Instant,
     last_id: u64,
+    link_events: u64,
     pub(super) timers: Timers,
 
     pub(super) flows: BTreeMap<FlowId, Box<Flow<H::Socket>>>,
@@ -95,6 +96,7 @@ impl<H: Host> Engine<H> {
             now,
             epoch: now,
             last_id: 0,
+            link_events: 0,
             timers: Timers::default(),
             flows: BTreeMap::new(),
             flows_by_owner: BTreeMap::new(),
@@ -168,7 +170,13 @@ impl<H: Host> Engine<H> {
         self.now + period - Duration::from_nanos(phase as u64)
     }
 
+    /// How many events the links have reported. A peer's heartbeat is none.
+    pub fn link_events(&self) -> u64 {
+        self.link_events
+    }
+
     pub fn handle_link_event(&mut self, link: LinkKind, event: Event<'_>) {
+        self.link_events += 1;
         let channel = match event {
             Event::Requested { channel, local, peer, greeting } => {
                 return self.handle_request(link, channel, local, peer, greeting);
