@@ -82,7 +82,8 @@ def obtain():
     if len(sys.argv) == 4:
         given = socket.socket(fileno=int(sys.argv[3]))
         return socket.socket(fileno=socket.recv_fds(given, 1, 1)[1][0]) if WAY == "scm_rights" else given
-    new = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET) if KIND == "rds" else socket.socket(type=socket.SOCK_DGRAM)
+    kind = (socket.AF_RDS, socket.SOCK_SEQPACKET) if KIND == "rds" else (socket.AF_INET, socket.SOCK_DGRAM)
+    new = socket.socket(*kind)
     new.bind(ADDRESS)
     print("ready", flush=True)
     return new
