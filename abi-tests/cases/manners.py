@@ -14,6 +14,7 @@ from udp_probe import ANY, LO, call, child, client, epoll, python, server, udp
 
 CLONE_NEWNS = 0x20000
 TIME_WAIT = "06"
+SESSIONS = "KEELGRAM_LINKS=tcp", "KEELGRAM_DISCOVERY_TIMEOUT=20s", "mixed"
 
 
 def read(path):
@@ -59,7 +60,7 @@ def an_idle_process_uses_no_cpu():
     assert after.ru_nvcsw - before.ru_nvcsw <= 10, after.ru_nvcsw - before.ru_nvcsw
 
 
-@case("KEELGRAM_LINKS=tcp", "mixed")
+@case(*SESSIONS)
 def an_idle_session_uses_next_to_no_cpu():
     s, _ = warm_pair()
     assert " 01 " in read("/proc/net/tcp"), "no session is open"
@@ -128,7 +129,7 @@ def sigkill_leaves_nothing_behind():
     until(lambda: traces() == before)
 
 
-@case("KEELGRAM_LINKS=tcp", "mixed")
+@case(*SESSIONS)
 def sigkill_leaves_nothing_of_a_session_behind():
     sigkill_leaves_nothing_behind()
 

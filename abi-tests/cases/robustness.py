@@ -19,6 +19,7 @@ from udp_probe import LO, attempt, child, client, echo, pair, polled, server, se
 NEVER = "KEELGRAM_STALL_TIMEOUT=never"
 # Sessions on one host. Their discovery goes through kernel UDP.
 SESSIONS = "KEELGRAM_LINKS=tcp", "mixed"
+PATIENT = "KEELGRAM_DISCOVERY_TIMEOUT=20s"  # on a busy machine too, nothing falls back
 HEADER = struct.Struct("II")  # sender, number
 rng = random.Random(1)
 
@@ -143,7 +144,7 @@ def senders_killed_at_random_points():
     assert drain(s) == []
 
 
-@case(NEVER, *SESSIONS, "KEELGRAM_LOG=off")
+@case(NEVER, PATIENT, *SESSIONS, "KEELGRAM_LOG=off")
 def senders_killed_and_stopped_at_random_points_of_their_sessions():
     """What a killed sender had queued dies with it, but what arrives has no gap and no repeat."""
     s, completed, arrived = server(), shared_counts(61), [0] * 61
@@ -286,7 +287,7 @@ def soak():
     return churn_and_kill(survives_its_sender=True)
 
 
-@case(NEVER, *SESSIONS, "KEELGRAM_LOG=off", "KEELGRAM_IDLE_TIMEOUT=500ms")
+@case(NEVER, PATIENT, *SESSIONS, "KEELGRAM_LOG=off", "KEELGRAM_IDLE_TIMEOUT=500ms")
 def soak_of_sessions():
     return churn_and_kill(survives_its_sender=False)
 

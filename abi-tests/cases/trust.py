@@ -220,12 +220,12 @@ def a_forged_source_cannot_follow_an_honest_one():
     s = server()
 
     def run():
-        connection = knock(udp_door(cookie(s)))
-        for port, word in ((FREE_PORT, b"honest"), (53, b"forged")):
-            connection.send(letter(DATAGRAM, (LO, port), at(), word))
+        door = udp_door(cookie(s))
+        honest, forged = (letter(DATAGRAM, (LO, port), at(), b"%d" % port) for port in (FREE_PORT, 53))
+        until(lambda: attempt(hand_in(door, honest).send, forged) == len(forged))
 
     assert as_user(NOBODY, run)() == "ok"
-    assert [s.recv(99), *drain(s)] == [b"honest"]
+    assert {s.recv(99), *drain(s)} == {b"%d" % FREE_PORT}
 
 
 @case("root")

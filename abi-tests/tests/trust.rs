@@ -57,14 +57,17 @@ fn a_socket_is_reached_only_at_the_address_it_bound() {
 
 /// Sends 20 datagrams from root on one host to `NOBODY` on the other, while a third user runs
 /// `meanwhile` there.
-fn send_past_a_third_user(meanwhile: impl Fn(&Host) -> Command) -> Result<Output, Skip> {
+fn send_past_a_third_user(
+    patience: &str,
+    meanwhile: impl Fn(&Host) -> Command,
+) -> Result<Output, Skip> {
     other_users()?;
     let (a, b) = Host::pair(1)?;
     let stream = |host: &Host| host.command(example("numbered_stream")).routed(5000);
     let receiver = stream(&b).user(NOBODY).words("receive --bind 10.77.1.2:5000").spawn().ready();
     wait_until("the receiver's engine is up", || b.listens("udp", 6556));
     let third = meanwhile(&b).user(NOBODY - 1).spawn().ready();
-    let sender = stream(&a).env("KEELGRAM_DISCOVERY_TIMEOUT", "2s");
+    let sender = stream(&a).env("KEELGRAM_DISCOVERY_TIMEOUT", patience);
     let sent = sender.words("send --to 10.77.1.2:5000 --count 20").succeed();
     assert_eq!(receiver.succeed().field("received"), 20);
     assert!(!third.has_ended(), "{}", third.finish());
@@ -76,7 +79,7 @@ fn another_users_engine_relays_discovery() {
     let engine = |host: &Host| {
         host.command(example("numbered_stream")).routed(5001).words("receive --bind 0.0.0.0:5001")
     };
-    assert_eq!(require!(send_past_a_third_user(engine)).counter("tx_tcp"), 21);
+    assert_eq!(require!(send_past_a_third_user("30s", engine)).counter("tx_tcp"), 21);
 }
 
 #[test]
@@ -88,7 +91,7 @@ s.bind(('10.77.1.2', 6556))
 print('ready', flush=True)
 while True: s.sendto(*s.recvfrom(999))";
     let squatter = |host: &Host| host.command(PYTHON).args(["-Sc", MIRROR]);
-    assert_eq!(require!(send_past_a_third_user(squatter)).counter_sum("fallback_"), 21);
+    assert_eq!(require!(send_past_a_third_user("250ms", squatter)).counter_sum("fallback_"), 21);
 }
 
 fn inspect(tool: &str, options: &str) -> String {

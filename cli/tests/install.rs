@@ -3,6 +3,7 @@
 mod common;
 
 use std::env;
+use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
@@ -84,6 +85,11 @@ fn the_package_and_the_tarball_work() {
 #[test]
 fn cargo_install_gives_a_working_command() {
     if knob("CARGO_INSTALL_TEST", 0) == 0 {
+        // Unlike `eprintln!`, this escapes the test runner's capture.
+        let _ = writeln!(
+            std::io::stderr(),
+            "\n*** NOT RUN: cargo install, without CARGO_INSTALL_TEST=1 ***"
+        );
         return;
     }
     require!(other_users());
