@@ -84,6 +84,17 @@ def with_little_address_space_to_spare_for_sessions():
     with_little_address_space_to_spare()
 
 
+@case(NEVER, PATIENT, *SESSIONS)
+def a_session_goes_on_when_the_address_space_is_used_up():
+    (s, c), payload, room = warm_pair(), bytes(60000), bytearray(60000)
+    set_limit(proc_status("VmSize") << 10, resource.RLIMIT_AS)
+    for _ in range(3):
+        sent = sum(attempt(c.send, payload, socket.MSG_DONTWAIT) != "EAGAIN" for _ in range(100))
+        assert sent > 8 and all(s.recv_into(room) == len(payload) for _ in range(sent))
+    set_limit(1 << 46, resource.RLIMIT_AS)
+    assert through_kernel() < 40
+
+
 @case("mixed")
 def with_no_file_size_allowed():
     """Memory files obey this limit too, and exceeding it raises a fatal signal."""

@@ -5,6 +5,7 @@ use std::alloc::{GlobalAlloc, Layout};
 
 use dlmalloc::Dlmalloc;
 use keelgram_engine::sys::lock::{Freeze, Lock};
+use keelgram_engine::sys::reserve;
 
 struct Heap {
     memory: Dlmalloc,
@@ -17,27 +18,37 @@ struct Allocator(Lock<Heap>);
 static ALLOCATOR: Allocator =
     Allocator(Lock::new(Heap { memory: Dlmalloc::new(), allocations: 0 }));
 
+impl Allocator {
+    #[inline]
+    fn obtain(&self, bytes: usize, attempt: impl Fn(&mut Dlmalloc) -> *mut u8) -> *mut u8 {
+        let mut heap = self.0.lock();
+        heap.allocations += 1;
+        loop {
+            let at = attempt(&mut heap.memory);
+            if !at.is_null() || !reserve::give_back(bytes) {
+                return at;
+            }
+        }
+    }
+}
+
 // SAFETY: every call is dlmalloc's own, under a lock.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let mut heap = self.0.lock();
-        heap.allocations += 1;
         // SAFETY: the caller's contract is dlmalloc's.
-        unsafe { heap.memory.malloc(layout.size(), layout.align()) }
+        self.obtain(layout.size(), |memory| unsafe { memory.malloc(layout.size(), layout.align()) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        let mut heap = self.0.lock();
-        heap.allocations += 1;
         // SAFETY: as above.
-        unsafe { heap.memory.calloc(layout.size(), layout.align()) }
+        self.obtain(layout.size(), |memory| unsafe { memory.calloc(layout.size(), layout.align()) })
     }
 
     unsafe fn realloc(&self, at: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let mut heap = self.0.lock();
-        heap.allocations += 1;
         // SAFETY: as above.
-        unsafe { heap.memory.realloc(at, layout.size(), layout.align(), size) }
+        self.obtain(size, |memory| unsafe {
+            memory.realloc(at, layout.size(), layout.align(), size)
+        })
     }
 
     unsafe fn dealloc(&self, at: *mut u8, layout: Layout) {

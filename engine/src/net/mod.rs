@@ -29,6 +29,7 @@ use crate::socket::Socket;
 use crate::stats::Counter;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
+use crate::sys::reserve;
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -75,7 +76,7 @@ fn start() {
     if state.driver.is_some() || state.failed_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE) {
         return;
     }
-    match Driver::start() {
+    match reserve::set_aside().map_err(Into::into).and_then(|()| Driver::start()) {
         Ok(driver) => {
             state.driver = Some(driver);
             net.is_running.store(true, Relaxed);

@@ -8,6 +8,7 @@ pub mod memory;
 pub mod netlink;
 pub mod process;
 pub mod raw;
+pub mod reserve;
 pub mod route;
 pub mod section;
 pub mod sleep;
