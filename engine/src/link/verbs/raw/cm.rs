@@ -12,7 +12,7 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
-use super::library::without_forks;
+use super::fork::without_forks;
 use super::queue_pair::{RETRIES, RNR_RETRIES};
 use super::{EventFd, Library, QueuePair, check};
 use crate::link::{GREETING_BYTES, Greeting, padded, sockaddr};

@@ -1,14 +1,14 @@
 //! Loads rdma-core on first need, so that hosts without it can still run the engine.
 
-use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{mem, ptr};
 
 use libc::sockaddr;
 use rdma_sys::*;
 
+use super::fork::{self, without_forks};
 use crate::sys::process::{self, PerProcess};
 
 const VERBS: &CStr = c"libibverbs.so.1";
@@ -99,11 +99,12 @@ impl Library {
         if process::is_confined() {
             return Err("the process changed its root before rdma-core was needed".into());
         }
-        hold_forks_back();
+        fork::register_handlers();
         let (handle, is_shared) = without_forks(open_fresh);
         if handle.is_null() {
             return Err("cannot load librdmacm.so.1 and libibverbs.so.1: install rdma-core".into());
         }
+        fork::unmap_devices_in_children(!is_shared);
         // SAFETY: the handle is librdmacm's.
         let library = unsafe { Self::resolve(handle, is_shared) }?;
         // libibverbs would say this on the program's standard error.
@@ -150,38 +151,4 @@ fn open_fresh() -> (*mut c_void, bool) {
         INHERITED.store(handle, Ordering::Relaxed);
         (handle, is_shared)
     }
-}
-
-struct ForkGate(UnsafeCell<libc::pthread_mutex_t>);
-
-// SAFETY: it is only used through the pthread functions.
-unsafe impl Sync for ForkGate {}
-
-static FORK_GATE: ForkGate = ForkGate(UnsafeCell::new(libc::PTHREAD_MUTEX_INITIALIZER));
-
-extern "C" fn close_gate() {
-    // SAFETY: the mutex is initialised and static.
-    unsafe { libc::pthread_mutex_lock(FORK_GATE.0.get()) };
-}
-
-extern "C" fn open_gate() {
-    // SAFETY: this thread holds the mutex, or is the forked copy of the one that does.
-    unsafe { libc::pthread_mutex_unlock(FORK_GATE.0.get()) };
-}
-
-fn hold_forks_back() {
-    static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
-    if !IS_REGISTERED.swap(true, Ordering::Relaxed) {
-        // SAFETY: the handlers only take and release the gate.
-        unsafe { libc::pthread_atfork(Some(close_gate), Some(open_gate), Some(open_gate)) };
-    }
-}
-
-/// Runs a call that takes one of rdma-core's global locks, which a child must not inherit held.
-/// `call` must take no lock of the engine's, and so must not allocate.
-pub(super) fn without_forks<T>(call: impl FnOnce() -> T) -> T {
-    close_gate();
-    let result = call();
-    open_gate();
-    result
 }

@@ -5,6 +5,7 @@
 
 mod cm;
 mod device;
+mod fork;
 mod library;
 mod memory;
 mod queue_pair;
