@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Stdio};
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, setrlimit};
+
 use crate::host::open_to_all;
 use crate::skip::search_path;
 use crate::{Host, Output, PATIENCE, Process, library};
@@ -27,6 +29,7 @@ pub struct Command {
     environment: Vec<(String, OsString)>,
     preloaded: bool,
     user: Option<u32>,
+    locked_memory: Option<u64>,
     deadline: Duration,
 }
 
@@ -39,6 +42,7 @@ impl Command {
             environment: Vec::new(),
             preloaded: false,
             user: None,
+            locked_memory: None,
             deadline: PATIENCE,
         };
         let home = std::env::var_os("HOME").unwrap_or_default();
@@ -78,6 +82,12 @@ impl Command {
     /// Runs as this user and group; see [`other_users`](crate::other_users).
     pub fn user(mut self, id: u32) -> Command {
         self.user = Some(id);
+        self
+    }
+
+    /// Sets `RLIMIT_MEMLOCK`, which binds only a program that is not root's.
+    pub fn locked_memory(mut self, bytes: u64) -> Command {
+        self.locked_memory = Some(bytes);
         self
     }
 
@@ -133,6 +143,11 @@ impl Command {
                 .arg(program);
         } else {
             command = process::Command::new(program);
+        }
+        if let Some(bytes) = self.locked_memory {
+            let limit = Rlimit { current: Some(bytes), maximum: Some(bytes) };
+            // SAFETY: the closure makes one system call, and neither locks nor allocates.
+            unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Memlock, limit)?)) };
         }
         command.env_clear();
         command

@@ -1,9 +1,10 @@
 //! What every link must do.
 
 use std::fs;
-use std::time::Duration;
+use std::io::IoSlice;
+use std::time::{Duration, Instant};
 
-use keelgram_engine::link::{ChannelId, Ending, GREETING_BYTES};
+use keelgram_engine::link::{ChannelId, Ending, Event, GREETING_BYTES};
 
 use crate::lab::Site;
 use crate::side::{Pair, Side};
@@ -20,6 +21,7 @@ pub const CASES: &[Case<Site>] = cases![
     a_stopped_peer_is_not_dead_and_loses_nothing,
     stopped_peers_leave_room_for_others,
     many_channels_share_a_link,
+    a_warm_channel_allocates_nothing,
     a_withdrawn_rail_ends_its_channels_and_returns_on_its_port,
     a_dropped_link_ends_its_channels_and_keeps_no_descriptor,
 ];
@@ -175,6 +177,28 @@ fn many_channels_share_a_link(site: Site) {
         pair.until("each has its packet", |pair| !pair.b.log(*far).packets.is_empty());
         assert_eq!(pair.b.log(*far).packets, [packet(number, 100)]);
     }
+}
+
+fn a_warm_channel_allocates_nothing(site: Site) {
+    let (mut pair, near, far) = Pair::joined(site);
+    let bytes = packet(0, 10_000);
+    let mut round = |number: u64| {
+        let length = if number.is_multiple_of(2) { 64 } else { bytes.len() };
+        pair.a.link.send(near, &[IoSlice::new(&bytes[..length])]).unwrap();
+        pair.a.link.flush();
+        let (start, mut has_arrived) = (Instant::now(), false);
+        while !has_arrived {
+            pair.b.link.poll(&mut |event| has_arrived |= matches!(event, Event::Packet { .. }));
+            assert!(start.elapsed() < harness::PATIENCE, "packet {number} never arrived");
+        }
+        pair.b.link.acknowledge(far, number);
+        pair.b.link.flush();
+        pair.a.link.poll(&mut |_| {});
+    };
+    (1..50).for_each(&mut round);
+    let counted = allocation_counter::measure(|| (50..550).for_each(&mut round));
+    // A buffer may still grow, the first time that a packet arrives in two parts.
+    assert!(counted.count_total <= 2, "{counted:?}");
 }
 
 fn a_withdrawn_rail_ends_its_channels_and_returns_on_its_port(site: Site) {

@@ -1,23 +1,27 @@
 //! The links, alone and under real programs, in good health and through faults.
 //!
 //! Tests named `tcp::` run here. Those named `verbs::` run on this machine's RDMA device if it has
-//! one. The rest, and all that break things, run in one boot of `scripts/rxe-vm`, which starts this
+//! one. Otherwise they join those named `guest::` in one boot of `scripts/rxe-vm`, which starts this
 //! program again with the same arguments.
 
 mod conformance;
+mod failover;
 mod lab;
 mod link_faults;
+mod over_verbs;
 mod side;
+mod stream;
 mod tcp_strangers;
 
 use std::env;
 use std::process::{Command, ExitCode};
 
-use harness::{installed, repository};
+use harness::{Skip, example, installed, other_users, repository};
 use keelgram_engine::link::LinkKind;
 use libtest_mimic::{Arguments, Trial};
 
 use crate::lab::Site;
+use crate::stream::Hosts;
 
 /// Set for the copy of this program that runs in the guest.
 const IN_GUEST: &str = "KG_IN_GUEST";
@@ -30,10 +34,15 @@ macro_rules! cases {
     ($($case:ident),* $(,)?) => { &[$((stringify!($case), $case)),*] };
 }
 
-fn trials<T: Copy + Send + 'static>(group: &str, cases: &[Case<T>], argument: T) -> Vec<Trial> {
+/// A trial for each case, which gets a fresh result of `prepare`.
+fn trials<T: 'static>(
+    group: &str,
+    cases: &[Case<T>],
+    prepare: impl Fn() -> Result<T, Skip> + Copy + Send + 'static,
+) -> Vec<Trial> {
     let trial = |&(name, case): &Case<T>| {
         Trial::test(format!("{group}::{name}"), move || {
-            case(argument);
+            prepare().map_or_else(|skip| skip.report(), case);
             Ok(())
         })
     };
@@ -41,22 +50,39 @@ fn trials<T: Copy + Send + 'static>(group: &str, cases: &[Case<T>], argument: T)
 }
 
 fn tcp_trials() -> Vec<Trial> {
-    let site = Site::loopback(LinkKind::Tcp);
-    let groups = [conformance::CASES, tcp_strangers::CASES];
-    groups.into_iter().flat_map(|cases| trials("tcp", cases, site)).collect()
+    let loopback = || Ok(Site::loopback(LinkKind::Tcp));
+    let groups = [
+        trials("tcp", conformance::CASES, loopback),
+        trials("tcp", tcp_strangers::CASES, loopback),
+        trials("tcp::failover", failover::CASES, Hosts::namespaces),
+        trials("tcp::failover", failover::NAMESPACE_CASES, Hosts::namespaces),
+    ];
+    groups.into_iter().flatten().collect()
 }
 
-fn device_trials(site: Site) -> Vec<Trial> {
-    trials("verbs", conformance::CASES, site)
+fn verbs_trials(site: Site) -> Vec<Trial> {
+    let groups = [
+        trials("verbs", conformance::CASES, move || Ok(site)),
+        trials("verbs::one_device", over_verbs::BASIC_CASES, move || {
+            Ok(Site { b: site.a, ..site })
+        }),
+        trials("verbs", over_verbs::CASES, move || Ok(site)),
+        trials("verbs", over_verbs::LIMIT_CASES, move || other_users().map(|()| site)),
+    ];
+    groups.into_iter().flatten().collect()
 }
 
 fn guest_trials() -> Vec<Trial> {
-    let [verbs, tcp] = [LinkKind::Verbs, LinkKind::Tcp].map(|kind| Site::rail(kind, 1));
+    let [verbs, tcp] = [LinkKind::Verbs, LinkKind::Tcp].map(|kind| move || Ok(Site::rail(kind, 1)));
     let groups = [
-        device_trials(verbs),
-        trials("rxe", link_faults::CASES, verbs),
-        trials("guest_kernel", link_faults::CASES, tcp),
-        trials("rxe", link_faults::DEVICE_CASES, verbs),
+        verbs_trials(Site::rail(LinkKind::Verbs, 1)),
+        trials("guest::rail", over_verbs::BASIC_CASES, verbs),
+        trials("guest::probe", over_verbs::PROBE_CASES, verbs),
+        trials("guest::tcp_link", link_faults::CASES, tcp),
+        trials("guest::verbs_link", link_faults::CASES, verbs),
+        trials("guest::verbs_link", link_faults::DEVICE_CASES, verbs),
+        trials("guest::failover", failover::CASES, || Ok(Hosts::guest())),
+        trials("guest::failover", failover::ADAPTER_CASES, || Ok(Hosts::guest())),
     ];
     groups.into_iter().flatten().collect()
 }
@@ -66,6 +92,11 @@ fn run_in_guest(own_device: bool) -> bool {
         skip.report();
         return true;
     }
+    // The compiler is slow under emulation.
+    for name in ["numbered_stream", "rds_echo"] {
+        example(name);
+    }
+    harness::test_program("forking_client");
     let mut guest = Command::new(repository("scripts/rxe-vm"));
     guest.args(["--net", "rails", "--module", "nf_tables", "--timeout", "3000", "--env"]);
     guest.arg(format!("{IN_GUEST}=1"));
@@ -82,10 +113,12 @@ fn main() -> ExitCode {
     // Faults are host-wide, and timeouts assume that a test has the machine's attention.
     arguments.test_threads = Some(1);
     if env::var_os(IN_GUEST).is_some() {
+        // The guest has no udev to let plain users at its devices.
+        harness::Host::current().sh("chmod 666 /dev/infiniband/*");
         return libtest_mimic::run(&arguments, guest_trials()).exit_code();
     }
     let own_device = Site::own_device();
-    let here = tcp_trials().into_iter().chain(own_device.into_iter().flat_map(device_trials));
+    let here = tcp_trials().into_iter().chain(own_device.into_iter().flat_map(verbs_trials));
     let mut is_well = !libtest_mimic::run(&arguments, here.collect()).has_failed();
     if arguments.list {
         libtest_mimic::run(&arguments, guest_trials()).exit();

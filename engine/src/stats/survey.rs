@@ -98,7 +98,8 @@ impl Engine {
         engine.named(Path::new("/proc/self"))
     }
 
-    fn read(process: &Path) -> Option<Self> {
+    /// The engine of the process that has this directory in `/proc`.
+    pub fn read(process: &Path) -> Option<Self> {
         let mut engine = Self::default();
         for entry in fs::read_dir(process.join("fd")).ok()?.flatten() {
             let Ok(target) = fs::read_link(entry.path()) else { continue };

@@ -1,0 +1,147 @@
+//! Unmodified programs lose, repeat and reorder nothing through faults, and no send fails.
+//!
+//! Each test prints its longest pause. `KG_PAUSE_LIMIT_MS` makes that a requirement, for a quiet
+//! machine, and `KG_PULLS` and `KG_FAILOVERS` lengthen two tests.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use harness::{Process, Signal, knob};
+use keelgram_engine::link::LinkKind;
+use keelgram_engine::stats::Counter;
+
+use crate::lab::{Fault, Site};
+use crate::stream::{Hosts, Streams, engine_of};
+use crate::{Case, cases};
+
+pub const CASES: &[Case<Hosts>] = cases![
+    a_pulled_cable,
+    silent_loss_on_either_rail,
+    alternating_pulls,
+    many_failovers_leak_nothing,
+    a_stopped_receiver_causes_no_failover,
+];
+pub const NAMESPACE_CASES: &[Case<Hosts>] = cases![every_rail_cut_for_ten_seconds];
+pub const ADAPTER_CASES: &[Case<Hosts>] =
+    cases![the_adapter_removed_and_added, both_adapters_removed_and_added];
+
+fn rail(hosts: &Hosts, number: u8) -> Site {
+    Site::rail(hosts.site.kind, number)
+}
+
+fn pull(hosts: &Hosts, rail: u8) -> Fault {
+    let cable = if hosts.site.kind == LinkKind::Verbs { "-cable" } else { "" };
+    Fault::link_down(&hosts.a, &format!("a{rail}{cable}"))
+}
+
+fn silence(hosts: &Hosts, rail: u8) -> [Fault; 2] {
+    [(&hosts.a, 'a'), (&hosts.b, 'b')]
+        .map(|(host, end)| Fault::silence(host, &format!("{end}{rail}")))
+}
+
+fn report(streams: Streams) {
+    let pause = streams.finish().as_millis() as u64;
+    print!("(longest pause {pause} ms) ");
+    assert!(pause <= knob("KG_PAUSE_LIMIT_MS", 10_000), "the stream paused for {pause} ms");
+}
+
+fn a_pulled_cable(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    let fault = pull(&hosts, 1);
+    streams.await_path(rail(&hosts, 2));
+    drop(fault);
+    streams.await_path(rail(&hosts, 1));
+    report(streams);
+}
+
+fn silent_loss_on_either_rail(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    for (broken, other) in [(1, 2), (2, 1)] {
+        let _fault = silence(&hosts, broken);
+        streams.await_path(rail(&hosts, other));
+    }
+    report(streams);
+}
+
+/// Pulls the cable in use, each time just after the other was put back.
+fn alternate(hosts: &Hosts, streams: &Streams, pulls: u64) {
+    for (broken, other) in [(1, 2), (2, 1)].into_iter().cycle().take(pulls as usize) {
+        let _fault = pull(hosts, broken);
+        streams.await_path(rail(hosts, other));
+    }
+}
+
+fn alternating_pulls(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    alternate(&hosts, &streams, knob("KG_PULLS", 20));
+    report(streams);
+}
+
+fn many_failovers_leak_nothing(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    let all: Vec<&Process> = streams.senders.iter().chain(&streams.receivers).collect();
+    let usage = |process: &&Process| {
+        let [descriptors, threads] = ["fd", "task"].map(|kind| process.proc_entries(kind) as u64);
+        [descriptors, threads, process.proc_status("VmRSS"), process.proc_status("VmPin")]
+    };
+    alternate(&hosts, &streams, 4);
+    let before: Vec<_> = all.iter().map(usage).collect();
+    alternate(&hosts, &streams, knob("KG_FAILOVERS", 10));
+    // An inbox's pages are touched one by one, and ended channels linger for some seconds.
+    let slack = [0, 0, 4096, 64];
+    let is_flat =
+        |after: [u64; 4], before: &[u64; 4]| (0..4).all(|at| after[at] <= before[at] + slack[at]);
+    let settled = harness::eventually(harness::PATIENCE, || {
+        all.iter().map(usage).zip(&before).all(|(after, before)| is_flat(after, before))
+    });
+    let after: Vec<_> = all.iter().map(usage).collect();
+    print!("([descriptors, threads, resident KiB, pinned KiB] {before:?} to {after:?}) ");
+    assert!(settled, "something grew");
+    report(streams);
+}
+
+fn a_stopped_receiver_causes_no_failover(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    let failovers = || {
+        let engines = streams.senders.iter().filter_map(engine_of);
+        engines.map(|engine| engine.counter(Counter::Failovers)).collect::<Vec<_>>()
+    };
+    let before = failovers();
+    streams.receivers.iter().for_each(|receiver| receiver.signal(Signal::STOP));
+    sleep(Duration::from_secs(2));
+    assert_eq!(failovers(), before);
+    streams.receivers.iter().for_each(|receiver| receiver.signal(Signal::CONT));
+    streams.await_path(hosts.site);
+    streams.finish();
+}
+
+fn every_rail_cut_for_ten_seconds(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    let faults = (pull(&hosts, 1), silence(&hosts, 2));
+    sleep(Duration::from_secs(10));
+    drop(faults);
+    streams.await_path(hosts.site);
+    let pause = streams.finish();
+    print!("(longest pause {} ms) ", pause.as_millis());
+    assert!(pause >= Duration::from_secs(9), "the rails were not cut");
+}
+
+fn the_adapter_removed_and_added(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    for (host, interface) in [(&hosts.a, "a1"), (&hosts.b, "b1")] {
+        let fault = Fault::adapter_removed(host, interface);
+        streams.await_path(rail(&hosts, 2));
+        drop(fault);
+        streams.await_path(rail(&hosts, 1));
+    }
+    report(streams);
+}
+
+fn both_adapters_removed_and_added(hosts: Hosts) {
+    let streams = Streams::start(&hosts);
+    let faults = ["a1", "a2"].map(|interface| Fault::adapter_removed(&hosts.a, interface));
+    streams.await_path(Site::rail(LinkKind::Tcp, 1));
+    drop(faults);
+    streams.await_path(rail(&hosts, 1));
+    report(streams);
+}

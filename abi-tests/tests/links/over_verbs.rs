@@ -1,0 +1,167 @@
+//! Unmodified programs over verbs, with the device's own counters as the evidence.
+
+use std::fs;
+use std::time::Duration;
+
+use harness::{Command, Host, NOBODY, Output, Signal, example, repository, test_program};
+use keelgram_engine::link;
+
+use crate::lab::Site;
+use crate::stream::{Hosts, assert_intact};
+use crate::{Case, cases};
+
+/// For both ends on one device, and for a rail.
+pub const BASIC_CASES: &[Case<Site>] = cases![sockperf_works, the_rds_example_works];
+
+pub const CASES: &[Case<Site>] = cases![
+    a_paused_reader_loses_nothing_and_stalls_no_other_port,
+    a_sender_that_exits_at_once_loses_nothing,
+    qperf_works_over_rds,
+    a_parent_and_its_child_both_use_verbs,
+];
+
+pub const LIMIT_CASES: &[Case<Site>] = cases![
+    a_plain_user_has_enough_locked_memory,
+    a_small_limit_shrinks_the_pools_and_says_so,
+    a_tiny_limit_means_tcp_and_says_so,
+];
+
+/// These bind loopback ports of their own choosing, so they run only in the guest.
+pub const PROBE_CASES: &[Case<Site>] = cases![the_udp_probe_matches, the_rds_probe_matches];
+
+/// Packets received by all RDMA devices.
+fn device_packets() -> u64 {
+    let count = |device: link::Device| {
+        let port = format!("/sys/class/infiniband/{}/ports/{}", device.name, device.port);
+        ["hw_counters/rcvd_pkts", "counters/port_rcv_packets"].iter().find_map(|counter| {
+            fs::read_to_string(format!("{port}/{counter}")).ok()?.trim().parse::<u64>().ok()
+        })
+    };
+    link::devices().into_iter().filter_map(count).sum()
+}
+
+/// Runs a client that waits for each answer, and checks that the device carried them all.
+fn assert_device_carries(client: Command, at_least: u64) -> Output {
+    let before = device_packets();
+    let output = client.succeed();
+    let sent = output.counter("tx_verbs");
+    assert!(sent >= at_least && sent == output.counter("tx_pkts"), "{output}");
+    assert_eq!(output.counter_sum("fallback_"), 0, "{output}");
+    // The kernel caches these counters for some milliseconds.
+    harness::wait_until("the device counts them", || device_packets() >= before + sent);
+    output
+}
+
+fn sockperf_works(site: Site) {
+    let (hosts, Site { a, b, .. }) = (Hosts::verbs_only(site), site);
+    let server = hosts.on_b("sockperf").words(format!("server -i {b} -p 5000")).spawn();
+    let server = server.listening("udp", 5000);
+    let line = format!("ping-pong -i {b} -p 5000 --client_ip {a} -t 2 --mps 20000");
+    let client = assert_device_carries(hosts.on_a("sockperf").words(line), 100);
+    client.assert_printed(
+        "dropped messages = 0; # duplicated messages = 0; # out-of-order messages = 0",
+    );
+    assert_eq!(server.stop(Signal::INT).stderr + &client.stderr, "");
+}
+
+fn the_rds_example_works(site: Site) {
+    let (hosts, Site { a, b, .. }) = (Hosts::verbs_only(site), site);
+    let server = hosts.on_b(example("rds_echo")).words(format!("serve {b}:4000")).spawn().ready();
+    let client = hosts.on_a(example("rds_echo")).words(format!("ask {a}:0 {b}:4000 2000"));
+    let client = assert_device_carries(client, 2000);
+    print!(
+        "({} posts for {} datagrams) ",
+        client.counter("posted_sends"),
+        client.counter("tx_verbs")
+    );
+    assert_eq!(server.succeed().counter("rx_verbs"), client.counter("tx_verbs"));
+}
+
+fn a_paused_reader_loses_nothing_and_stalls_no_other_port(site: Site) {
+    let hosts = Hosts::verbs_only(site);
+    for family in ["", "--rds"] {
+        let receiver = hosts.receiver(family).words("--second-port 5001 --pause-ms 1000");
+        let receiver = receiver.spawn().ready();
+        let flood = "--second-port 5001 --count 2000 --min-size 0 --max-size 65507";
+        let (sent, received) = (hosts.sender(family).words(flood).succeed(), receiver.succeed());
+        assert_intact(&sent, &received);
+        assert!(received.field("second_during_pause") >= 20, "the second port stalled: {received}");
+    }
+}
+
+/// Sends a burst and exits. `prepare` changes both commands.
+fn burst(hosts: &Hosts, prepare: impl Fn(Command) -> Command) -> Output {
+    let receiver = prepare(hosts.receiver("")).spawn().ready();
+    let sent = prepare(hosts.sender("")).words("--count 200 --min-size 0 --max-size 65507");
+    let sent = sent.succeed();
+    assert_intact(&sent, &receiver.succeed());
+    sent
+}
+
+fn a_sender_that_exits_at_once_loses_nothing(site: Site) {
+    burst(&Hosts::verbs_only(site), |command| command);
+}
+
+fn a_parent_and_its_child_both_use_verbs(site: Site) {
+    let (hosts, Site { a, b, .. }) = (Hosts::verbs_only(site), site);
+    let _server = hosts.on_b(example("rds_echo")).words(format!("serve {b}:4000")).spawn().ready();
+    let client = hosts.on_a(test_program("forking_client")).words(format!("{a}:0 {b}:4000"));
+    let output = assert_device_carries(client, 300);
+    assert_eq!((output.field("low_descriptors"), output.field("child_holds")), (0, 0), "{output}");
+}
+
+/// qperf links rdma-core itself, and its server forks for each test.
+fn qperf_works_over_rds(site: Site) {
+    // It binds the addresses of its TCP connection, which are the same on one host.
+    let hosts = Hosts::verbs_only(Site { a: site.b, ..site });
+    let _server = hosts.on_b("qperf").spawn().listening("tcp", 19765);
+    let client = hosts.on_a("qperf").words(format!("{} -t 1 rds_lat rds_bw", site.b));
+    let client = client.succeed();
+    client.assert_printed("latency  =").assert_printed("bw  =");
+    assert!(client.counter("tx_verbs") > 20 && client.counter("tx_shm") == 0, "{client}");
+}
+
+/// A burst between plain users who may lock this many KiB.
+fn burst_within(site: Site, kibibytes: u64) -> Output {
+    let prepare = |command: Command| {
+        command.user(NOBODY).locked_memory(kibibytes << 10).env("KEELGRAM_LINKS", "verbs,tcp")
+    };
+    burst(&Hosts::verbs_only(site), prepare)
+}
+
+fn a_plain_user_has_enough_locked_memory(site: Site) {
+    let sent = burst_within(site, 8192);
+    assert_eq!((sent.counter("tx_tcp"), sent.stderr.as_str()), (0, ""), "{sent}");
+}
+
+fn a_small_limit_shrinks_the_pools_and_says_so(site: Site) {
+    let sent = burst_within(site, 1024);
+    sent.assert_printed("the locked-memory limit (ulimit -l) shrinks");
+    assert_eq!(sent.counter("tx_tcp"), 0, "{sent}");
+}
+
+fn a_tiny_limit_means_tcp_and_says_so(site: Site) {
+    for limit in [64, 16] {
+        let sent = burst_within(site, limit);
+        sent.assert_printed(&format!("the locked-memory limit (ulimit -l) is {limit} KiB"));
+        assert_eq!((sent.counter("tx_verbs"), sent.stderr.lines().count()), (0, 1), "{sent}");
+    }
+}
+
+fn probe(site: Site, name: &str) -> Output {
+    let probe = Host::current().python(&format!("abi-tests/probes/{name}_probe.py"));
+    let probe = probe.arg("--check").arg(repository(&format!("abi-tests/probes/{name}.expected")));
+    let probe = probe.routed("47000-47999").env("KEELGRAM_LINKS", "verbs");
+    let probe = probe.env("KEELGRAM_RAILS", site.a.to_string());
+    let output = probe.deadline(Duration::from_secs(900)).succeed();
+    assert!(output.counter("tx_verbs") > 100 && output.counter("tx_shm") == 0, "{output}");
+    output
+}
+
+fn the_udp_probe_matches(site: Site) {
+    probe(site, "udp").assert_printed("78 passed, 0 failed");
+}
+
+fn the_rds_probe_matches(site: Site) {
+    probe(site, "af_rds").assert_printed("68 passed, 0 failed");
+}

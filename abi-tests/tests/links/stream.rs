@@ -1,0 +1,131 @@
+//! Numbered streams between two hosts, and the path that they are on.
+
+use std::time::Duration;
+
+use harness::{Command, Host, Output, Process, Signal, eventually, example};
+use keelgram_engine::link::LinkKind;
+use keelgram_engine::stats::Engine;
+
+use crate::lab::Site;
+
+/// Two hosts. In the guest they share everything but their rails.
+#[derive(Clone)]
+pub struct Hosts {
+    pub a: Host,
+    pub b: Host,
+    pub site: Site,
+    links: &'static str,
+    rails: [&'static str; 2],
+}
+
+impl Hosts {
+    pub fn namespaces() -> Result<Self, harness::Skip> {
+        let (a, b) = Host::pair(2)?;
+        let site = Site::rail(LinkKind::Tcp, 1);
+        Ok(Self { a, b, site, links: "", rails: ["a1,a2", "b1,b2"] })
+    }
+
+    /// The guest's two rails, with TCP behind verbs.
+    pub fn guest() -> Self {
+        let verbs = Self::verbs_only(Site::rail(LinkKind::Verbs, 1));
+        Self { links: "verbs,tcp", rails: ["a1,a2", "b1,b2"], ..verbs }
+    }
+
+    /// Each end has one rail, its address in `site`.
+    pub fn verbs_only(site: Site) -> Self {
+        let host = Host::current();
+        Self { a: host.clone(), b: host, site, links: "verbs", rails: ["", ""] }
+    }
+
+    fn configure(&self, command: Command, end: usize) -> Command {
+        let rails = match self.rails[end] {
+            "" => [self.site.a, self.site.b][end].to_string(),
+            names => names.into(),
+        };
+        let command = command.routed("5000-5009").env("KEELGRAM_LINKS", self.links);
+        // Emulation and a loaded machine can outlast the defaults.
+        let patient =
+            command.env("KEELGRAM_DISCOVERY_TIMEOUT", "20s").env("KEELGRAM_LINGER", "50s");
+        patient.env("KEELGRAM_STALL_TIMEOUT", "never").env("KEELGRAM_RAILS", rails)
+    }
+
+    pub fn on_a(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        self.configure(self.a.command(program), 0)
+    }
+
+    pub fn on_b(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        self.configure(self.b.command(program), 1)
+    }
+
+    /// `family` is empty or `--rds`.
+    pub fn receiver(&self, family: &str) -> Command {
+        let line = format!("receive {family} --bind {}:5000 --idle-ms 60000", self.site.b);
+        self.on_b(example("numbered_stream")).words(line)
+    }
+
+    pub fn sender(&self, family: &str) -> Command {
+        let Site { a, b, .. } = self.site;
+        let line = format!("send {family} --bind {a}:0 --to {b}:5000");
+        self.on_a(example("numbered_stream")).words(line)
+    }
+}
+
+pub fn engine_of(process: &Process) -> Option<Engine> {
+    Engine::read(format!("/proc/{}", process.pid()).as_ref())
+}
+
+/// Checks that everything sent arrived, and by a link. The programs check order and content.
+pub fn assert_intact(sent: &Output, received: &Output) {
+    assert_eq!(received.field("received"), sent.field("sent"), "{sent}\n{received}");
+    assert!(sent.counter("tx_verbs") + sent.counter("tx_tcp") > sent.field("sent"), "{sent}");
+    let strays = ["lost_", "fallback_", "tx_shm"].map(|name| sent.counter_sum(name));
+    assert_eq!((strays, received.counter_sum("lost_")), ([0; 3], 0), "{sent}\n{received}");
+}
+
+/// A steady UDP stream and a steady RDS stream.
+pub struct Streams {
+    pub senders: Vec<Process>,
+    pub receivers: Vec<Process>,
+}
+
+impl Streams {
+    const FAMILIES: [&str; 2] = ["", "--rds"];
+
+    pub fn start(hosts: &Hosts) -> Self {
+        let receivers = Self::FAMILIES.map(|family| hosts.receiver(family).spawn());
+        let receivers = receivers.map(Process::ready).into();
+        let steady = "--rate 100 --min-size 0 --max-size 20000";
+        let senders = Self::FAMILIES.map(|family| hosts.sender(family).words(steady).spawn());
+        let streams = Self { senders: senders.into(), receivers };
+        streams.await_path(hosts.site);
+        streams
+    }
+
+    /// Waits until both receivers are getting datagrams over this link and rail.
+    #[track_caller]
+    pub fn await_path(&self, path: Site) {
+        for (receiver, sender) in self.receivers.iter().zip(&self.senders) {
+            let (mut first, mut sessions) = (None, Vec::new());
+            let is_flowing = eventually(Duration::from_secs(40), || {
+                sessions = engine_of(receiver).map(|it| it.sessions).unwrap_or_default();
+                let on_path =
+                    sessions.iter().find(|it| (it.link, it.local) == (Some(path.kind), path.b));
+                first = on_path.map(|session| first.unwrap_or(session.received));
+                on_path.zip(first).is_some_and(|(session, first)| session.received > first)
+            });
+            let (kind, address, logs) = (path.kind, path.b, sender.stderr() + &receiver.stderr());
+            assert!(is_flowing, "nothing flows by {kind:?} to {address}: {sessions:?}\n{logs}");
+        }
+    }
+
+    /// Ends the streams, checks them, and returns the longest pause that a receiver saw.
+    pub fn finish(self) -> Duration {
+        self.senders.iter().for_each(|sender| sender.signal(Signal::TERM));
+        let pauses = self.senders.into_iter().zip(self.receivers).map(|(sender, receiver)| {
+            let (sent, received) = (sender.succeed(), receiver.succeed());
+            assert_intact(&sent, &received);
+            received.field("longest_pause_ms")
+        });
+        Duration::from_millis(pauses.max().unwrap_or(0))
+    }
+}
