@@ -81,9 +81,11 @@ impl Host {
         let (a, b) = (Host::new()?, Host::new()?);
         for rail in 1..=rails {
             // From outside, since neither host can see the other's processes.
+            // Ends with equal indexes would have their changes of carrier delayed by up to a second.
+            let ends = format!("a{rail} index 1{rail} type veth peer name b{rail} index 2{rail}");
             let made = process::Command::new("nsenter")
                 .arg(format!("--net={}", a.proc_path("ns/net").display()))
-                .args(format!("ip link add a{rail} type veth peer name b{rail} netns").split(' '))
+                .args(format!("ip link add {ends} netns").split(' '))
                 .arg(b.keeper_id())
                 .env("PATH", search_path())
                 .status();

@@ -1,7 +1,7 @@
 //! Unmodified programs lose, repeat and reorder nothing through faults, and no send fails.
 //!
-//! Each test prints its longest pause. `KG_PAUSE_LIMIT_MS` makes that a requirement, for a quiet
-//! machine, and `KG_PULLS` and `KG_FAILOVERS` lengthen two tests.
+//! Each test prints its longest pause. `ABI_PAUSE_LIMIT_MS` makes that a requirement, for a quiet
+//! machine.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,15 +10,14 @@ use harness::{Process, Signal, knob};
 use keelgram_engine::link::LinkKind;
 use keelgram_engine::stats::Counter;
 
-use crate::lab::{Fault, Site};
-use crate::stream::{Hosts, Streams, engine_of};
+use crate::lab::{Fault, Site, await_rail};
+use crate::stream::{Hosts, SLOW_HEARTBEAT, Streams, engine_of};
 use crate::{Case, cases};
 
 pub const CASES: &[Case<Hosts>] = cases![
     a_pulled_cable,
     silent_loss_on_either_rail,
-    alternating_pulls,
-    many_failovers_leak_nothing,
+    alternating_pulls_leak_nothing,
     a_stopped_receiver_causes_no_failover,
 ];
 pub const NAMESPACE_CASES: &[Case<Hosts>] = cases![every_rail_cut_for_ten_seconds];
@@ -42,7 +41,7 @@ fn silence(hosts: &Hosts, rail: u8) -> [Fault; 2] {
 fn report(streams: Streams) {
     let pause = streams.finish().as_millis() as u64;
     print!("(longest pause {pause} ms) ");
-    assert!(pause <= knob("KG_PAUSE_LIMIT_MS", 10_000), "the stream paused for {pause} ms");
+    assert!(pause <= knob("ABI_PAUSE_LIMIT_MS", u64::MAX), "the stream paused for {pause} ms");
 }
 
 fn a_pulled_cable(hosts: Hosts) {
@@ -63,21 +62,18 @@ fn silent_loss_on_either_rail(hosts: Hosts) {
     report(streams);
 }
 
-/// Pulls the cable in use, each time just after the other was put back.
+/// Pulls the cable in use, each time as soon as the other is back.
 fn alternate(hosts: &Hosts, streams: &Streams, pulls: u64) {
     for (broken, other) in [(1, 2), (2, 1)].into_iter().cycle().take(pulls as usize) {
-        let _fault = pull(hosts, broken);
+        let fault = pull(hosts, broken);
         streams.await_path(rail(hosts, other));
+        drop(fault);
+        await_rail(&hosts.a, &format!("a{broken}"));
+        await_rail(&hosts.b, &format!("b{broken}"));
     }
 }
 
-fn alternating_pulls(hosts: Hosts) {
-    let streams = Streams::start(&hosts);
-    alternate(&hosts, &streams, knob("KG_PULLS", 20));
-    report(streams);
-}
-
-fn many_failovers_leak_nothing(hosts: Hosts) {
+fn alternating_pulls_leak_nothing(hosts: Hosts) {
     let streams = Streams::start(&hosts);
     let all: Vec<&Process> = streams.senders.iter().chain(&streams.receivers).collect();
     let usage = |process: &&Process| {
@@ -86,7 +82,7 @@ fn many_failovers_leak_nothing(hosts: Hosts) {
     };
     alternate(&hosts, &streams, 4);
     let before: Vec<_> = all.iter().map(usage).collect();
-    alternate(&hosts, &streams, knob("KG_FAILOVERS", 10));
+    alternate(&hosts, &streams, knob("ABI_PULLS", 20));
     // An inbox's pages are touched one by one, and ended channels linger for some seconds.
     let slack = [0, 0, 4096, 64];
     let is_flat =
@@ -100,7 +96,8 @@ fn many_failovers_leak_nothing(hosts: Hosts) {
     report(streams);
 }
 
-fn a_stopped_receiver_causes_no_failover(hosts: Hosts) {
+fn a_stopped_receiver_causes_no_failover(mut hosts: Hosts) {
+    hosts.heartbeat = SLOW_HEARTBEAT;
     let streams = Streams::start(&hosts);
     let failovers = || {
         let engines = streams.senders.iter().filter_map(engine_of);

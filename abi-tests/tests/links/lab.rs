@@ -34,6 +34,12 @@ impl Site {
     }
 }
 
+/// The kernel may take a second to act on a carrier's return, and carries nothing until then.
+pub fn await_rail(host: &Host, interface: &str) {
+    let show = || host.command("ip").args(["link", "show", interface]).succeed().stdout;
+    harness::wait_until("the rail is up", || show().contains("state UP"));
+}
+
 /// Something broken, until this is dropped.
 #[must_use]
 pub struct Fault {

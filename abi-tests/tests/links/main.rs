@@ -21,10 +21,10 @@ use keelgram_engine::link::LinkKind;
 use libtest_mimic::{Arguments, Trial};
 
 use crate::lab::Site;
-use crate::stream::Hosts;
+use crate::stream::{Hosts, SLOW_HEARTBEAT};
 
 /// Set for the copy of this program that runs in the guest.
-const IN_GUEST: &str = "KG_IN_GUEST";
+const IN_GUEST: &str = "ABI_IN_GUEST";
 
 type Case<T> = (&'static str, fn(T));
 
@@ -77,7 +77,7 @@ fn guest_trials() -> Vec<Trial> {
     let groups = [
         verbs_trials(Site::rail(LinkKind::Verbs, 1)),
         trials("guest::rail", over_verbs::BASIC_CASES, verbs),
-        trials("guest::probe", over_verbs::PROBE_CASES, verbs),
+        trials("guest::suite", over_verbs::SUITE_CASES, verbs),
         trials("guest::tcp_link", link_faults::CASES, tcp),
         trials("guest::verbs_link", link_faults::CASES, verbs),
         trials("guest::verbs_link", link_faults::DEVICE_CASES, verbs),
@@ -100,7 +100,10 @@ fn run_in_guest(own_device: bool) -> bool {
     let mut guest = Command::new(repository("scripts/rxe-vm"));
     guest.args(["--net", "rails", "--module", "nf_tables", "--timeout", "3000", "--env"]);
     guest.arg(format!("{IN_GUEST}=1"));
-    for (name, _) in env::vars().filter(|(name, _)| name.starts_with("KG_")) {
+    // A second processor that the host has set aside holds up the first.
+    guest.args(["--cpus", &harness::knob("ABI_GUEST_CPUS", 1).to_string()]);
+    guest.args(["--env", &format!("KEELGRAM_HEARTBEAT={SLOW_HEARTBEAT}")]);
+    for (name, _) in env::vars().filter(|(name, _)| name.starts_with("ABI_")) {
         guest.args(["--env", &name]);
     }
     guest.args(["--env", "CI", "--"]).arg(env::current_exe().expect("the test's own path"));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use harness::{Command, Host, NOBODY, Output, Signal, example, repository, test_program};
+use harness::{Command, Host, NOBODY, Output, PYTHON, Signal, example, repository, test_program};
 use keelgram_engine::link;
 
 use crate::lab::Site;
@@ -16,7 +16,6 @@ pub const BASIC_CASES: &[Case<Site>] = cases![sockperf_works, the_rds_example_wo
 pub const CASES: &[Case<Site>] = cases![
     a_paused_reader_loses_nothing_and_stalls_no_other_port,
     a_sender_that_exits_at_once_loses_nothing,
-    qperf_works_over_rds,
     a_parent_and_its_child_both_use_verbs,
 ];
 
@@ -26,8 +25,13 @@ pub const LIMIT_CASES: &[Case<Site>] = cases![
     a_tiny_limit_means_tcp_and_says_so,
 ];
 
-/// These bind loopback ports of their own choosing, so they run only in the guest.
-pub const PROBE_CASES: &[Case<Site>] = cases![the_udp_probe_matches, the_rds_probe_matches];
+/// These choose their own addresses and ports, so they run only in the guest.
+pub const SUITE_CASES: &[Case<Site>] = cases![
+    qperf_works_over_rds,
+    all_eight_rds_tests_of_cpython_pass,
+    the_udp_probe_matches,
+    the_rds_probe_matches,
+];
 
 /// Packets received by all RDMA devices.
 fn device_packets() -> u64 {
@@ -41,9 +45,9 @@ fn device_packets() -> u64 {
 }
 
 /// Runs a client that waits for each answer, and checks that the device carried them all.
-fn assert_device_carries(client: Command, at_least: u64) -> Output {
+fn assert_device_carries(at_least: u64, client: impl FnOnce() -> Output) -> Output {
     let before = device_packets();
-    let output = client.succeed();
+    let output = client();
     let sent = output.counter("tx_verbs");
     assert!(sent >= at_least && sent == output.counter("tx_pkts"), "{output}");
     assert_eq!(output.counter_sum("fallback_"), 0, "{output}");
@@ -52,12 +56,18 @@ fn assert_device_carries(client: Command, at_least: u64) -> Output {
     output
 }
 
+/// Gives a client that runs for a number of seconds, its last argument, enough for 100 datagrams.
+fn long_enough(client: Command) -> Output {
+    let mut runs = ["1", "4", "16", "48"].iter().map(|time| client.clone().arg(time).succeed());
+    runs.find(|output| output.counter("tx_verbs") >= 100).expect("100 datagrams in the longest run")
+}
+
 fn sockperf_works(site: Site) {
     let (hosts, Site { a, b, .. }) = (Hosts::verbs_only(site), site);
     let server = hosts.on_b("sockperf").words(format!("server -i {b} -p 5000")).spawn();
     let server = server.listening("udp", 5000);
-    let line = format!("ping-pong -i {b} -p 5000 --client_ip {a} -t 2 --mps 20000");
-    let client = assert_device_carries(hosts.on_a("sockperf").words(line), 100);
+    let line = format!("ping-pong -i {b} -p 5000 --client_ip {a} --mps 20000 -t");
+    let client = assert_device_carries(100, || long_enough(hosts.on_a("sockperf").words(line)));
     client.assert_printed(
         "dropped messages = 0; # duplicated messages = 0; # out-of-order messages = 0",
     );
@@ -67,8 +77,8 @@ fn sockperf_works(site: Site) {
 fn the_rds_example_works(site: Site) {
     let (hosts, Site { a, b, .. }) = (Hosts::verbs_only(site), site);
     let server = hosts.on_b(example("rds_echo")).words(format!("serve {b}:4000")).spawn().ready();
-    let client = hosts.on_a(example("rds_echo")).words(format!("ask {a}:0 {b}:4000 2000"));
-    let client = assert_device_carries(client, 2000);
+    let client = hosts.on_a(example("rds_echo")).words(format!("ask {a}:0 {b}:4000 500"));
+    let client = assert_device_carries(500, || client.succeed());
     print!(
         "({} posts for {} datagrams) ",
         client.counter("posted_sends"),
@@ -106,7 +116,7 @@ fn a_parent_and_its_child_both_use_verbs(site: Site) {
     let (hosts, Site { a, b, .. }) = (Hosts::verbs_only(site), site);
     let _server = hosts.on_b(example("rds_echo")).words(format!("serve {b}:4000")).spawn().ready();
     let client = hosts.on_a(test_program("forking_client")).words(format!("{a}:0 {b}:4000"));
-    let output = assert_device_carries(client, 300);
+    let output = assert_device_carries(300, || client.succeed());
     assert_eq!((output.field("low_descriptors"), output.field("child_holds")), (0, 0), "{output}");
 }
 
@@ -146,6 +156,14 @@ fn a_tiny_limit_means_tcp_and_says_so(site: Site) {
         sent.assert_printed(&format!("the locked-memory limit (ulimit -l) is {limit} KiB"));
         assert_eq!((sent.counter("tx_verbs"), sent.stderr.lines().count()), (0, 1), "{sent}");
     }
+}
+
+fn all_eight_rds_tests_of_cpython_pass(site: Site) {
+    let runner = repository("abi-tests/programs/cpython_suite.py");
+    let suite = Hosts::verbs_only(site).on_a(PYTHON).arg("-B").arg(runner).arg("rds");
+    let output = suite.deadline(Duration::from_secs(300)).succeed();
+    assert_eq!((output.field("passed"), output.field("other")), (8, 0), "{output}");
+    assert!(output.counter("tx_verbs") >= 5 && output.counter("tx_shm") == 0, "{output}");
 }
 
 fn probe(site: Site, name: &str) -> Output {

@@ -8,6 +8,10 @@ use keelgram_engine::stats::Engine;
 
 use crate::lab::Site;
 
+/// For tests that no path may fail in. An emulated device on a loaded machine can take longer than
+/// the default to resend a full queue.
+pub const SLOW_HEARTBEAT: &str = "200ms";
+
 /// Two hosts. In the guest they share everything but their rails.
 #[derive(Clone)]
 pub struct Hosts {
@@ -16,25 +20,34 @@ pub struct Hosts {
     pub site: Site,
     links: &'static str,
     rails: [&'static str; 2],
+    /// Empty for the default.
+    pub heartbeat: &'static str,
 }
 
 impl Hosts {
     pub fn namespaces() -> Result<Self, harness::Skip> {
         let (a, b) = Host::pair(2)?;
         let site = Site::rail(LinkKind::Tcp, 1);
-        Ok(Self { a, b, site, links: "", rails: ["a1,a2", "b1,b2"] })
+        Ok(Self { a, b, site, links: "", rails: ["a1,a2", "b1,b2"], heartbeat: "" })
     }
 
     /// The guest's two rails, with TCP behind verbs.
     pub fn guest() -> Self {
         let verbs = Self::verbs_only(Site::rail(LinkKind::Verbs, 1));
-        Self { links: "verbs,tcp", rails: ["a1,a2", "b1,b2"], ..verbs }
+        Self { links: "verbs,tcp", rails: ["a1,a2", "b1,b2"], heartbeat: "", ..verbs }
     }
 
     /// Each end has one rail, its address in `site`.
     pub fn verbs_only(site: Site) -> Self {
         let host = Host::current();
-        Self { a: host.clone(), b: host, site, links: "verbs", rails: ["", ""] }
+        Self {
+            a: host.clone(),
+            b: host,
+            site,
+            links: "verbs",
+            rails: ["", ""],
+            heartbeat: SLOW_HEARTBEAT,
+        }
     }
 
     fn configure(&self, command: Command, end: usize) -> Command {
@@ -43,6 +56,7 @@ impl Hosts {
             names => names.into(),
         };
         let command = command.routed("5000-5009").env("KEELGRAM_LINKS", self.links);
+        let command = command.env("KEELGRAM_HEARTBEAT", self.heartbeat);
         // Emulation and a loaded machine can outlast the defaults.
         let patient =
             command.env("KEELGRAM_DISCOVERY_TIMEOUT", "20s").env("KEELGRAM_LINGER", "50s");
