@@ -233,7 +233,7 @@ impl Driver {
 
     fn deadline(&mut self) -> Option<Instant> {
         let rows = self.rows.deadline(&mut self.engine, self.now);
-        let others = [self.engine.deadline(), self.watch.deadline(), self.coalescer.deadline()];
+        let others = [self.watch.deadline(self.engine.deadline()), self.coalescer.deadline()];
         others.into_iter().flatten().chain(rows).min()
     }
 
@@ -248,7 +248,9 @@ impl Driver {
         self.coalescer.end_stream();
         self.watch.program_polls();
         self.engine.handle_reading();
-        self.pump();
+        self.poll_links();
+        self.engine.handle_timers();
+        self.settle();
     }
 
     pub fn attend(&mut self) -> RawFd {

@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 
 /// How long the background thread stands back after the program last polled.
 const LEASE: Duration = Duration::from_millis(2);
+/// The lease doubles this many times while the program keeps polling, since each look at it may take
+/// the program's processor.
+const MOST_DOUBLINGS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Duty {
@@ -23,6 +26,7 @@ pub struct Watch {
     duty: Duty,
     attendants: usize,
     has_program_polled: bool,
+    renewals: u32,
 }
 
 impl Watch {
@@ -46,8 +50,10 @@ impl Watch {
         if matches!(self.duty, Duty::Leased(until) if now < until) {
             return;
         }
+        let is_renewed = self.has_program_polled && matches!(self.duty, Duty::Leased(_));
+        self.renewals = if is_renewed { MOST_DOUBLINGS.min(self.renewals + 1) } else { 0 };
         self.duty = match (std::mem::take(&mut self.has_program_polled), self.attendants) {
-            (true, _) => Duty::Leased(now + LEASE),
+            (true, _) => Duty::Leased(now + LEASE * (1 << self.renewals)),
             (false, 0) => Duty::Background,
             (false, _) => Duty::Attended,
         };
@@ -62,10 +68,31 @@ impl Watch {
         self.is_background_duty() || self.attendants > 0
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    /// When the background thread must run, given the engine's next timer. During a lease the
+    /// program's polls run the timers.
+    pub fn deadline(&self, timer: Option<Instant>) -> Option<Instant> {
         match self.duty {
             Duty::Leased(until) => Some(until),
-            Duty::Background | Duty::Attended => None,
+            Duty::Background | Duty::Attended => timer,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_program_is_looked_at_less_often_and_an_absent_one_is_relieved() {
+        let (mut watch, mut now) = (Watch::default(), Instant::now());
+        let timer = Some(now);
+        let mut lease = |has_polled| {
+            watch.has_program_polled = has_polled;
+            watch.review(now);
+            let until = watch.deadline(timer).filter(|_| !watch.is_background_duty())?;
+            Some((until - std::mem::replace(&mut now, until)).as_millis())
+        };
+        assert_eq!([true; 5].map(&mut lease), [2, 4, 8, 16, 16].map(Some));
+        assert_eq!([false, true].map(&mut lease), [None, Some(2)]);
     }
 }
