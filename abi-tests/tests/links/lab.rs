@@ -70,6 +70,11 @@ impl Fault {
         Self::cause(host, &harm, format!("nft delete table {table}"))
     }
 
+    /// Makes a file seem empty.
+    pub fn unreadable(host: &Host, file: &str) -> Self {
+        Self::cause(host, &format!("mount --bind /dev/null {file}"), format!("umount {file}"))
+    }
+
     /// Returns only once every process has let go of the device.
     pub fn adapter_removed(host: &Host, interface: &str) -> Self {
         let repair = format!("rdma link add rxe_{interface} type rxe netdev {interface}");

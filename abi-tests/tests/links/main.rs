@@ -16,7 +16,7 @@ mod tcp_strangers;
 use std::env;
 use std::process::{Command, ExitCode};
 
-use harness::{Skip, example, installed, other_users, repository};
+use harness::{Skip, example, installed, knob, other_users, repository};
 use keelgram_engine::link::LinkKind;
 use libtest_mimic::{Arguments, Trial};
 
@@ -78,6 +78,7 @@ fn guest_trials() -> Vec<Trial> {
         verbs_trials(Site::rail(LinkKind::Verbs, 1)),
         trials("guest::rail", over_verbs::BASIC_CASES, verbs),
         trials("guest::suite", over_verbs::SUITE_CASES, verbs),
+        trials("guest::setup", over_verbs::SETUP_CASES, verbs),
         trials("guest::tcp_link", link_faults::CASES, tcp),
         trials("guest::verbs_link", link_faults::CASES, verbs),
         trials("guest::verbs_link", link_faults::DEVICE_CASES, verbs),
@@ -100,8 +101,7 @@ fn run_in_guest(own_device: bool) -> bool {
     let mut guest = Command::new(repository("scripts/rxe-vm"));
     guest.args(["--net", "rails", "--module", "nf_tables", "--timeout", "3000", "--env"]);
     guest.arg(format!("{IN_GUEST}=1"));
-    // A second processor that the host has set aside holds up the first.
-    guest.args(["--cpus", &harness::knob("ABI_GUEST_CPUS", 1).to_string()]);
+    guest.args(["--clock", if knob("ABI_GUEST_REAL_TIME", 0) == 0 { "counted" } else { "real" }]);
     guest.args(["--env", &format!("KEELGRAM_HEARTBEAT={SLOW_HEARTBEAT}")]);
     for (name, _) in env::vars().filter(|(name, _)| name.starts_with("ABI_")) {
         guest.args(["--env", &name]);
