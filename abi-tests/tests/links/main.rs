@@ -1,7 +1,7 @@
 //! The links, alone and under real programs, in good health and through faults.
 //!
-//! Tests named `tcp::` run here. Those named `verbs::` run on this machine's RDMA device if it has
-//! one. Otherwise they join those named `guest::` in one boot of `scripts/rxe-vm`, which starts this
+//! Tests in `tcp::` run here. Those in `verbs::` run on this machine's RDMA device if it has
+//! one. Otherwise they join those in `guest::` in one boot of `scripts/rxe-vm`, which starts this
 //! program again with the same arguments.
 
 mod conformance;
@@ -41,7 +41,7 @@ fn trials<T: 'static>(
     prepare: impl Fn() -> Result<T, Skip> + Copy + Send + 'static,
 ) -> Vec<Trial> {
     let trial = |&(name, case): &Case<T>| {
-        Trial::test(format!("{group}::{name}"), move || {
+        Trial::test(format!("links::{group}::{name}"), move || {
             prepare().map_or_else(|skip| skip.report(), case);
             Ok(())
         })

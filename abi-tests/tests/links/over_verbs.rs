@@ -128,10 +128,10 @@ fn a_parent_and_its_child_both_use_verbs(site: Site) {
 fn qperf_works_over_rds(site: Site) {
     // It binds the addresses of its TCP connection, which are the same on one host.
     let hosts = Hosts::verbs_only(Site { a: site.b, ..site });
-    // Its server names a TCP port before it listens there, so it must run ahead of the client.
-    let _server = hosts.on_b("chrt").words("--fifo 1 qperf").spawn().listening("tcp", 19765);
+    // On one processor the client would win every race.
+    let server = hosts.on_b("chrt").words("--fifo 1 qperf");
     let client = hosts.on_a("qperf").words(format!("{} -t 1 rds_lat rds_bw", site.b));
-    let client = client.succeed();
+    let client = harness::run_qperf(&server, &client);
     client.assert_printed("latency  =").assert_printed("bw  =");
     assert!(client.counter("tx_verbs") > 20 && client.counter("tx_shm") == 0, "{client}");
 }

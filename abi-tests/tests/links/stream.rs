@@ -1,5 +1,6 @@
 //! Numbered streams between two hosts, and the path that they are on.
 
+use std::thread::sleep;
 use std::time::Duration;
 
 use harness::{Command, Host, Output, Process, Signal, eventually, example};
@@ -121,6 +122,8 @@ impl Streams {
         for (receiver, sender) in self.receivers.iter().zip(&self.senders) {
             let (mut first, mut sessions) = (None, Vec::new());
             let is_flowing = eventually(Duration::from_secs(40), || {
+                // The rows change ten times a second, and reading them is slow under emulation.
+                sleep(Duration::from_millis(40));
                 sessions = engine_of(receiver).map(|it| it.sessions).unwrap_or_default();
                 let on_path =
                     sessions.iter().find(|it| (it.link, it.local) == (Some(path.kind), path.b));
