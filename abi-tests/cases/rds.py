@@ -1,4 +1,4 @@
-"""AF_RDS beyond the probe. Cases without a setting hold on Linux's own module too."""
+"""AF_RDS beyond the probe."""
 
 import array
 import fcntl
@@ -13,7 +13,7 @@ from suite import NOBODY, PATIENCE, Gate, become, case, kill, main, until
 from af_rds_probe import (AF_RDS, HOST_A, HOST_B, INFO_COUNTERS, INFO_RECV_MESSAGES, INFO_SOCKETS, POLLIN,
                           RDS_CONG_MONITOR, SOL_RDS, bind, bound, call, congest, get_option, info, name_of, new_socket,
                           pair, poll, recv, recvmsg, sendto, set_option, small_receiver)
-from udp_probe import child, python
+from udp_probe import Batch, child, python
 
 ECHO_TWICE = "for _ in '12': s.sendto(*s.recvfrom(9))"
 
@@ -190,6 +190,19 @@ def null_pointers():
     sendto(sender, b"abc", address)
     assert call("recv", receiver, None, 3, 0) == "EFAULT"
     assert call("sendmsg", sender, None, 0) == call("bind", new_socket(), None, 16) == "EFAULT"
+
+
+@case
+def the_accidents_of_linux_are_not_copied():
+    sender, _ = bound(HOST_B, congestible=True)
+    sendto(sender, b"", (HOST_A, 0))
+    assert recvmsg(sender)[1:3] == (b"", (HOST_A, 0))
+    receiver, address = small_receiver()
+    batch = Batch((b"a", address), (b"b", address))
+    assert call("sendmmsg", sender, batch.array, 2, 0) == 2
+    assert [recv(receiver), recv(receiver, flags=socket.MSG_OOB)] == [b"a", b"b"]
+    congest(sender, address)
+    assert sendto(sender, b"c", address, socket.MSG_DONTWAIT) == "ENOBUFS"
 
 
 @case("KEELGRAM_STALL_TIMEOUT=0")

@@ -86,6 +86,21 @@ fn another_version_is_refused_in_discovery_and_in_the_handshake() {
 }
 
 #[test]
+fn an_asker_that_meets_another_version_names_it_and_uses_the_kernel() {
+    let (mut world, _) = pair(Kind::Udp, |_, _| {});
+    world.nodes[RECEIVER].is_stopped = true;
+    world.datagram_capture = Some(Vec::new());
+    world.send(STREAM, 0).unwrap();
+    let query = world.datagram_capture.take().unwrap().remove(0);
+    let nonce = Discovery::decode(&query.bytes).unwrap().unwrap().nonce;
+    let reply = Discovery { nonce, body: Body::OtherVersion { version: 2 } }.encode();
+    world.act(SENDER, |engine| engine.handle_discovery(query.to, query.from.ip(), &reply));
+    assert_eq!(world.counted(SENDER, "fallback_refused"), 1);
+    let notices = format!("{:?}", world.nodes[SENDER].engine.host.notices);
+    assert!(notices.contains("Version { theirs: 2 }"), "{notices}");
+}
+
+#[test]
 fn only_the_socket_itself_can_answer_or_prove() {
     let (mut world, socket) = pair(Kind::Udp, |_, _| {});
     world.nodes[RECEIVER].is_stopped = true;

@@ -248,13 +248,7 @@ impl Scenario {
             Fault::Silence { host, rail, ways } => world.cut(host, rail, ways, begins),
             Fault::Cable { host, rail } | Fault::Adapter { host, rail } => {
                 let is_cable = matches!(fault, Fault::Cable { .. });
-                let set =
-                    if is_cable { &mut world.pulled_cables } else { &mut world.removed_adapters };
-                if !(if begins { set.insert((host, rail)) } else { set.remove(&(host, rail)) }) {
-                    return false;
-                }
-                world.cut(host, rail, [is_cable; 2], begins);
-                world.follow_rails(host);
+                return world.unplug(host, rail, is_cable, begins);
             }
             Fault::Stop { process } => world.nodes[process].is_stopped = begins,
             Fault::SlowReader { receiver } => {

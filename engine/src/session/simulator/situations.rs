@@ -164,6 +164,41 @@ fn failover_takes_the_next_rail_then_tcp_and_comes_back() {
 }
 
 #[test]
+fn any_sequence_of_rail_events_ends_on_the_best_path_that_is_left() {
+    for seed in 0..100 {
+        let (mut world, _) = connected(Kind::Udp);
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..20 {
+            world.unplug(random.usize(..2), random.usize(..2), random.bool(), random.u8(..3) == 0);
+            world.run_for(MILLISECOND * (1 << random.u32(..10)));
+        }
+        let is_whole = |&(link, rail): &(LinkKind, usize)| {
+            [(SENDER, rail), (RECEIVER, rail)].iter().all(|end| {
+                !world.pulled_cables.contains(end)
+                    && (link == LinkKind::Tcp || !world.removed_adapters.contains(end))
+            })
+        };
+        let paths = [LinkKind::Verbs, LinkKind::Tcp].map(|link| [(link, 0), (link, 1)]);
+        let best = paths.into_iter().flatten().find(is_whole);
+        world.run_for(10 * SECOND);
+        assert_eq!(rail_in_use(&world), best, "seed {seed}");
+    }
+}
+
+#[test]
+fn the_smaller_segment_size_is_used() {
+    for side in [SENDER, RECEIVER] {
+        let (mut world, _) = pair(Kind::Udp, |process, config| {
+            config.segment_bytes = if process == side { 1000 } else { 9000 };
+        });
+        world.send(STREAM, 8000).unwrap();
+        assert!(world.run_until(10 * MILLISECOND, is_drained));
+        // One packet opens the flow.
+        assert_eq!(world.counted(SENDER, "tx_segments"), 1 + 8);
+    }
+}
+
+#[test]
 fn a_flapping_path_is_not_returned_to() {
     let (mut world, _) = connected(Kind::Udp);
     for is_cut in [true, false].repeat(40) {

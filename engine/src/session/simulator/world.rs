@@ -204,6 +204,17 @@ impl World {
         }
     }
 
+    /// Takes out a rail's cable or its adapter, or puts it back. Says whether that was a change.
+    pub fn unplug(&mut self, host: usize, rail: usize, is_cable: bool, is_out: bool) -> bool {
+        let set = if is_cable { &mut self.pulled_cables } else { &mut self.removed_adapters };
+        let is_change = if is_out { set.insert((host, rail)) } else { set.remove(&(host, rail)) };
+        if is_change {
+            self.cut(host, rail, [is_cable; 2], is_out);
+            self.follow_rails(host);
+        }
+        is_change
+    }
+
     /// Brings a host's listeners, channels and engines in line with its cables and adapters.
     pub fn follow_rails(&mut self, host: usize) {
         let is_usable = |link, rail| {
