@@ -107,6 +107,29 @@ def numbers(receiver, count):
     return found
 
 
+def table(which, name, layout):
+    """The records of an RDS_INFO table."""
+    room, length = ctypes.create_string_buffer(1 << 16), ctypes.c_int(1 << 16)
+    size = ctypes.CDLL(None).getsockopt(which.fileno(), SOL_RDS, name, room, ctypes.byref(length))
+    assert size == struct.calcsize(layout), size
+    return list(struct.iter_unpack(layout, room.raw[: length.value]))
+
+
+def queued(which, name):
+    """The lengths and ports of a table's messages. Linux also lists pings of its own, and no addresses."""
+    return [
+        (length, socket.ntohs(local_port), socket.ntohs(remote_port))
+        for _, length, _, _, local_port, remote_port, _, _ in table(which, name, "=QI4s4sHHBB")
+        if remote_port
+    ]
+
+
+def await_nothing_unsent():
+    with socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET) as observer:
+        while queued(observer, INFO_UNSENT):
+            time.sleep(0.02)
+
+
 class Peer:
     """The other host. Calling it evaluates an expression there."""
 
@@ -190,7 +213,7 @@ def closing_gives_up_on_a_host_that_is_down(peer):
     peer.set_link("down")
     with bound(HERE, 4000) as closed:
         send(closed, 4000, 1)
-    time.sleep(1)
+    await_nothing_unsent()
     send(sender := bound(HERE, 4001), 4000, 2)
     peer.set_link("up")
     with sender:
@@ -246,6 +269,7 @@ def messages_to_a_free_port_vanish(peer):
     peer.bind("other", 4001)
     sender = bound(HERE, 4000, 8192)
     sent = {sender.sendto(bytes(1000), (THERE, 4000)) for _ in range(50)}
+    await_nothing_unsent()
     time.sleep(QUIET)
     peer.bind("r", 4000)
     send(sender, 4000, 1)
@@ -269,23 +293,6 @@ def the_largest_and_smallest_messages_cross_over_ipv6(peer):
         sender.sendto(message, (THERE6, 4000))
     arrived = peer("[receive(r) for _ in range(3)]")
     return f"whole={[message for message, _, _ in arrived] == messages} source={arrived[0][2]}"
-
-
-def table(which, name, layout):
-    """The records of an RDS_INFO table."""
-    room, length = ctypes.create_string_buffer(1 << 16), ctypes.c_int(1 << 16)
-    size = ctypes.CDLL(None).getsockopt(which.fileno(), SOL_RDS, name, room, ctypes.byref(length))
-    assert size == struct.calcsize(layout), size
-    return list(struct.iter_unpack(layout, room.raw[: length.value]))
-
-
-def queued(which, name):
-    """The lengths and ports of a table's messages. Linux also lists pings of its own, and no addresses."""
-    return [
-        (length, socket.ntohs(local_port), socket.ntohs(remote_port))
-        for _, length, _, _, local_port, remote_port, _, _ in table(which, name, "=QI4s4sHHBB")
-        if remote_port
-    ]
 
 
 @case

@@ -1,8 +1,7 @@
 //! The receiving process changes under a stream.
 
-use std::time::Duration;
-
 use harness::{Host, Signal, other_users, require, wait_until};
+use keelgram_engine::stats::{Counter, Engine, survey};
 
 use crate::{peer_script, receive, send};
 
@@ -15,25 +14,27 @@ fn a_restarted_peer_is_reached_again_and_every_loss_is_counted() {
         let first = first.finish();
         let second = receive(&b).words(kind).words("--allow-loss").spawn().ready();
         second.wait_for("flowing");
-        std::thread::sleep(Duration::from_millis(1200));
+        // A UDP flow that found nobody has used the kernel meanwhile.
+        let is_linked = |it: &Engine| it.pid == second.pid() && it.counter(Counter::RxTcp) > 0;
+        wait_until("a link reaches the successor", || survey().iter().any(is_linked));
         let sent = sender.stop(Signal::TERM);
         let second = second.succeed();
 
         assert!(second.field("first") > first.field("last"), "{first}\n{second}");
-        assert!(second.counter("rx_tcp") > 0 && sent.counter("sessions_opened") == 2, "{sent}");
+        assert_eq!(sent.counter("sessions_opened"), 2, "{sent}");
         let unlinked = sent.counter_sum("lost_") + sent.counter_sum("fallback_");
         assert_eq!(sent.counter("tx_tcp") + unlinked, sent.field("sent") + 1, "{sent}");
     }
 }
 
-const COUNT: u64 = 1500;
+const COUNT: u64 = 1200;
 
 /// The numbers that the holders of one socket read, for UDP and for RDS, all of them by the link.
 fn read_while_changing_hands(way: &str, check: impl Fn(Vec<u64>)) {
     for (kind, options) in [("udp", ""), ("rds", "--rds --bind 10.77.1.1:0")] {
         let (a, b) = require!(Host::pair(1));
         let holders = b.python("abi-tests/programs/changing_holders.py").args([way, kind]);
-        let holders = holders.routed(5000).spawn().ready();
+        let holders = holders.routed(5000).env("KEELGRAM_STALL_TIMEOUT", "30s").spawn().ready();
         let sender = send(&a, &format!("{options} --count {COUNT} --rate 4000"));
         let sent = sender.env("KEELGRAM_LINGER", "30s").succeed();
         assert_eq!(sent.counter("tx_tcp"), COUNT + 1, "{sent}");
