@@ -123,7 +123,9 @@ impl<H: Host> Engine<H> {
             self.host.count(Counter::DiscoverySent, 1);
             inquiry.sends += 1;
             inquiry.sends_at = self.now + inquiry.pause;
-            inquiry.pause = (inquiry.pause * 2).min(LONGEST_PAUSE);
+            // A peer that is restarting should be found soon after it is back.
+            let growth = if flow.was_carried { inquiry.pause / 4 } else { inquiry.pause };
+            inquiry.pause = (inquiry.pause + growth).min(LONGEST_PAUSE);
         }
         let at = inquiry.sends_at.min(inquiry.gives_up_at);
         self.schedule(Target::Flow(id), at);

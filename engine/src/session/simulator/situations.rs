@@ -243,6 +243,21 @@ fn a_restarted_peer_is_reached_at_once_and_its_losses_are_counted() {
 }
 
 #[test]
+fn a_peer_that_is_slow_to_restart_is_found_soon_after() {
+    for kind in [Kind::Udp, Kind::Rds] {
+        let (mut world, _) = connected(kind);
+        world.run_for(SECOND);
+        world.kill(RECEIVER, false);
+        world.run_for(MILLISECOND);
+        world.send(STREAM, 0).unwrap();
+        world.run_for(160 * MILLISECOND);
+        let successor = world.start(1);
+        world.bind(successor, kind, VIRTUAL, 5000);
+        assert!(world.run_until(60 * MILLISECOND, |world| world.outcomes(STREAM, Linked) == 2));
+    }
+}
+
+#[test]
 fn an_idle_session_closes_and_reopens() {
     let (mut world, _) = connected(Kind::Udp);
     world.run_for(59 * SECOND);
