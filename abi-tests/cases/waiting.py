@@ -191,6 +191,19 @@ def one_shot_goes_to_one_thread():
 
 
 @case
+def an_edge_or_a_one_shot_goes_to_one_process():
+    s, c = warm_pair()
+    out = []
+    for kind in (EPOLLET, EPOLLONESHOT):
+        with epoll(s, EPOLLIN | kind) as ep:
+            c.send(b"a")
+            out += [child(epolled, ep)(), epolled(ep, 0)]
+            ep.modify(s, EPOLLIN | kind)
+            out += [epolled(ep), child(epolled, ep, 0)(), drain(s)]
+    return out
+
+
+@case
 def adding_a_ready_socket_wakes_a_waiting_epoll():
     def observe(s, c):
         c.send(b"a")

@@ -27,7 +27,9 @@ fn random_calls_find_no_difference() {
             host.command(PYTHON).arg("-BS").arg(script).words(format!("{start} {seeds}"))
         };
         let expected = calls(&plain).spawn();
-        let observed = calls(&host).routed("all").succeed().stdout;
+        // Out of the way of the ephemeral ports that the sequences choose.
+        let routed = calls(&host).routed("all").env("KEELGRAM_LISTEN_PORTS", "6560-6599");
+        let observed = routed.succeed().stdout;
         let expected = expected.succeed().stdout;
         assert_eq!(expected.matches("\nstatus 0").count() as u64, seeds, "{expected}");
         let sequences = expected.split("seed ").zip(observed.split("seed "));

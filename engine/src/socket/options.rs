@@ -61,6 +61,8 @@ pub enum Opt {
     /// The kernel socket may hold an error from an earlier send.
     MayHaveError,
     ReadShut,
+    /// Counts the refusals that the kernel socket has been told of.
+    Errors,
 }
 
 /// A control message that the program asked to receive.

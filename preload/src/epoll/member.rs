@@ -11,6 +11,8 @@ use keelgram_engine::sys::{Errno, Result, raw};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use smallvec::SmallVec;
 
+use super::seen::Seen;
+
 const INPUT: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
 const OUTPUT: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM | libc::EPOLLWRBAND) as u32;
 const EDGE: u32 = libc::EPOLLET as u32;
@@ -66,11 +68,7 @@ pub struct Registration {
     pub interest: Interest,
     /// `None` while its entry is taken out.
     in_kernel: Option<u32>,
-    /// A one-shot that has fired.
-    is_spent: bool,
-    /// What an edge-triggered registration has been told of.
-    is_fresh: bool,
-    arrivals: u64,
+    seen: Seen,
     refusals: u32,
     /// The round and place of its latest event, so that one wait reports it once.
     pub reported: (u64, usize),
@@ -121,9 +119,7 @@ impl Registration {
             part,
             interest,
             in_kernel: Some(interest.events),
-            is_spent: false,
-            is_fresh: true,
-            arrivals: 0,
+            seen: Seen::default(),
             refusals: 0,
             reported: (0, 0),
         }
@@ -134,7 +130,7 @@ impl Registration {
         match socket.kind() {
             // The descriptor is the door.
             Kind::Rds => IN | EDGE | events & EXCLUSIVE,
-            Kind::Udp if self.is_spent => ONE_SHOT,
+            Kind::Udp if self.seen.is_spent() => ONE_SHOT,
             Kind::Udp if socket.withholds_output() => events & !(ONE_SHOT | OUTPUT),
             Kind::Udp => events & !ONE_SHOT,
         }
@@ -144,27 +140,26 @@ impl Registration {
     #[inline(always)]
     pub fn is_ready(&self, socket: &Socket) -> bool {
         let events = self.interest.events;
-        let is_level = events & EDGE == 0 || self.is_fresh;
+        let is_level = events & EDGE == 0 || self.seen.is_fresh();
         let has_input = || {
-            socket.has_news()
-                || socket.is_readable()
-                    && (is_level || socket.arrivals(self.arrivals) != self.arrivals)
+            socket.has_news() || socket.is_readable() && (is_level || self.seen.has_edge(socket))
         };
         let has_room = || {
             (is_level && socket.kind() == Kind::Rds || socket.refusals() != self.refusals)
                 && !socket.withholds_output()
         };
-        !self.is_spent && (events & INPUT != 0 && has_input() || events & OUTPUT != 0 && has_room())
+        !self.seen.is_spent()
+            && (events & INPUT != 0 && has_input() || events & OUTPUT != 0 && has_room())
     }
 
     /// The events to report, together with those that the kernel has for the descriptor.
     #[inline(always)]
     pub fn take_events(&mut self, socket: &Socket, from_kernel: u32) -> u32 {
-        if self.is_spent {
+        if self.seen.is_spent() {
             return 0;
         }
         if self.interest.events & EDGE != 0 {
-            self.arrivals = socket.arrivals(self.arrivals);
+            self.seen.catch_up(socket);
         }
         let (refusals, routed) = (socket.refusals(), socket.take_events() as u32);
         if routed & libc::EPOLLOUT as u32 != 0 {
@@ -174,9 +169,8 @@ impl Registration {
         if events != 0 && from_kernel == 0 {
             events |= socket.kernel_conditions() as u32;
         }
-        self.is_fresh = false;
-        self.is_spent = events != 0 && self.interest.events & ONE_SHOT != 0;
-        events
+        let is_one_shot = events != 0 && self.interest.events & ONE_SHOT != 0;
+        if is_one_shot && !self.seen.spend() { 0 } else { events }
     }
 }
 
@@ -240,6 +234,7 @@ impl Member {
         fd: RawFd,
         interest: Interest,
     ) -> Result<()> {
+        self.follow_other_processes(site);
         let place = self.registrations.iter().position(|it| it.fd == fd);
         let free_part =
             || (0..DOOR).find(|&part| self.registrations.iter().all(|it| it.part != part));
@@ -266,7 +261,11 @@ impl Member {
         control(site.epoll_fd, operation, fd, events, data)?;
         new.in_kernel = Some(events);
         match place {
-            Some(place) => self.registrations[place] = new,
+            Some(place) => {
+                new.seen = std::mem::take(&mut self.registrations[place].seen);
+                new.seen.renew();
+                self.registrations[place] = new;
+            }
             None => self.registrations.push(new),
         }
         self.synchronise(site);
@@ -275,12 +274,28 @@ impl Member {
     }
 
     pub fn unregister(&mut self, site: Site, fd: RawFd) -> Result<()> {
+        self.follow_other_processes(site);
         if !self.is_taken_out(fd) {
             control(site.epoll_fd, EPOLL_CTL_DEL, fd, 0, 0)?;
         }
         self.registrations.retain(|it| it.fd != fd);
         self.synchronise(site);
         Ok(())
+    }
+
+    /// The part of its state that every process with this epoll must agree on.
+    pub fn shared_state(&mut self) -> impl Iterator<Item = &mut Seen> {
+        let is_routed = self.socket.is_some();
+        let registrations = self.registrations.iter_mut();
+        registrations
+            .filter(move |it| is_routed && it.interest.events & (EDGE | ONE_SHOT) != 0)
+            .map(|it| &mut it.seen)
+    }
+
+    fn follow_other_processes(&mut self, site: Site) {
+        if self.registrations.iter().any(|it| it.seen.is_shared()) {
+            self.synchronise(site);
+        }
     }
 
     fn is_taken_out(&self, fd: RawFd) -> bool {
@@ -316,7 +331,7 @@ impl Member {
         let (mut asked, mut has_level_input, mut awaits_room) = (0, false, false);
         for it in &mut self.registrations {
             // No entry can be deaf to errors, and an outer wait would see them.
-            let is_needed = !(it.is_spent && site.is_nested);
+            let is_needed = !(it.seen.is_spent() && site.is_nested);
             let wanted = is_needed.then(|| it.wanted_in_kernel(socket));
             // The entry outlives its number, which may by now name another file in this epoll.
             if it.in_kernel != wanted && socket.has_descriptor(it.fd) {

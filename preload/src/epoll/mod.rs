@@ -6,6 +6,7 @@
 
 pub mod exec;
 mod member;
+mod seen;
 mod wait;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use keelgram_engine::sys::lock::{Freeze, Lock};
 use keelgram_engine::sys::{Errno, Result, process};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use member::{Interest, Member, Site, control};
+use seen::Seen;
 
 use crate::files::{self, File, STRUCTURE};
 use crate::streak::Streak;
@@ -145,7 +147,10 @@ impl Epoll {
     }
 
     pub fn before_fork(&self) -> &impl Freeze {
-        self.state.lock().is_shared = true;
+        let mut state = self.state.lock();
+        state.is_shared = true;
+        // Failing that, both processes may be told of one edge.
+        let _ = Seen::share(state.members.iter_mut().flatten().flat_map(Member::shared_state));
         &self.state
     }
 

@@ -193,8 +193,7 @@ impl Socket {
     }
 
     fn leave_send_to_kernel(&self) -> Sent {
-        let wants_errors = self.inbox.is(Opt::RecvErr) || self.inbox.is(Opt::RecvErr6);
-        if wants_errors || self.inbox.names().peer.is_some() {
+        if self.hears_errors() {
             self.inbox.set_option(Opt::MayHaveError, true);
         }
         self.pace.look_soon();
