@@ -41,6 +41,16 @@ def die(kind=None):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def damaged():
+    """Spoils entries of its own inbox that a stream will soon reach, and reads on well past them."""
+    server = bound()
+    paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+    inbox = next(path for path in paths if os.path.lexists(path) and "keelgram-inbox" in os.readlink(path))
+    os.pwrite(os.open(inbox, os.O_WRONLY), b"\x77" * 4096, 32768)
+    while next_number(server) < 8000:
+        pass
+
+
 def crowd():
     """Sends the last datagram of a stream after 100 sockets have each tried a port beside it."""
     for port in [PORT + 1] * 100 + [PORT]:

@@ -67,6 +67,18 @@ fn every_refusal_is_counted_and_few_are_logged() {
 }
 
 #[test]
+fn a_damaged_inbox_sends_its_remote_senders_to_the_kernel() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = peer_script(&b, "damaged").routed(5000).spawn().ready();
+    let sender = send(&a, "--rate 20000").spawn();
+    let received = receiver.succeed();
+    let sent = sender.stop(Signal::TERM);
+    assert!(received.counter("rx_tcp") > 0 && received.counter("rx_kernel") > 0, "{received}");
+    received.assert_printed("damaged");
+    assert!(sent.counter("fallback_no_engine") > 0, "{sent}");
+}
+
+#[test]
 fn garbage_is_counted_and_harms_no_session() {
     let (a, b) = require!(Host::pair(1));
     let receiver = receive(&b).env("KEELGRAM_LISTEN_PORTS", "6560-6560").spawn().ready();

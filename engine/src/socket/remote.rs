@@ -114,7 +114,11 @@ impl Inlet {
             Record { flags: Record::REMOTE | first, ..Record::new(envelope, self.interface) };
         match inbox.push_once(mark, now, &record, payload) {
             Err(Rejected::Unwanted) => Delivery::Duplicate,
-            Err(Rejected::Full | Rejected::Corrupt) => Delivery::Full,
+            Err(Rejected::Full) => Delivery::Full,
+            Err(Rejected::Corrupt) => {
+                self.socket.abandon_inbox();
+                Delivery::Moved
+            }
             Ok(()) => {
                 stats::add(
                     if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp },
