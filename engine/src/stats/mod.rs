@@ -21,10 +21,15 @@ use crate::sys::process::PerProcess;
 
 const FILE_NAME: &CStr = c"keelgram-stats";
 const FORMAT: u64 = u64::from_le_bytes(*b"KGstat\0\x01");
-const COUNTERS_AT: usize = 64;
-const ROWS_AT: usize = 4096;
+const COUNTERS_AT: usize = 128;
+/// Threads count in different copies of the counters, so as not to pass a cache line around.
+const STRIPES: usize = 16;
+const ROWS_AT: usize = COUNTERS_AT + STRIPES * size_of::<Stripe>();
 const MESSAGES_AT: usize = ROWS_AT + sessions::ROWS * size_of::<sessions::Row>();
 const PAGE_BYTES: usize = MESSAGES_AT + messages::ROWS * size_of::<messages::Row>();
+
+type Stripe = [AtomicU64; 128];
+const _: () = assert!(Counter::ALL.len() <= size_of::<Stripe>() / size_of::<AtomicU64>());
 
 struct Page {
     memory: Mapping,
@@ -51,9 +56,9 @@ impl Page {
         &self.memory.slice(8, 1)[0]
     }
 
-    #[inline]
-    fn counter(&self, counter: Counter) -> &AtomicU64 {
-        &self.memory.slice(COUNTERS_AT, Counter::ALL.len())[counter as usize]
+    #[inline(always)]
+    fn stripes(&self) -> &[Stripe] {
+        self.memory.slice(COUNTERS_AT, STRIPES)
     }
 
     fn rows(&self) -> &[sessions::Row] {
@@ -75,12 +80,15 @@ impl Page {
             RxPkts => &[RxShm, RxVerbs, RxTcp],
             _ => &[counter],
         };
-        parts.iter().fold(0, |sum, &part| sum.wrapping_add(self.counter(part).load(Relaxed)))
+        let of_stripe = |stripe: &Stripe| {
+            parts.iter().map(|&part| stripe[part as usize].load(Relaxed)).fold(0, u64::wrapping_add)
+        };
+        self.stripes().iter().map(of_stripe).fold(0, u64::wrapping_add)
     }
 }
 
 /// Made at the first count, so a process that routes nothing has none.
-#[inline]
+#[inline(always)]
 fn page() -> Option<&'static Page> {
     PAGE.get().or_else(|| PAGE.get_or_try_init(Page::create).ok())
 }
@@ -92,16 +100,30 @@ fn rows_in_use(count: usize) {
 }
 
 /// `TxPkts` and `RxPkts` are sums of the counts by link, and need no counting.
-#[inline]
 pub fn add(counter: Counter, amount: u64) {
+    add_all([(counter, amount)]);
+}
+
+#[inline(always)]
+pub fn add_all<const N: usize>(amounts: [(Counter, u64); N]) {
     if let Some(page) = page() {
-        page.counter(counter).fetch_add(amount, Relaxed);
+        let stripe = &page.stripes()[own_stripe()];
+        for (counter, amount) in amounts {
+            stripe[counter as usize].fetch_add(amount, Relaxed);
+        }
     }
+}
+
+/// Threads differ in their stacks, whose address costs nothing to read.
+#[inline(always)]
+fn own_stripe() -> usize {
+    let local = 0_u8;
+    ((&raw const local).addr() >> 20).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - STRIPES.ilog2())
 }
 
 pub fn set(gauge: Counter, level: u64) {
     if let Some(page) = page() {
-        page.counter(gauge).store(level, Relaxed);
+        page.stripes()[0][gauge as usize].store(level, Relaxed);
     }
 }
 
