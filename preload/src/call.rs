@@ -9,8 +9,7 @@ use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::section::{Section, uncancellable};
 use keelgram_engine::sys::{Errno, Result, process};
 
-use crate::table::{self, Use};
-use crate::{files, life};
+use crate::{files, life, table};
 
 /// `Ok(None)` leaves the call to the real function.
 pub type Answer<T> = Result<Option<T>>;
@@ -92,32 +91,4 @@ fn step_aside<T>(fd: RawFd) -> Answer<T> {
         files::forget(fd);
     }
     Ok(None)
-}
-
-/// Marks a thread as waiting in the kernel on a plain UDP socket. Routed datagrams could not wake it,
-/// so until it is back the socket takes none.
-pub struct PlainWait(RawFd);
-
-impl PlainWait {
-    /// `None` if the socket has just become routed.
-    #[inline(always)]
-    pub fn begin(fd: RawFd) -> Option<Self> {
-        table::count_plain_waiter(fd, 1);
-        Some(Self(fd)).filter(|_| table::usage(fd) == Use::Plain)
-    }
-}
-
-impl Drop for PlainWait {
-    #[inline(always)]
-    fn drop(&mut self) {
-        table::count_plain_waiter(self.0, -1);
-        if table::usage(self.0) == Use::Routed {
-            open_after_plain_wait(self.0);
-        }
-    }
-}
-
-#[cold]
-fn open_after_plain_wait(fd: RawFd) {
-    inside(|| files::after_plain_wait(fd)).unwrap_or_else(|| files::after_plain_wait(fd));
 }

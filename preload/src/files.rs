@@ -59,8 +59,9 @@ pub fn expect_sockets() {
     HAS_SOCKETS.store(true, Relaxed);
 }
 
+#[inline(always)]
 pub fn is_listed(port: u16) -> bool {
-    settings::get().udp_ports.contains(port)
+    settings::if_read().is_some_and(|settings| settings.udp_ports.contains(port))
 }
 
 pub fn socket(fd: RawFd) -> Option<Arc<Socket>> {

@@ -15,6 +15,7 @@ mod files;
 mod hooks;
 mod inherit;
 mod life;
+mod plain;
 mod poll;
 mod real;
 mod signals;

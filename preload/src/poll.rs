@@ -13,9 +13,9 @@ use keelgram_engine::wait::{self, Entries, Wait};
 use libc::{POLLIN, POLLNVAL, POLLOUT, POLLRDNORM, POLLWRBAND, POLLWRNORM, pollfd};
 use smallvec::SmallVec;
 
-use crate::call::PlainWait;
 use crate::epoll::Epoll;
 use crate::files::{self, File};
+use crate::plain::PlainWait;
 use crate::streak::{self, Streak};
 use crate::table::{self, Use};
 

@@ -1,14 +1,16 @@
 //! The functions that the hooks stand in front of.
 
 use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use libc::{
     FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd,
     posix_spawn_file_actions_t, posix_spawnattr_t, sighandler_t, sigset_t, sockaddr, socklen_t,
     timespec, timeval, uid_t,
 };
+
+static HAS_FOUND_ALL: AtomicBool = AtomicBool::new(false);
 
 pub type Strings = *const *const c_char;
 
@@ -29,36 +31,35 @@ pub(crate) use hooks;
 
 macro_rules! functions {
     ($($age:ident fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        #[allow(non_upper_case_globals)]
-        mod found {
-            use super::AtomicPtr;
-            $(pub static $name: AtomicPtr<u8> = AtomicPtr::new(std::ptr::null_mut());)*
-        }
-
         $(
+            #[allow(non_snake_case)]
+            mod $name {
+                use super::*;
+
+                /// Starts as a stand-in, so that calls need test nothing.
+                pub static FOUND: AtomicPtr<u8> = AtomicPtr::new(find_and_call as *mut u8);
+
+                unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
+                    find(&FOUND, concat!(stringify!($name), "\0"));
+                    // SAFETY: the caller's contract.
+                    unsafe { super::$name($($argument),*) }
+                }
+            }
+
             #[inline(always)]
             #[allow(non_snake_case)]
             pub unsafe fn $name($($argument: $type),*) -> $result {
                 type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
-                #[cold]
-                #[inline(never)]
-                unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
-                    find(&found::$name, concat!(stringify!($name), "\0"));
-                    // SAFETY: the caller's contract.
-                    unsafe { $name($($argument),*) }
-                }
-                // SAFETY: the pointer is null or libc's function of this name and type.
-                unsafe {
-                    let found = std::mem::transmute::<*mut u8, Option<Function>>(found::$name.load(Relaxed));
-                    found.unwrap_or(find_and_call)($($argument),*)
-                }
+                // SAFETY: the pointer is libc's function of this name and type, or its stand-in.
+                unsafe { std::mem::transmute::<*mut u8, Function>($name::FOUND.load(Relaxed))($($argument),*) }
             }
         )*
 
         /// Finding a function takes the loader's lock, which a signal handler must not. Only those
         /// that an old glibc lacks are left until the program shows that it has them.
         pub fn find_all() {
-            $(if stringify!($age) == "old" { find(&found::$name, concat!(stringify!($name), "\0")) })*
+            $(if stringify!($age) == "old" { find(&$name::FOUND, concat!(stringify!($name), "\0")) })*
+            HAS_FOUND_ALL.store(true, Relaxed);
         }
     };
 }
@@ -70,7 +71,7 @@ fn find(place: &AtomicPtr<u8>, name: &'static str) {
 
 /// Allocators call `syscall` while `dlsym` calls them.
 pub fn has_syscall() -> bool {
-    !found::syscall.load(Relaxed).is_null()
+    HAS_FOUND_ALL.load(Relaxed)
 }
 
 functions! {

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicI16, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use keelgram_engine::sys::process;
 use keelgram_engine::sys::table::FdTable;
@@ -27,24 +27,34 @@ pub enum Use {
 
 #[derive(FromZeros)]
 #[repr(C)]
-struct Slot {
+pub struct Slot {
     usage: AtomicU8,
+    /// Threads waiting in the kernel on a `Plain` socket.
+    plain_waiters: AtomicI16,
     /// One more than the holder's process generation, so that a child ignores its parent's threads.
     lock: AtomicU32,
-    /// Threads waiting in the kernel on a `Plain` socket.
-    plain_waiters: AtomicI32,
     /// From `Arc::into_raw`, or 0.
     file: AtomicUsize,
 }
 
 static TABLE: FdTable<Slot> = FdTable::new();
 
+/// The numbers below 64 that are not foreign, as `select` would list them.
+static KNOWN_LOW: AtomicU64 = AtomicU64::new(0);
+
+#[inline(always)]
+pub fn slot(fd: RawFd) -> Option<&'static Slot> {
+    TABLE.get(fd)
+}
+
 #[inline(always)]
 pub fn usage(fd: RawFd) -> Use {
-    // SAFETY: only `Use` values are ever stored.
-    TABLE
-        .get(fd)
-        .map_or(Use::Foreign, |slot| unsafe { std::mem::transmute(slot.usage.load(SeqCst)) })
+    TABLE.get(fd).map_or(Use::Foreign, Slot::usage)
+}
+
+#[inline(always)]
+pub fn known_low() -> u64 {
+    KNOWN_LOW.load(Relaxed)
 }
 
 pub fn set_usage(fd: RawFd, usage: Use) {
@@ -75,6 +85,12 @@ pub fn replace(fd: RawFd, new: Option<(Arc<File>, Use)>) -> Option<Arc<File>> {
     let old = slot.locked(|| slot.file.swap(file, Relaxed)) as *const File;
     slot.plain_waiters.store(0, SeqCst);
     slot.usage.store(usage as u8, SeqCst);
+    let bit = 1_u64.checked_shl(fd as u32).unwrap_or(0);
+    if file == 0 {
+        KNOWN_LOW.fetch_and(!bit, Relaxed)
+    } else {
+        KNOWN_LOW.fetch_or(bit, Relaxed)
+    };
     // SAFETY: takes over the count that the slot owned.
     (!old.is_null()).then(|| unsafe { Arc::from_raw(old) })
 }
@@ -82,13 +98,6 @@ pub fn replace(fd: RawFd, new: Option<(Arc<File>, Use)>) -> Option<Arc<File>> {
 /// The numbers from `first` to `last` that are not foreign.
 pub fn known(first: RawFd, last: RawFd) -> impl Iterator<Item = RawFd> {
     TABLE.range(first, last).filter(|(_, slot)| slot.usage.load(Relaxed) != 0).map(|(fd, _)| fd)
-}
-
-#[inline(always)]
-pub fn count_plain_waiter(fd: RawFd, change: i32) {
-    if let Some(slot) = TABLE.get(fd) {
-        slot.plain_waiters.fetch_add(change, SeqCst);
-    }
 }
 
 pub fn has_plain_waiter(fd: RawFd) -> bool {
@@ -103,6 +112,17 @@ pub fn forget_plain_waiters(fd: RawFd) {
 }
 
 impl Slot {
+    #[inline(always)]
+    pub fn usage(&self) -> Use {
+        // SAFETY: only `Use` values are ever stored.
+        unsafe { std::mem::transmute(self.usage.load(SeqCst)) }
+    }
+
+    #[inline(always)]
+    pub fn count_plain_waiter(&self, change: i16) {
+        self.plain_waiters.fetch_add(change, SeqCst);
+    }
+
     #[inline(always)]
     fn locked<R>(&self, work: impl FnOnce() -> R) -> R {
         let mark = process::generation() + 1;

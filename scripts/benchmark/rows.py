@@ -59,8 +59,15 @@ def above_ring(runs: Round) -> float:
     return 1000 * (runs["keelgram-loop"]["median_us"] - runs["ring"]["median_us"])
 
 
-def added_instructions(runs: Round) -> float:
-    return max(runs["keelgram"][call] - runs["plain"][call] for call in staged.COUNTED_CALLS)
+def counted(name: str, label: str, settings: Settings | None, **options: object) -> Contender:
+    return Contender(name, f"{label} (callgrind)", lambda pair: staged.instructions(pair, settings, **options))
+
+
+def added_instructions(text: str, above: str, below: str) -> Target:
+    def worst(runs: Round) -> float:
+        return max(runs[above][call] - runs[below][call] for call in staged.COUNTED_CALLS)
+
+    return Target(text, worst, "", at_most=30)
 
 
 def added_start_up(runs: Round) -> float:
@@ -166,9 +173,15 @@ ROWS = [
         own("udp", "Kernel UDP", None, "ping_pong", fresh=1),
     ], [times("time over UDP's", "median_us", "keelgram", "udp", at_most=3)]),
     Row("unrouted", "Instructions a call on descriptors that are not routed", Place.HOST, [
-        Contender("keelgram", "With the library (callgrind)", lambda pair: staged.instructions(pair, SHM)),
-        Contender("plain", "Without it (callgrind)", lambda pair: staged.instructions(pair, None)),
-    ], [Target("added to the worst call", added_instructions, "", at_most=30)], most_rounds=1),
+        counted("keelgram", "With the library, a Unix socket", SHM),
+        counted("unlisted", "With the library, UDP on an unlisted port", SHM, over="udp"),
+        counted("threaded", "Without it, in a program with threads", None, thread=1),
+        counted("plain", "Without it, in a program with none", None),
+    ], [
+        added_instructions("added by the hooks to the worst call", "keelgram", "threaded"),
+        added_instructions("the same for UDP on an unlisted port", "unlisted", "threaded"),
+        added_instructions("with glibc's cost of a first thread", "keelgram", "plain"),
+    ], most_rounds=1),
     Row("start-up", "Starting and ending a program", Place.HOST, [
         own("keelgram", "With the library", SHM, "start_up"),
         own("plain", "Without it", None, "start_up"),

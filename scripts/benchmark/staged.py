@@ -52,12 +52,12 @@ def idle_peers(pair: Pair, settings: Settings, peers: int) -> Sample:
         return {**sample, "peers_routed": json.loads(stats.read_text())["counters"]["rx_tcp"]}
 
 
-def instructions(pair: Pair, settings: Settings | None) -> Sample:
+def instructions(pair: Pair, settings: Settings | None, **options: object) -> Sample:
     """Instructions for each call on a descriptor that is not routed."""
     calls = 10_000
     with tempfile.TemporaryDirectory() as directory:
         callgrind = ["valgrind", "--tool=callgrind", f"--callgrind-out-file={directory}/out"]
-        command = [*callgrind, *_command(pair, "unrouted", port=next_port(), calls=calls)]
+        command = [*callgrind, *_command(pair, "unrouted", port=next_port(), calls=calls, **options)]
         with pair.client.start(command, settings) as process:
             process.finish()
         dumps = [dump.read_text() for dump in Path(directory).iterdir()]

@@ -154,6 +154,12 @@ pub fn get() -> &'static Settings {
     SETTINGS.get().unwrap_or_else(read_environment)
 }
 
+/// For a caller that cannot afford the stack frame that reading them would need.
+#[inline(always)]
+pub fn if_read() -> Option<&'static Settings> {
+    SETTINGS.get()
+}
+
 /// Makes `settings` the process's own in place of the environment's. Does nothing after [`get`].
 pub fn install(settings: Settings) {
     SETTINGS.get_or_init(|| Box::new(settings));

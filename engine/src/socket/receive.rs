@@ -204,7 +204,7 @@ impl Socket {
     #[inline(always)]
     fn after_taking(&self, record: &Record, slot: Slot) {
         if record.flags & Record::REMOTE == 0 {
-stats::add_all([(Counter::RxShm, 1), (Counter::RxBytes, slot.bytes as u64)]);
+            stats::add_all([(Counter::RxShm, 1), (Counter::RxBytes, slot.bytes as u64)]);
         }
         if self.kind() == Kind::Rds {
             stats::add(Counter::RdsRecvDelivered, 1);

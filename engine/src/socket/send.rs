@@ -262,7 +262,7 @@ impl Socket {
     #[inline(always)]
     pub(super) fn count_sent(&self, bytes: usize) {
         wait::note_send();
-stats::add_all([(Counter::TxShm, 1), (Counter::TxBytes, bytes as u64)]);
+        stats::add_all([(Counter::TxShm, 1), (Counter::TxBytes, bytes as u64)]);
         if self.kind() == Kind::Rds {
             stats::add(Counter::RdsRecvQueued, 1);
         }

@@ -11,9 +11,10 @@ use zerocopy::FromZeros;
 const LEAF_BITS: u32 = 16;
 const LEAF_SLOTS: usize = 1 << LEAF_BITS;
 
-/// Every `i32` has a place, so a lookup needs no range check. Leaves are never freed, and untouched
-/// pages cost nothing.
+/// Every `i32` has a place. Leaves are never freed, and untouched pages cost nothing.
 pub struct FdTable<S> {
+    /// The first leaf, which nearly every lookup finds with no pointer to follow.
+    low: [S; LEAF_SLOTS],
     leaves: [AtomicPtr<S>; 1 << (u32::BITS - LEAF_BITS)],
     end: AtomicI32,
 }
@@ -21,11 +22,17 @@ pub struct FdTable<S> {
 impl<S: FromZeros + Sync> FdTable<S> {
     #[expect(clippy::new_without_default, reason = "too large for a stack; only statics hold one")]
     pub const fn new() -> Self {
-        Self { leaves: [const { AtomicPtr::new(null_mut()) }; _], end: AtomicI32::new(0) }
+        // SAFETY: `S` is valid as zeros.
+        let low = unsafe { std::mem::zeroed() };
+        Self { low, leaves: [const { AtomicPtr::new(null_mut()) }; _], end: AtomicI32::new(0) }
     }
 
     #[inline(always)]
     pub fn get(&self, fd: RawFd) -> Option<&S> {
+        if let Some(slot) = self.low.get(fd as u32 as usize) {
+            return Some(slot);
+        }
+        unlikely();
         let leaf = self.leaves[fd as u32 as usize >> LEAF_BITS].load(Acquire);
         // SAFETY: a leaf is a zeroed array of LEAF_SLOTS that is never unmapped.
         (!leaf.is_null()).then(|| unsafe { &*leaf.add(fd as usize % LEAF_SLOTS) })
@@ -34,7 +41,7 @@ impl<S: FromZeros + Sync> FdTable<S> {
     /// `None` for a negative number, or without memory.
     pub fn get_or_create(&self, fd: RawFd) -> Option<&S> {
         let leaf = &self.leaves[usize::try_from(fd).ok()? >> LEAF_BITS];
-        if leaf.load(Acquire).is_null() {
+        if self.get(fd).is_none() {
             let bytes = LEAF_SLOTS * size_of::<S>();
             let access = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: a new mapping at an address of the kernel's choice.
@@ -59,3 +66,7 @@ impl<S: FromZeros + Sync> FdTable<S> {
             .filter_map(|fd| Some((fd, self.get(fd)?)))
     }
 }
+
+#[cold]
+#[inline(always)]
+fn unlikely() {}

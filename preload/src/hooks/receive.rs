@@ -16,10 +16,10 @@ use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use super::check_fits;
 use super::send::socket_flags;
 use crate::abi::{self, Scatter};
-use crate::call::{self, PlainWait};
-use crate::files;
+use crate::plain::PlainWait;
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
+use crate::{call, files};
 
 hooks! {
     fn read(fd: c_int, room: *mut c_void, length: usize) -> isize {

@@ -12,15 +12,14 @@ use rustix::process::{Resource, getrlimit};
 use super::waiting::{Terms, terms};
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
-use crate::{abi, call, files};
+use crate::{abi, call, files, plain};
 
 hooks! {
     fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
-        if !files::may_have_sockets() {
+        if is_surely_foreign(end, [read, write, except]) {
             return real::select(end, read, write, except, timeout);
         }
-        let end = within_sets(end);
-        select_timed(Sets { end, sets: [read, write, except] }, timeout).unwrap_or_else(|| real::select(end, read, write, except, timeout))
+        select_known(end, read, write, except, timeout)
     }
 
     fn __select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
@@ -28,12 +27,59 @@ hooks! {
     }
 
     fn pselect(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        let end = within_sets(end);
-        let sets = Sets { end, sets: [read, write, except] };
-        (files::may_have_sockets() && sets.has_known())
-            .then(|| sets.wait(terms(abi::timeout(timeout), mask)))
-            .flatten()
-            .unwrap_or_else(|| real::pselect(end, read, write, except, timeout, mask))
+        if is_surely_foreign(end, [read, write, except]) {
+            return real::pselect(end, read, write, except, timeout, mask);
+        }
+        pselect_known(end, read, write, except, timeout, mask)
+    }
+}
+
+/// A quick look, which suffices while the sets fit in one word.
+#[inline(always)]
+unsafe fn is_surely_foreign(end: c_int, sets: [*mut fd_set; 3]) -> bool {
+    if !(1..=64).contains(&end) {
+        return !files::may_have_sockets();
+    }
+    let known = table::known_low();
+    // SAFETY: the caller's contract.
+    sets.into_iter()
+        .all(|set| unsafe { abi::read(set.cast::<u64>()) }.map_or(true, |it| it & known == 0))
+}
+
+#[inline(never)]
+unsafe fn select_known(
+    end: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *mut timeval,
+) -> c_int {
+    let sets = Sets { end: within_sets(end), sets: [read, write, except] };
+    // SAFETY: the caller's contract.
+    unsafe {
+        let in_kernel = || real::select(sets.end, read, write, except, timeout);
+        plain::wait_on(sets.members(), in_kernel)
+            .or_else(|| select_timed(&sets, timeout))
+            .unwrap_or_else(in_kernel)
+    }
+}
+
+#[inline(never)]
+unsafe fn pselect_known(
+    end: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+) -> c_int {
+    let sets = Sets { end: within_sets(end), sets: [read, write, except] };
+    // SAFETY: the caller's contract.
+    unsafe {
+        let in_kernel = || real::pselect(sets.end, read, write, except, timeout, mask);
+        plain::wait_on(sets.members(), in_kernel)
+            .or_else(|| sets.wait(terms(abi::timeout(timeout), mask)))
+            .unwrap_or_else(in_kernel)
     }
 }
 
@@ -50,14 +96,13 @@ fn within_sets(end: c_int) -> c_int {
 }
 
 pub unsafe fn has_known_member(end: c_int, sets: [*mut fd_set; 3]) -> bool {
-    Sets { end: within_sets(end), sets }.has_known()
+    Sets { end: within_sets(end), sets }.members().any(|fd| table::usage(fd) != Use::Foreign)
 }
 
 #[inline(never)]
-unsafe fn select_timed(sets: Sets, timeout: *mut timeval) -> Option<c_int> {
+unsafe fn select_timed(sets: &Sets, timeout: *mut timeval) -> Option<c_int> {
     // SAFETY: the caller's contract.
     unsafe {
-        sets.has_known().then_some(())?;
         if timeout.is_null() {
             return sets.wait(Ok((None, None)));
         }
@@ -89,32 +134,38 @@ impl Sets {
         libc::POLLPRI,
     ];
 
+    #[inline(always)]
     fn words(&self, set: usize, end: usize) -> &[std::cell::Cell<u64>] {
         // SAFETY: the program's set has room for `end` bits.
         unsafe { abi::slice(self.sets[set].cast(), end.div_ceil(64)) }.unwrap_or_default()
     }
 
-    fn entries(&self) -> impl Iterator<Item = pollfd> {
-        let end = self.end.max(0) as usize;
-        let sets = [0, 1, 2].map(|set| self.words(set, end));
-        (0..end.div_ceil(64))
-            .flat_map(move |index| {
-                let words = sets.map(|set| set.get(index).map_or(0, std::cell::Cell::get));
-                let any = Some(words[0] | words[1] | words[2]).filter(|&bits| bits != 0);
-                let bits = std::iter::successors(any, |bits| {
-                    Some(bits & (bits - 1)).filter(|&bits| bits != 0)
-                });
-                bits.map(move |bits| (index * 64 + bits.trailing_zeros() as usize, words))
-                    .filter(move |&(fd, _)| fd < end)
-            })
-            .map(|(fd, words)| {
-                let asked = (0..3).filter(|&set| words[set] >> (fd % 64) & 1 != 0);
-                raw::poll_entry(fd as c_int, asked.fold(0, |events, set| events | Self::ASKED[set]))
-            })
+    #[inline(always)]
+    fn word(&self, set: usize, index: usize) -> u64 {
+        self.words(set, self.end.max(0) as usize).get(index).map_or(0, std::cell::Cell::get)
     }
 
-    fn has_known(&self) -> bool {
-        self.entries().any(|entry| table::usage(entry.fd) != Use::Foreign)
+    #[inline(always)]
+    fn members(&self) -> impl Iterator<Item = c_int> {
+        let (mut words, mut bits, mut start) = (0..(self.end.max(0) as usize).div_ceil(64), 0, 0);
+        std::iter::from_fn(move || {
+            while bits == 0 {
+                let index = words.next()?;
+                bits = self.word(0, index) | self.word(1, index) | self.word(2, index);
+                start = index as c_int * 64;
+            }
+            let fd = start + bits.trailing_zeros() as c_int;
+            bits &= bits - 1;
+            (fd < self.end).then_some(fd)
+        })
+    }
+
+    fn entries(&self) -> impl Iterator<Item = pollfd> {
+        self.members().map(|fd| {
+            let asked =
+                (0..3).filter(|&set| self.word(set, fd as usize / 64) >> (fd % 64) & 1 != 0);
+            raw::poll_entry(fd, asked.fold(0, |events, set| events | Self::ASKED[set]))
+        })
     }
 
     fn wait(&self, terms: Terms) -> Option<c_int> {

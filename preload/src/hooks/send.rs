@@ -20,7 +20,7 @@ use crate::{abi, files, inherit};
 
 hooks! {
     fn write(fd: c_int, data: *const c_void, length: usize) -> isize {
-        if table::usage(fd) == Use::Foreign {
+        if stays_unrouted(fd, std::ptr::null(), 0) {
             return real::write(fd, data, length);
         }
         write_known(fd, data, length)
@@ -31,7 +31,7 @@ hooks! {
     }
 
     fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
-        if table::usage(fd) == Use::Foreign {
+        if stays_unrouted(fd, std::ptr::null(), 0) {
             return real::send(fd, data, length, flags);
         }
         send_known(fd, data, length, flags, std::ptr::null(), 0)
@@ -42,7 +42,7 @@ hooks! {
     }
 
     fn sendto(fd: c_int, data: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) -> isize {
-        if table::usage(fd) == Use::Foreign {
+        if stays_unrouted(fd, name, name_length) {
             return real::sendto(fd, data, length, flags, name, name_length);
         }
         send_known(fd, data, length, flags, name, name_length)
@@ -98,6 +98,20 @@ pub fn socket_flags(offset: off_t, flags: c_int) -> Option<c_int> {
     const IGNORED: c_int = libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_APPEND;
     let is_valid = offset == -1 && flags & !(IGNORED | libc::RWF_NOWAIT) == 0;
     is_valid.then_some(if flags & libc::RWF_NOWAIT != 0 { libc::MSG_DONTWAIT } else { 0 })
+}
+
+#[inline(always)]
+unsafe fn stays_unrouted(fd: c_int, name: *const sockaddr, name_length: socklen_t) -> bool {
+    match table::usage(fd) {
+        Use::Foreign => true,
+        Use::Plain if name_length < 4 => true,
+        // SAFETY: the caller's contract.
+        Use::Plain => !unsafe { abi::bytes(name, 4) }
+            .ok()
+            .and_then(address::port)
+            .is_some_and(files::is_listed),
+        _ => false,
+    }
 }
 
 /// Routes a UDP socket if this send calls for it, and returns whether it is routed.

@@ -10,7 +10,7 @@ use super::check_fits;
 use crate::epoll::Epoll;
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
-use crate::{abi, call, files};
+use crate::{abi, call, files, plain};
 
 /// The timeout and signal mask of a wait, or what is wrong with them.
 pub type Terms = Result<(Option<Duration>, Option<u64>)>;
@@ -20,7 +20,7 @@ hooks! {
         if !has_known_entry(entries, count) {
             return real::poll(entries, count, timeout);
         }
-        poll_known(entries, count, Ok((abi::milliseconds(timeout), None))).unwrap_or_else(|| real::poll(entries, count, timeout))
+        poll_for_milliseconds(entries, count, timeout)
     }
 
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
@@ -33,10 +33,10 @@ hooks! {
     }
 
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        has_known_entry(entries, count)
-            .then(|| poll_known(entries, count, terms(abi::timeout(timeout), mask)))
-            .flatten()
-            .unwrap_or_else(|| real::ppoll(entries, count, timeout, mask))
+        if !has_known_entry(entries, count) {
+            return real::ppoll(entries, count, timeout, mask);
+        }
+        ppoll_known(entries, count, timeout, mask)
     }
 
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, bytes: usize) -> c_int {
@@ -60,18 +60,18 @@ hooks! {
     }
 
     fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
-        let terms = || Ok((abi::milliseconds(timeout), None));
-        wait_on_epoll(epoll, events, room, terms, || real::epoll_wait(epoll, events, room, timeout))
+        let terms = move || Ok((abi::milliseconds(timeout), None));
+        wait_on_epoll(epoll, events, room, terms, move |epoll, events, room| real::epoll_wait(epoll, events, room, timeout))
     }
 
     fn epoll_pwait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
-        let terms = || terms(Ok(abi::milliseconds(timeout)), mask);
-        wait_on_epoll(epoll, events, room, terms, || real::epoll_pwait(epoll, events, room, timeout, mask))
+        let terms = move || terms(Ok(abi::milliseconds(timeout)), mask);
+        wait_on_epoll(epoll, events, room, terms, move |epoll, events, room| real::epoll_pwait(epoll, events, room, timeout, mask))
     }
 
     fn epoll_pwait2(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        let terms = || terms(abi::timeout(timeout), mask);
-        wait_on_epoll(epoll, events, room, terms, || real::epoll_pwait2(epoll, events, room, timeout, mask))
+        let terms = move || terms(abi::timeout(timeout), mask);
+        wait_on_epoll(epoll, events, room, terms, move |epoll, events, room| real::epoll_pwait2(epoll, events, room, timeout, mask))
     }
 }
 
@@ -82,14 +82,50 @@ pub unsafe fn terms(timeout: Result<Option<Duration>>, mask: *const sigset_t) ->
 
 #[inline(always)]
 pub unsafe fn has_known_entry(entries: *const pollfd, count: nfds_t) -> bool {
-    let is_known =
-        |entries: &[pollfd]| entries.iter().any(|entry| table::usage(entry.fd) != Use::Foreign);
     // SAFETY: the caller's contract.
-    files::may_have_sockets() && unsafe { abi::slice(entries, count as usize) }.is_ok_and(is_known)
+    let is_known = |index| table::usage(unsafe { (*entries.add(index)).fd }) != Use::Foreign;
+    files::may_have_sockets() && !abi::is_bad(entries) && (0..count as u32 as usize).any(is_known)
 }
 
 #[inline(never)]
-unsafe fn poll_known(entries: *mut pollfd, count: nfds_t, terms: Terms) -> Option<c_int> {
+unsafe fn poll_for_milliseconds(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+    let terms = || Ok((abi::milliseconds(timeout), None));
+    // SAFETY: the caller's contract.
+    unsafe { poll_known(entries, count, terms, || real::poll(entries, count, timeout)) }
+}
+
+#[inline(never)]
+unsafe fn ppoll_known(
+    entries: *mut pollfd,
+    count: nfds_t,
+    timeout: *const timespec,
+    mask: *const sigset_t,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let terms = || terms(abi::timeout(timeout), mask);
+        poll_known(entries, count, terms, || real::ppoll(entries, count, timeout, mask))
+    }
+}
+
+#[inline(always)]
+unsafe fn poll_known(
+    entries: *mut pollfd,
+    count: nfds_t,
+    terms: impl FnOnce() -> Terms,
+    in_kernel: impl Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let descriptors = (0..count as u32 as usize).map(|index| (*entries.add(index)).fd);
+        plain::wait_on(descriptors, &in_kernel)
+            .or_else(|| poll_routed(entries, count, terms()))
+            .unwrap_or_else(in_kernel)
+    }
+}
+
+#[inline(never)]
+unsafe fn poll_routed(entries: *mut pollfd, count: nfds_t, terms: Terms) -> Option<c_int> {
     call::cancellation_point();
     call::answer(|| {
         let (timeout, mask) = terms?;
@@ -136,25 +172,45 @@ unsafe fn control_known(
     })
 }
 
+/// The arguments of a wait. They are kept in memory, which costs less than saving registers.
+struct EpollCall<T, K> {
+    epoll: c_int,
+    events: *mut epoll_event,
+    room: c_int,
+    terms: T,
+    in_kernel: K,
+}
+
 #[inline(always)]
 unsafe fn wait_on_epoll(
     epoll: c_int,
     events: *mut epoll_event,
     room: c_int,
-    terms: impl FnOnce() -> Terms,
-    in_kernel: impl Fn() -> c_int,
+    terms: impl Fn() -> Terms,
+    in_kernel: impl Fn(c_int, *mut epoll_event, c_int) -> c_int + Copy,
 ) -> c_int {
+    let call = EpollCall { epoll, events, room, terms, in_kernel };
+    let call = std::hint::black_box(&call);
     let mut fetched = 0;
     if table::usage(epoll) != Use::RoutedEpoll {
-        fetched = in_kernel();
+        fetched = in_kernel(epoll, events, room);
         // A socket may have become routed meanwhile.
-        if fetched <= 0 || table::usage(epoll) != Use::RoutedEpoll {
+        if table::usage(call.epoll) != Use::RoutedEpoll || fetched <= 0 {
             return fetched;
         }
     }
     // SAFETY: the caller's contract.
-    unsafe { wait_on_routed_epoll(epoll, events, room, fetched as usize, terms()) }
-        .unwrap_or_else(in_kernel)
+    unsafe { call.go_on(fetched as usize) }
+}
+
+impl<T: Fn() -> Terms, K: Fn(c_int, *mut epoll_event, c_int) -> c_int> EpollCall<T, K> {
+    #[inline(never)]
+    unsafe fn go_on(&self, fetched: usize) -> c_int {
+        let Self { epoll, events, room, .. } = *self;
+        // SAFETY: the caller's contract.
+        unsafe { wait_on_routed_epoll(epoll, events, room, fetched, (self.terms)()) }
+            .unwrap_or_else(|| (self.in_kernel)(epoll, events, room))
+    }
 }
 
 #[inline(never)]
