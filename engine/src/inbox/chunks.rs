@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{CHUNK_STATES_AT, ChunkState};
+use super::layout::{CHUNK_STATES_AT, ChunkState, MOST_CHUNKS};
 use super::store::Store;
 use crate::sys::process;
 
@@ -62,7 +62,8 @@ impl Store {
 
     #[inline(always)]
     fn append_to(&self, index: usize, bytes: usize) -> Option<Space<'_>> {
-        let chunk = &self.chunk_states()[index];
+        let chunk =
+            &self.memory.slice::<ChunkState>(CHUNK_STATES_AT, MOST_CHUNKS)[index % MOST_CHUNKS];
         chunk.writer.compare_exchange(0, self.writer_id(), Acquire, Relaxed).ok()?;
         let mut space = Space { chunk, offset: index * self.shape.chunk_bytes, end_in_chunk: 0 };
         let mut start = (chunk.used_bytes.load(Relaxed) as usize).next_multiple_of(64);

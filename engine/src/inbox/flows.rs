@@ -9,7 +9,7 @@ use std::io::IoSlice;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::Inbox;
-use super::layout::{FLOWS, Flow, Record};
+use super::layout::{FLOWS, FLOWS_AT, Flow, Record};
 use super::queue::{PLACES, Rejected, Slot};
 use super::store::Store;
 use crate::sys::clock::Tick;
@@ -119,7 +119,7 @@ impl Store {
     }
 
     fn flow(&self, id: u64) -> &Flow {
-        let flows: &[Flow] = self.memory.slice(self.shape.flows_at(), FLOWS);
+        let flows: &[Flow] = self.memory.slice(FLOWS_AT, FLOWS);
         let first = (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % (FLOWS - PROBES);
         let places = &flows[first..first + PROBES];
         places.iter().find(|flow| flow.id.load(Relaxed) == id).unwrap_or_else(|| {
@@ -133,7 +133,7 @@ impl Store {
     }
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(test)]
 mod tests {
     use super::*;
     use crate::envelope::Kind;

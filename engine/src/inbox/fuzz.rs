@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use rustix::mm::MapFlags;
 use zerocopy::FromBytes;
 
-use super::layout::{CHUNK_STATES_AT, ENTRIES_AT};
+use super::layout::{CHUNK_STATES_AT, ENTRIES, ENTRIES_AT, FLOWS_AT, RECORDS_AT};
 use super::{Inbox, Mark, Record, Store};
 use crate::envelope::Kind;
 use crate::sys::clock::Tick;
@@ -28,8 +28,7 @@ pub fn shared_memory(bytes: &[u8]) {
     inbox.set_quota(usize::from(first) << 10);
     while let Ok((Step { action, place, value }, after)) = Step::read_from_prefix(rest) {
         rest = after;
-        let shape = inbox.shape;
-        let regions = [0, CHUNK_STATES_AT, ENTRIES_AT, shape.flows_at(), shape.records_at()];
+        let regions = [0, CHUNK_STATES_AT, ENTRIES_AT, FLOWS_AT, RECORDS_AT];
         let scribble = |at: usize| inbox.memory.write(at, &value.to_ne_bytes());
         let payload = &PAYLOAD[..usize::from(place)];
         let (record, mark) = (Record::default(), Mark { flow: place.into(), sequence: value });
@@ -58,7 +57,7 @@ fn read(inbox: &Inbox, room: usize) {
 
 /// What senders and `keelgram stat` ask.
 fn observe(store: &Store) {
-    assert!(store.unread().count() <= store.shape.entries);
+    assert!(store.unread().count() <= ENTRIES);
     _ = (store.names(), store.confirm_stall(), store.has_room_for_door());
     _ = (store.is_unheard(Tick::now()), store.is_in_doubt(Tick::now()));
 }

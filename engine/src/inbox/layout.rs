@@ -18,14 +18,19 @@ pub const FILE_NAME: &CStr = c"keelgram-inbox";
 /// Records start on cache lines.
 pub const PLACE_BYTES: usize = 64;
 pub const CHUNK_STATES_AT: usize = 1024;
-pub const ENTRIES_AT: usize = CHUNK_STATES_AT + 128 * size_of::<ChunkState>();
+pub const MOST_CHUNKS: usize = 128;
+pub const ENTRIES_AT: usize = CHUNK_STATES_AT + MOST_CHUNKS * size_of::<ChunkState>();
+pub const ENTRIES: usize = 1 << 16;
+pub const FLOWS_AT: usize = ENTRIES_AT + ENTRIES * size_of::<AtomicU64>();
 pub const FLOWS: usize = 8192;
+pub const RECORDS_AT: usize = (FLOWS_AT + FLOWS * size_of::<Flow>()).next_multiple_of(4096);
+/// The count above which a port stalls however small its datagrams are.
+pub const QUOTA_DATAGRAMS: usize = ENTRIES / 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub kind: Kind,
     pub format: u64,
-    pub entries: usize,
     pub chunks: usize,
     pub chunk_bytes: usize,
     /// The highest stall mark. The chunks hold about four times as much, for what is under way.
@@ -38,15 +43,13 @@ impl Shape {
             Kind::Udp => Self {
                 kind,
                 format: u64::from_le_bytes(*b"KGudp\0\0\x01"),
-                entries: 1 << 15,
-                chunks: 128,
+                chunks: MOST_CHUNKS,
                 chunk_bytes: 256 << 10,
                 most_quota_bytes: 8 << 20,
             },
             Kind::Rds => Self {
                 kind,
                 format: u64::from_le_bytes(*b"KGrds\0\0\x01"),
-                entries: 1 << 17,
                 chunks: 63,
                 chunk_bytes: MAX_MESSAGE_BYTES + 4096,
                 most_quota_bytes: 16 << 20,
@@ -54,21 +57,8 @@ impl Shape {
         }
     }
 
-    pub const fn flows_at(&self) -> usize {
-        ENTRIES_AT + self.entries * size_of::<AtomicU64>()
-    }
-
-    pub const fn records_at(&self) -> usize {
-        (self.flows_at() + FLOWS * size_of::<Flow>()).next_multiple_of(4096)
-    }
-
     pub const fn file_bytes(&self) -> usize {
-        self.records_at() + self.chunks * self.chunk_bytes
-    }
-
-    /// The count at which a port stalls however small its datagrams are.
-    pub const fn quota_datagrams(&self) -> usize {
-        self.entries / 2
+        RECORDS_AT + self.chunks * self.chunk_bytes
     }
 }
 

@@ -6,6 +6,8 @@ mod flows;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod layout;
+#[cfg(test)]
+mod models;
 mod queue;
 mod record;
 mod stall;

@@ -113,7 +113,10 @@ impl<W: Word> Queue<'_, W> {
     #[inline(always)]
     pub fn slot(&self, position: u64) -> Option<Slot> {
         let entry = self.entry(position).get();
-        (entry >> LAP_SHIFT == self.lap(position)).then(|| Slot {
+        if entry >> LAP_SHIFT != self.lap(position) {
+            return None;
+        }
+        Some(Slot {
             position,
             place: (entry >> TOTAL_BITS) as usize % PLACES,
             bytes: (entry.wrapping_sub(self.total_before(position)) & TOTAL_MASK) as usize,

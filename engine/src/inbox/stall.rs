@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use super::layout::{ENTRIES, QUOTA_DATAGRAMS};
 use super::queue::Depth;
 use super::store::Store;
 use crate::stats::{self, Counter};
@@ -41,8 +42,7 @@ impl Store {
     /// Whether a whole door connection's datagrams are sure to fit.
     pub fn has_room_for_door(&self) -> bool {
         let depth = self.queue().depth();
-        depth.bytes < self.quota_bytes() + UNDER_WAY_BYTES
-            && depth.datagrams < self.shape.entries / 4 * 3
+        depth.bytes < self.quota_bytes() + UNDER_WAY_BYTES && depth.datagrams < ENTRIES / 4 * 3
     }
 
     /// Call after publishing `position`.
@@ -67,15 +67,15 @@ impl Store {
 
     #[inline(always)]
     fn is_over_quota(&self, depth: Depth) -> bool {
-        depth.bytes > self.quota_bytes() || depth.datagrams > self.shape.quota_datagrams()
+        depth.bytes > self.quota_bytes() || depth.datagrams > QUOTA_DATAGRAMS
     }
 
     /// Returns whether this call ended the stall.
     pub fn end_stall_if_drained(&self) -> bool {
         let depth = self.queue().depth();
         let notices = &self.header().notices;
-        let is_drained = depth.bytes < (self.quota_bytes() / 2).max(1)
-            && depth.datagrams < self.shape.quota_datagrams() / 2;
+        let is_drained =
+            depth.bytes < (self.quota_bytes() / 2).max(1) && depth.datagrams < QUOTA_DATAGRAMS / 2;
         let ended = is_drained && notices.stalled_since.swap(0, SeqCst) != 0;
         if ended {
             stats::add(Counter::UnstallsTriggered, 1);

@@ -8,7 +8,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use rustix::mm::MapFlags;
 use zerocopy::IntoBytes;
 
-use super::layout::{ENTRIES_AT, FILE_NAME, Header, PLACE_BYTES, Record, Shape};
+use super::layout::{
+    CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, Header, PLACE_BYTES, RECORDS_AT,
+    Record, Shape,
+};
 use super::queue::{Queue, Rejected, Slot};
 use crate::envelope::Kind;
 use crate::sys::memory::{self, Mapping};
@@ -20,7 +23,7 @@ const PREFETCH_LINES: usize = 2;
 const STREAM_LEAD: u64 = 8;
 
 pub struct Store {
-    pub(super) memory: Mapping,
+    pub(super) memory: Mapping<RECORDS_AT>,
     pub(super) shape: Shape,
     pub(super) last_chunk: AtomicUsize,
     head_seen: AtomicU64,
@@ -50,20 +53,36 @@ impl Store {
         if store.is_intact() { Ok(store) } else { Err(Errno::PROTO) }
     }
 
-    fn new(memory: Mapping, shape: Shape) -> Self {
+    fn new(memory: Mapping<RECORDS_AT>, shape: Shape) -> Self {
         Self {
             memory,
             shape,
             last_chunk: AtomicUsize::new(0),
             head_seen: AtomicU64::new(0),
-            next_record: AtomicUsize::new(shape.records_at()),
+            next_record: AtomicUsize::new(RECORDS_AT),
         }
     }
 
-    pub(super) fn format(&self) {
+    pub fn format(&self) {
         let notices = &self.header().notices;
         notices.format.store(self.shape.format, Relaxed);
         notices.pid_namespace.store(process::pid_namespace(), Relaxed);
+    }
+
+    /// Makes the inbox as it was when new, but for its format, if it has had so little use that this
+    /// is quick. Nobody else may have it.
+    pub fn wipe(&self) -> bool {
+        const MOST_ENTRIES: usize = 64;
+        const ZEROS: [u8; CHUNK_STATES_AT + size_of::<ChunkState>()] = [0; _];
+        let is_light = self.queue().end_from(0) <= MOST_ENTRIES as u64
+            && self.chunk_states()[0].used_bytes.load(Relaxed) <= 16 << 10
+            && self.last_chunk.load(Relaxed) == 0;
+        if is_light {
+            self.memory.write(0, &ZEROS);
+            self.memory.write(ENTRIES_AT, &ZEROS[..MOST_ENTRIES * size_of::<AtomicU64>()]);
+            self.head_seen.store(0, Relaxed);
+        }
+        is_light
     }
 
     #[inline]
@@ -85,7 +104,7 @@ impl Store {
     pub fn queue(&self) -> Queue<'_, AtomicU64> {
         let header = self.header();
         Queue {
-            entries: self.memory.slice(ENTRIES_AT, self.shape.entries),
+            entries: self.memory.slice(ENTRIES_AT, ENTRIES),
             head: &header.readers.head,
             tail_hint: &header.writers.tail_hint,
             head_seen: &self.head_seen,
@@ -103,7 +122,7 @@ impl Store {
     ) -> Result<u64, Rejected> {
         let (size, queue) = (size_with_header(bytes), self.queue());
         let space = self.allocate(size).ok_or(Rejected::Full)?;
-        let start = self.shape.records_at() + space.offset;
+        let start = RECORDS_AT + space.offset;
         // A spinning reader shares these lines. Asking for them all at once costs one wait, not two.
         let entry = self.entry_at(queue.tail_hint.load(Relaxed));
         self.memory.prefetch_for_write(entry);
@@ -173,13 +192,13 @@ impl Store {
 
     #[inline(always)]
     fn entry_at(&self, position: u64) -> usize {
-        ENTRIES_AT + (position as usize & (self.shape.entries - 1)) * size_of::<AtomicU64>()
+        ENTRIES_AT + (position as usize & (ENTRIES - 1)) * size_of::<AtomicU64>()
     }
 
     /// The unread records and their lengths, for an observer.
     pub fn unread(&self) -> impl Iterator<Item = (Slot, Record)> {
         let head = self.queue().head.load(Relaxed);
-        (0..self.shape.entries as u64).map_while(move |offset| {
+        (0..ENTRIES as u64).map_while(move |offset| {
             let slot = self.queue().slot(head.wrapping_add(offset))?;
             Some((slot, self.record(slot).ok()?))
         })
@@ -187,7 +206,7 @@ impl Store {
 
     #[inline(always)]
     fn start_of(&self, slot: Slot) -> usize {
-        self.shape.records_at() + slot.place * PLACE_BYTES
+        RECORDS_AT + slot.place * PLACE_BYTES
     }
 }
 

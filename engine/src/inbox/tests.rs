@@ -1,1 +1,143 @@
-//! Tests.
+//! The inbox against a plain queue, and under real threads.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::layout::QUOTA_DATAGRAMS;
+use super::{Inbox, Record, Rejected};
+use crate::envelope::{Kind, MAX_MESSAGE_BYTES};
+
+/// Two mappings of one inbox, as a holder and a sender have them.
+fn pair(kind: Kind, quota_bytes: usize) -> (Inbox, Inbox) {
+    let (holder, file) = Inbox::create(kind).unwrap();
+    holder.set_quota(quota_bytes);
+    let sender = Inbox::open(file.as_fd(), holder.bell_fd()).unwrap();
+    (holder, sender)
+}
+
+fn push(inbox: &Inbox, payload: &[u8]) -> Result<(), Rejected> {
+    let (first, second) = payload.split_at(payload.len() / 3);
+    inbox.push(&Record::default(), &[IoSlice::new(first), IoSlice::new(second)], payload.len())
+}
+
+fn pop(inbox: &Inbox) -> Option<Vec<u8>> {
+    loop {
+        let slot = inbox.queue().front()?;
+        let mut payload = Vec::new();
+        if inbox.record(slot).is_ok() {
+            payload.resize(slot.bytes, 0);
+            inbox.copy_payload(slot, &mut [IoSliceMut::new(&mut payload)]);
+        }
+        if inbox.queue().take(slot) {
+            inbox.end_stall_if_drained();
+            return Some(payload);
+        }
+    }
+}
+
+#[test]
+fn behaves_as_a_plain_queue() {
+    for (seed, kind, largest) in [(1, Kind::Udp, 65_527), (2, Kind::Rds, MAX_MESSAGE_BYTES)] {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (holder, sender) = pair(kind, 4 << 20);
+        let mut model = VecDeque::new();
+        for number in 0..150_000_u32 {
+            let is_filling = number / 10_000 % 2 == 0;
+            if random.u8(..4) < if is_filling { 3 } else { 1 } && sender.stalled_since().is_none() {
+                let most = if random.u8(..) == 0 { largest } else { 200 };
+                let payload = vec![number as u8; random.usize(..=most)];
+                assert_eq!(push(&sender, &payload), Ok(()), "room runs out only above the quota");
+                model.push_back(payload);
+            } else {
+                assert_eq!(pop(&holder), model.pop_front());
+            }
+            assert_eq!(holder.queue().depth().datagrams, model.len());
+        }
+        assert_eq!(holder.queue().depth().bytes, model.iter().map(Vec::len).sum());
+    }
+}
+
+#[test]
+fn stalls_above_the_quota_until_half_is_read() {
+    let (holder, sender) = pair(Kind::Udp, 1000);
+    for queued in 1..=11 {
+        push(&sender, &[0; 100]).unwrap();
+        assert_eq!(sender.stalled_since().is_some(), queued == 11);
+    }
+    for left in (0..11).rev() {
+        pop(&holder).unwrap();
+        assert_eq!(sender.stalled_since().is_some(), left >= 5);
+    }
+}
+
+#[test]
+fn empty_datagrams_stall_too_and_never_overrun_the_ring() {
+    let (holder, sender) = pair(Kind::Udp, 1000);
+    let push_while = |goes_on: &dyn Fn() -> bool| {
+        (0..).take_while(|_| goes_on() && push(&sender, &[]).is_ok()).count()
+    };
+    let before_stall = push_while(&|| sender.stalled_since().is_none());
+    assert_eq!(before_stall, QUOTA_DATAGRAMS + 1);
+    let accepted = before_stall + push_while(&|| true);
+    assert_eq!(push(&sender, &[]), Err(Rejected::Full));
+    assert_eq!(std::iter::from_fn(|| pop(&holder)).count(), accepted);
+}
+
+#[test]
+fn chunks_locked_by_dead_writers_come_back() {
+    const NO_SUCH_PROCESS: u32 = i32::MAX as u32;
+    let (holder, sender) = pair(Kind::Udp, 1000);
+    push(&sender, b"before").unwrap();
+    sender.chunk_states().iter().for_each(|chunk| chunk.writer.store(NO_SUCH_PROCESS, Relaxed));
+    assert_eq!(pop(&holder).unwrap(), b"before");
+    push(&sender, b"after").unwrap();
+    assert_eq!(pop(&holder).unwrap(), b"after");
+}
+
+#[test]
+fn racing_writers_and_readers_lose_and_damage_nothing() {
+    const EACH: u32 = 30_000;
+    let message = |writer: u32, number: u32| {
+        (writer << 24 | number).to_ne_bytes().repeat(1 + number as usize % 300)
+    };
+    let (holder, sender) = pair(Kind::Udp, 64 << 10);
+    let read_until_marker = || {
+        let mut seen = Vec::new();
+        loop {
+            match pop(&holder) {
+                Some(payload) if payload.is_empty() => return seen,
+                Some(payload) => {
+                    let name = u32::from_ne_bytes(*payload.first_chunk().unwrap());
+                    assert!(payload == message(name >> 24, name & 0xff_ffff));
+                    seen.push(name);
+                }
+                None => std::thread::yield_now(),
+            }
+        }
+    };
+    let write = |writer| {
+        for number in 0..EACH {
+            while sender.confirm_stall().is_some() {
+                std::thread::yield_now();
+            }
+            push(&sender, &message(writer, number)).unwrap();
+        }
+    };
+    let shares = std::thread::scope(|scope| {
+        let readers = [(); 2].map(|()| scope.spawn(read_until_marker));
+        let writers = [0, 1, 2].map(|writer| scope.spawn(move || write(writer)));
+        let results = writers.map(|writer| writer.join());
+        readers.iter().for_each(|_| push(&sender, &[]).unwrap());
+        assert!(results.iter().all(Result::is_ok));
+        readers.map(|reader| reader.join().unwrap())
+    });
+    for (share, writer) in shares.iter().flat_map(|share| (0..3).map(move |it| (share, it))) {
+        assert!(share.iter().filter(|&name| name >> 24 == writer).is_sorted());
+    }
+    let mut all = shares.concat();
+    all.sort_unstable();
+    let sent = (0..3).flat_map(|writer| (0..EACH).map(move |number| writer << 24 | number));
+    assert!(all.into_iter().eq(sent));
+}

@@ -26,21 +26,3 @@ impl Word for AtomicU64 {
         self.compare_exchange(expected, value, SeqCst, SeqCst).is_ok()
     }
 }
-
-#[cfg(loom)]
-impl Word for loom::sync::atomic::AtomicU64 {
-    fn get(&self) -> u64 {
-        self.load(SeqCst)
-    }
-
-    fn set(&self, value: u64) {
-        self.store(value, Release);
-    }
-
-    fn replace(&self, expected: u64, value: u64) -> bool {
-        let replaced = self.compare_exchange(expected, value, SeqCst, SeqCst).is_ok();
-        // loom gives sequential consistency to fences only.
-        loom::sync::atomic::fence(SeqCst);
-        replaced
-    }
-}

@@ -13,6 +13,7 @@ use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use smallvec::SmallVec;
 
 use super::door::{self, DoorName, Letter, Purpose, trust};
+use super::spare::Housing;
 use super::{Socket, rds, registry};
 use crate::inbox::{Inbox, Record};
 use crate::sys::fd::{Fork, PrivateFd, borrow};
@@ -52,7 +53,13 @@ impl Belongings {
 
     /// Makes `fd`, which has this cookie, a routed socket here.
     pub fn settle(self, fd: RawFd) -> Arc<Socket> {
-        Socket::assemble(fd, self.cookie(), (self.inbox, self.file), self.door)
+        let cookie = self.cookie();
+        Socket::assemble(
+            fd,
+            cookie,
+            Housing::from_another_process(self.inbox, self.file),
+            self.door,
+        )
     }
 }
 
@@ -150,8 +157,9 @@ fn await_belongings(connection: BorrowedFd<'_>) -> Result<Belongings> {
 }
 
 impl Socket {
+    /// For passing to another process.
     pub(crate) fn inbox_file(&self) -> BorrowedFd<'_> {
-        self.inbox_file.as_fd()
+        self.inbox_file.share().as_fd()
     }
 
     pub(super) fn hand_over(&self, connection: BorrowedFd<'_>) -> Result<()> {

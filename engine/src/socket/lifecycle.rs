@@ -6,6 +6,7 @@ use super::Socket;
 use super::door::{approach, trust};
 use super::grants::{self, GRANTS};
 use super::registry::{self, REGISTRY, Registry};
+use super::spare::{self, Housing};
 use crate::net;
 use crate::sys::lock::Freeze;
 use crate::sys::section::uncancellable;
@@ -15,12 +16,14 @@ use crate::sys::{fd, process, raw, sleep};
 pub struct Frozen {
     sockets: Vec<Arc<Socket>>,
     _registry: MutexGuard<'static, Registry>,
+    _spare: MutexGuard<'static, Option<Housing>>,
 }
 
 impl Frozen {
     pub fn before_fork() -> Self {
         let registry = REGISTRY.lock();
-        let frozen = Self { sockets: registry.sockets(), _registry: registry };
+        let frozen =
+            Self { sockets: registry.sockets(), _registry: registry, _spare: spare::end_era() };
         // SAFETY: statics stay in place, and `sockets` keeps the rest until `drop` thaws them.
         frozen.for_each_lock(|lock| unsafe { lock.freeze() });
         frozen
@@ -67,6 +70,7 @@ pub fn before_becoming(user: u32) {
 pub fn after_changing_user() {
     approach::forget_all();
     grants::forget_all();
+    drop(spare::end_era());
     for socket in registry::all() {
         let mut sending = socket.sending.lock();
         (sending.routes, sending.shortcut) = Default::default();

@@ -19,6 +19,7 @@ mod routes;
 mod send;
 mod service;
 mod shortcut;
+mod spare;
 pub mod udp;
 
 use std::os::fd::RawFd;
@@ -35,7 +36,7 @@ use crate::sys::lock::Lock;
 
 pub struct Socket {
     inbox: Arc<Inbox>,
-    inbox_file: PrivateFd,
+    inbox_file: spare::InboxFile,
     cookie: u64,
     /// `None` for `AF_RDS`, where the program's descriptor is the door, and for a UDP socket that
     /// sends over links but receives from the kernel.
@@ -57,12 +58,12 @@ impl Socket {
     fn assemble(
         fd: RawFd,
         cookie: u64,
-        (inbox, inbox_file): (Inbox, PrivateFd),
+        spare::Housing { inbox, file }: spare::Housing,
         door: Option<PrivateFd>,
     ) -> Arc<Self> {
         let socket = Arc::new(Self {
-            inbox: Arc::new(inbox),
-            inbox_file,
+            inbox,
+            inbox_file: file,
             cookie,
             door,
             holding: Lock::default(),

@@ -32,7 +32,7 @@ type Stripe = [AtomicU64; 128];
 const _: () = assert!(Counter::ALL.len() <= size_of::<Stripe>() / size_of::<AtomicU64>());
 
 struct Page {
-    memory: Mapping,
+    memory: Mapping<PAGE_BYTES>,
     /// Readers find the page through this.
     _file: Option<PrivateFd>,
 }

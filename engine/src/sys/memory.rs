@@ -46,24 +46,28 @@ fn check_file_size_limit(bytes: usize) -> Result<()> {
     if limit.is_some_and(|limit| limit < bytes as u64) { Err(Errno::FBIG) } else { Ok(()) }
 }
 
-/// A mapping of a whole sealed file. Its bytes are reached only through atomics and copies.
-pub struct Mapping {
+/// A mapping of a whole sealed file. Its bytes are reached only through atomics and copies. The first
+/// `LEAST_BYTES` are known to exist, which spares the fast path its range checks.
+pub struct Mapping<const LEAST_BYTES: usize> {
     start: NonNull<u8>,
     bytes: usize,
 }
 
 // SAFETY: the memory is shared by design, and every access allows for concurrent change.
-unsafe impl Send for Mapping {}
+unsafe impl<const N: usize> Send for Mapping<N> {}
 // SAFETY: as above.
-unsafe impl Sync for Mapping {}
+unsafe impl<const N: usize> Sync for Mapping<N> {}
 
-impl Mapping {
+impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
     /// Refuses a file that could shrink. With `MapFlags::PRIVATE`, writes stay in this process.
     pub fn new(file: impl AsFd, sharing: MapFlags) -> Result<Self> {
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(Errno::INVAL);
         }
         let bytes = fs::fstat(&file)?.st_size as usize;
+        if bytes < LEAST_BYTES {
+            return Err(Errno::PROTO);
+        }
         // SAFETY: a new mapping at an address of the kernel's choice.
         let start = unsafe { mm::mmap(null_mut(), bytes, ProtFlags::empty(), sharing, file, 0) }?;
         let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, bytes };
@@ -122,12 +126,13 @@ impl Mapping {
 
     #[inline(always)]
     fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
-        assert!(offset <= self.bytes && bytes <= self.bytes - offset);
+        let fits = |limit: usize| offset <= limit && bytes <= limit - offset;
+        assert!(fits(LEAST_BYTES) || fits(self.bytes));
         self.start.as_ptr().wrapping_add(offset)
     }
 }
 
-impl Drop for Mapping {
+impl<const N: usize> Drop for Mapping<N> {
     fn drop(&mut self) {
         // SAFETY: every reference into the mapping borrows `self`.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };

@@ -39,13 +39,19 @@ pub fn is_borrowing_memory() -> bool {
 }
 
 /// The namespace in which `id` means something, or 0 if unknown.
-#[inline]
+#[inline(always)]
 pub fn pid_namespace() -> u64 {
-    if PID_NAMESPACE.load(Relaxed) == UNREAD {
-        let inode = rustix::fs::stat(c"/proc/self/ns/pid").map_or(0, |stat| stat.st_ino);
-        PID_NAMESPACE.store(inode, Relaxed);
+    match PID_NAMESPACE.load(Relaxed) {
+        UNREAD => read_pid_namespace(),
+        inode => inode,
     }
-    PID_NAMESPACE.load(Relaxed)
+}
+
+#[cold]
+fn read_pid_namespace() -> u64 {
+    let inode = rustix::fs::stat(c"/proc/self/ns/pid").map_or(0, |stat| stat.st_ino);
+    PID_NAMESPACE.store(inode, Relaxed);
+    inode
 }
 
 pub fn is_gone(id: u32) -> bool {

@@ -60,18 +60,24 @@ hooks! {
     }
 
     fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
-        let terms = move || Ok((abi::milliseconds(timeout), None));
-        wait_on_epoll(epoll, events, room, terms, move |epoll, events, room| real::epoll_wait(epoll, events, room, timeout))
+        EpollCall { epoll, events, room, rest: timeout }.make(
+            |timeout| Ok((abi::milliseconds(timeout), None)),
+            |it| real::epoll_wait(it.epoll, it.events, it.room, it.rest),
+        )
     }
 
     fn epoll_pwait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
-        let terms = move || terms(Ok(abi::milliseconds(timeout)), mask);
-        wait_on_epoll(epoll, events, room, terms, move |epoll, events, room| real::epoll_pwait(epoll, events, room, timeout, mask))
+        EpollCall { epoll, events, room, rest: (timeout, mask) }.make(
+            |(timeout, mask)| terms(Ok(abi::milliseconds(timeout)), mask),
+            |it| real::epoll_pwait(it.epoll, it.events, it.room, it.rest.0, it.rest.1),
+        )
     }
 
     fn epoll_pwait2(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        let terms = move || terms(abi::timeout(timeout), mask);
-        wait_on_epoll(epoll, events, room, terms, move |epoll, events, room| real::epoll_pwait2(epoll, events, room, timeout, mask))
+        EpollCall { epoll, events, room, rest: (timeout, mask) }.make(
+            |(timeout, mask)| terms(abi::timeout(timeout), mask),
+            |it| real::epoll_pwait2(it.epoll, it.events, it.room, it.rest.0, it.rest.1),
+        )
     }
 }
 
@@ -172,44 +178,46 @@ unsafe fn control_known(
     })
 }
 
-/// The arguments of a wait. They are kept in memory, which costs less than saving registers.
-struct EpollCall<T, K> {
+/// The arguments of a wait, of which `rest` are the timeout and perhaps a mask.
+#[derive(Clone, Copy)]
+struct EpollCall<R> {
     epoll: c_int,
     events: *mut epoll_event,
     room: c_int,
-    terms: T,
-    in_kernel: K,
+    rest: R,
 }
 
-#[inline(always)]
-unsafe fn wait_on_epoll(
-    epoll: c_int,
-    events: *mut epoll_event,
-    room: c_int,
-    terms: impl Fn() -> Terms,
-    in_kernel: impl Fn(c_int, *mut epoll_event, c_int) -> c_int + Copy,
-) -> c_int {
-    let call = EpollCall { epoll, events, room, terms, in_kernel };
-    let call = std::hint::black_box(&call);
-    let mut fetched = 0;
-    if table::usage(epoll) != Use::RoutedEpoll {
-        fetched = in_kernel(epoll, events, room);
-        // A socket may have become routed meanwhile.
-        if table::usage(call.epoll) != Use::RoutedEpoll || fetched <= 0 {
-            return fetched;
+impl<R: Copy> EpollCall<R> {
+    #[inline(always)]
+    unsafe fn make(self, terms: impl Fn(R) -> Terms, in_kernel: impl Fn(Self) -> c_int) -> c_int {
+        // Arguments in memory cost less to keep across the call than registers do.
+        let kept = self;
+        std::hint::black_box(&kept);
+        let mut fetched = 0;
+        if let Some(slot) = table::slot(self.epoll).filter(|slot| slot.usage() != Use::RoutedEpoll)
+        {
+            fetched = in_kernel(self);
+            // A socket may have become routed meanwhile.
+            if slot.usage() != Use::RoutedEpoll || fetched <= 0 {
+                return fetched;
+            }
         }
-    }
-    // SAFETY: the caller's contract.
-    unsafe { call.go_on(fetched as usize) }
-}
-
-impl<T: Fn() -> Terms, K: Fn(c_int, *mut epoll_event, c_int) -> c_int> EpollCall<T, K> {
-    #[inline(never)]
-    unsafe fn go_on(&self, fetched: usize) -> c_int {
-        let Self { epoll, events, room, .. } = *self;
         // SAFETY: the caller's contract.
-        unsafe { wait_on_routed_epoll(epoll, events, room, fetched, (self.terms)()) }
-            .unwrap_or_else(|| (self.in_kernel)(epoll, events, room))
+        unsafe { kept.go_on(fetched as usize, terms, in_kernel) }
+    }
+
+    #[inline(never)]
+    unsafe fn go_on(
+        &self,
+        fetched: usize,
+        terms: impl Fn(R) -> Terms,
+        in_kernel: impl Fn(Self) -> c_int,
+    ) -> c_int {
+        // SAFETY: the caller's contract.
+        unsafe {
+            wait_on_routed_epoll(self.epoll, self.events, self.room, fetched, terms(self.rest))
+        }
+        .unwrap_or_else(|| in_kernel(*self))
     }
 }
 

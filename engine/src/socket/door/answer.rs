@@ -210,7 +210,7 @@ impl Socket {
                 let _ = self.hand_over(caller.connection.as_fd());
                 self.note_claim();
             } else if caller.wants_grant {
-                let files = [self.inbox_file.as_fd(), self.inbox.bell_fd()];
+                let files = [self.inbox_file(), self.inbox.bell_fd()];
                 let _ = send_grant(caller.connection.as_fd(), &files);
             }
         }

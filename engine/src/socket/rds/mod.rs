@@ -20,9 +20,10 @@ pub(super) use send::Notices;
 
 use super::door::{self, DoorName};
 use super::options::Changes;
+use super::spare::Housing;
 use super::{Names, Opt, Socket, registry, routes};
 use crate::envelope::Kind;
-use crate::inbox::{Inbox, Store};
+use crate::inbox::Store;
 use crate::settings;
 use crate::sys::fd::borrow;
 use crate::sys::{Errno, Result, raw, route, sockaddr};
@@ -75,10 +76,11 @@ impl Socket {
     /// Gives an inbox to a descriptor that is new, or whose earlier holders have all gone.
     pub(super) fn attach_rds(fd: RawFd) -> Result<Arc<Self>> {
         let (cookie, stat) = (raw::cookie(fd)?, rustix::fs::fstat(borrow(fd))?);
-        let (inbox, file) = Inbox::create(Kind::Rds)?;
+        let housing = Housing::new(Kind::Rds)?;
+        let inbox = &housing.inbox;
         inbox.set_identity(cookie, stat.st_ino);
         inbox.set_option(Opt::Owner, stat.st_uid);
-        let socket = Self::assemble(fd, cookie, (inbox, file), None);
+        let socket = Self::assemble(fd, cookie, housing, None);
         let options = [
             libc::SO_RCVBUF,
             libc::SO_SNDBUF,

@@ -20,9 +20,10 @@ pub use send::Sent;
 use super::door::{self, DoorName};
 pub use super::options::Changes;
 pub use super::routes::note_binding;
+use super::spare::Housing;
 use super::{Names, Opt, Socket, routes};
 use crate::envelope::Kind;
-use crate::inbox::{Flag, Inbox};
+use crate::inbox::Flag;
 use crate::settings;
 use crate::sys::fd::{Fork, PrivateFd, borrow};
 use crate::sys::{Errno, Result, diag, netlink, raw, route, sockaddr};
@@ -73,7 +74,8 @@ impl Socket {
         check_namespace(fd)?;
         let cookie = raw::cookie(fd)?;
         let stat = rustix::fs::fstat(borrow(fd))?;
-        let (inbox, file) = Inbox::create(Kind::Udp)?;
+        let housing = Housing::new(Kind::Udp)?;
+        let inbox = &housing.inbox;
         inbox.set_identity(cookie, stat.st_ino);
         inbox.set_option(Opt::Owner, stat.st_uid);
         inbox.set_option(Opt::Ttl, DEFAULT_TTL);
@@ -88,7 +90,7 @@ impl Socket {
             Receives::Never => None,
             Receives::Later => Some(make_door(cookie)?),
         };
-        let socket = Self::assemble(fd, cookie, (inbox, file), door);
+        let socket = Self::assemble(fd, cookie, housing, door);
         socket.refresh_options(fd, changes);
         socket.refresh_names(fd);
         Ok(socket)
