@@ -93,6 +93,8 @@ pub struct Notices {
     pub flags: AtomicU32,
     /// Counts the ends of stalls, for senders to sleep on.
     pub reliefs: AtomicU32,
+    /// Not 0 if a sender may be asleep on `reliefs`.
+    pub has_sleepers: AtomicU32,
     /// Until this tick a holder is exiting, and no route may be kept.
     pub in_doubt_until: AtomicU64,
     /// The tick of the first datagram since a hook last read the socket, or 0.

@@ -175,9 +175,7 @@ impl Store {
     /// Makes every sender ask the kernel again where its datagrams belong.
     pub fn unsettle_routes(&self) {
         self.header().notices.epoch.fetch_add(1, SeqCst);
-        if self.stalled_since().is_some() {
-            self.wake_senders();
-        }
+        self.wake_senders(u32::MAX);
     }
 
     /// For a holder whose descriptors the kernel will close later, unseen.

@@ -1,4 +1,7 @@
 //! The loopback stall bit: set above the quota, cleared below half of it.
+//!
+//! Waiting senders take turns. The end of a stall wakes only the one that has slept longest, and an
+//! empty inbox the next. Woken together, they would leave the room to whichever the scheduler favours.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -79,23 +82,47 @@ impl Store {
         let ended = is_drained && notices.stalled_since.swap(0, SeqCst) != 0;
         if ended {
             stats::add(Counter::UnstallsTriggered, 1);
-            self.wake_senders();
+            self.wake_senders(1);
         }
         ended
     }
 
-    pub fn wake_senders(&self) {
-        let reliefs = &self.header().notices.reliefs;
-        reliefs.fetch_add(1, SeqCst);
-        sleep::wake_all(reliefs);
+    /// Call after taking a datagram. Returns whether that ended a stall.
+    #[inline(always)]
+    pub fn make_room(&self) -> bool {
+        if self.stalled_since().is_some() {
+            return self.end_stall_if_drained();
+        }
+        if self.has_sleeping_senders() && self.queue().front().is_none() {
+            self.wake_senders(1);
+        }
+        false
+    }
+
+    #[inline(always)]
+    pub fn has_sleeping_senders(&self) -> bool {
+        self.header().notices.has_sleepers.load(SeqCst) != 0
+    }
+
+    #[cold]
+    pub(super) fn wake_senders(&self, most: u32) {
+        let notices = &self.header().notices;
+        if self.has_sleeping_senders() {
+            notices.has_sleepers.store(0, SeqCst);
+            notices.reliefs.fetch_add(1, SeqCst);
+            if sleep::wake(&notices.reliefs, most) {
+                notices.has_sleepers.store(1, SeqCst);
+            }
+        }
     }
 
     /// Sleeps until the stall may have ended.
     pub fn await_relief(&self, longest: Duration) {
-        let reliefs = &self.header().notices.reliefs;
-        let seen = reliefs.load(SeqCst);
+        let notices = &self.header().notices;
+        let seen = notices.reliefs.load(SeqCst);
+        notices.has_sleepers.store(1, SeqCst);
         if self.stalled_since().is_some() {
-            sleep::on_word(reliefs, seen, longest);
+            sleep::on_word(&notices.reliefs, seen, longest);
         }
     }
 }

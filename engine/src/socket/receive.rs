@@ -209,7 +209,7 @@ impl Socket {
         if self.kind() == Kind::Rds {
             stats::add(Counter::RdsRecvDelivered, 1);
         }
-        if self.inbox.stalled_since().is_some() && self.inbox.end_stall_if_drained() {
+        if self.inbox.make_room() {
             wait::progress();
         }
         if self.inbox.has(Flag::Mirror) && !self.has_input() {

@@ -290,7 +290,10 @@ impl Socket {
     pub(super) fn await_room(&self, target: &Target, wait: &mut Wait) {
         match self.route(target, Tick::now()).path {
             Path::Inbox { inbox, .. } if inbox.stalled_since().is_some() => {
-                if !wait.spin(|| inbox.stalled_since().is_none()) && interruption().is_none() {
+                // A spinning sender would jump the queue of those that sleep.
+                let has_ended =
+                    !inbox.has_sleeping_senders() && wait.spin(|| inbox.stalled_since().is_none());
+                if !has_ended && interruption().is_none() {
                     let limit = settings::get().stall_timeout.unwrap_or(Duration::MAX);
                     inbox.await_relief(wait.at_most(LIVENESS_CHECK.min(limit)));
                 }

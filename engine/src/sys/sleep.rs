@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 use std::time::Duration;
 
+use rustix::thread::futex;
+
 use super::section::{THREAD, interruption};
 use super::{Errno, Result, raw, wide_poll};
 
@@ -48,7 +50,7 @@ pub fn epoll(
     unsafe { sleep(libc::SYS_epoll_pwait2, timeout, arguments) }
 }
 
-/// Waits for `wake_all` on a word in shared memory, unless it no longer holds `expected`.
+/// Waits for `wake` on a word in shared memory, unless it no longer holds `expected`.
 pub fn on_word(word: &AtomicU32, expected: u32, timeout: Duration) {
     let (at, wait) = (word.as_ptr() as usize, libc::FUTEX_WAIT as usize);
     // SAFETY: the kernel only reads the word and the timeout.
@@ -57,9 +59,9 @@ pub fn on_word(word: &AtomicU32, expected: u32, timeout: Duration) {
     };
 }
 
-pub fn wake_all(word: &AtomicU32) {
-    let _ =
-        rustix::thread::futex::wake(word, rustix::thread::futex::Flags::empty(), i32::MAX as u32);
+/// Wakes the `most` that have slept longest, and returns whether there were any.
+pub fn wake(word: &AtomicU32, most: u32) -> bool {
+    futex::wake(word, futex::Flags::empty(), most.min(i32::MAX as u32)).is_ok_and(|woken| woken > 0)
 }
 
 fn address(mask: Option<&u64>) -> usize {
