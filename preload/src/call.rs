@@ -62,8 +62,13 @@ pub fn restructure<R>(work: impl FnOnce() -> R) -> Option<R> {
 /// Turns `work`'s answer into C's, restarting after signals as the kernel would.
 #[inline(always)]
 pub fn answer<T: From<i8>>(mut work: impl FnMut() -> Answer<T>) -> Option<T> {
+    // Apart from the loop, so that the compiler prepares nothing for a second turn.
+    #[inline(never)]
+    fn attempt<T>(work: &mut impl FnMut() -> Answer<T>) -> Option<Answer<T>> {
+        inside(work)
+    }
     loop {
-        match inside(&mut work)? {
+        match attempt(&mut work)? {
             Ok(result) => return result,
             Err(RESTART) => {}
             Err(error) => return Some(fail(error)),
@@ -77,7 +82,7 @@ pub fn on_socket<T: From<i8>>(
     fd: RawFd,
     mut work: impl FnMut(&Arc<Socket>, Tick) -> Answer<T>,
 ) -> Option<T> {
-    answer(|| {
+    answer(move || {
         let Some(file) = table::file(fd) else { return Ok(None) };
         let Some(socket) = file.socket.get() else { return Ok(None) };
         let now = Tick::now();

@@ -111,14 +111,14 @@ impl Inbox {
         is_wanted: impl FnMut(Slot) -> bool,
     ) -> Result<(), Rejected> {
         let flags = self.header().notices.flags.load(Relaxed);
-        let mut record = *record;
-        if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
-            record.arrived_at = clock::wall_time();
-        }
-        if flags & Flag::Locate as u32 != 0 {
-            record.flags |= Record::LOCATED;
-        }
-        let position = self.append(&record, parts, bytes, is_wanted)?;
+        let annotated;
+        let record = if flags & (Flag::Stamp as u32 | Flag::Locate as u32) == 0 {
+            record
+        } else {
+            annotated = annotate(record, flags);
+            &annotated
+        };
+        let position = self.append(record, parts, bytes, is_wanted)?;
         if self.has(Flag::Mirror) {
             self.ring();
         } else {
@@ -211,6 +211,18 @@ impl Store {
         notices.cookie.store(cookie, Relaxed);
         notices.inode.store(inode, Relaxed);
     }
+}
+
+#[inline(never)]
+fn annotate(record: &Record, flags: u32) -> Record {
+    let mut record = *record;
+    if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
+        record.arrived_at = clock::wall_time();
+    }
+    if flags & Flag::Locate as u32 != 0 {
+        record.flags |= Record::LOCATED;
+    }
+    record
 }
 
 /// How long a socket may go unread before senders conclude that no hook sees its reader.

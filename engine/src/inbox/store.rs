@@ -212,7 +212,7 @@ impl Store {
 
 #[inline(always)]
 fn size_with_header(payload_bytes: usize) -> usize {
-    (PLACE_BYTES + payload_bytes).next_multiple_of(PLACE_BYTES)
+    (payload_bytes + 2 * PLACE_BYTES - 1) & !(PLACE_BYTES - 1)
 }
 
 #[inline(always)]

@@ -120,14 +120,15 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
         let address = self.start.as_ptr().wrapping_add(offset);
         // SAFETY: a prefetch never faults, and processors without this one ignore it.
         unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags))
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
         }
     }
 
     #[inline(always)]
     fn at(&self, offset: usize, bytes: usize) -> *mut u8 {
-        let fits = |limit: usize| offset <= limit && bytes <= limit - offset;
-        assert!(fits(LEAST_BYTES) || fits(self.bytes));
+        // SAFETY: `new` checked this.
+        unsafe { std::hint::assert_unchecked(self.bytes >= LEAST_BYTES) };
+        assert!(offset.checked_add(bytes).is_some_and(|end| end <= self.bytes));
         self.start.as_ptr().wrapping_add(offset)
     }
 }

@@ -143,7 +143,7 @@ fn on_receiver<T: From<i8>>(
     mut work: impl FnMut(&Arc<Socket>, Tick) -> Result<T>,
 ) -> Option<T> {
     call::cancellation_point();
-    call::on_socket(fd, |socket, now| {
+    call::on_socket(fd, move |socket, now| {
         (socket.kind() == Kind::Rds || !socket.is_damaged()).then(|| work(socket, now)).transpose()
     })
 }
@@ -171,12 +171,9 @@ unsafe fn take(
 unsafe fn read_known(fd: c_int, room: *mut c_void, length: usize) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        let routed = || {
-            if length == 0 {
-                Some(0)
-            } else {
-                receive_one(fd, room, length, 0, null_mut(), null_mut())
-            }
+        let routed = || match length {
+            0 => table::usage(fd).eq(&Use::Routed).then_some(0),
+            _ => receive_one(fd, room, length, 0, null_mut(), null_mut()),
         };
         receive(fd, routed, || real::read(fd, room, length))
     }
@@ -198,7 +195,7 @@ unsafe fn receive_known(
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 unsafe fn receive_one(
     fd: c_int,
     room: *mut c_void,
@@ -208,7 +205,7 @@ unsafe fn receive_one(
     name_length: *mut socklen_t,
 ) -> Option<isize> {
     // SAFETY: the caller's contract.
-    on_receiver(fd, |socket, now| unsafe {
+    on_receiver(fd, move |socket, now| unsafe {
         // As in the kernel, a bad place for the name is found only after the datagram is taken.
         let place = (!name.is_null()).then(|| abi::room(name, name_length));
         let fault = place.as_ref().and_then(|place| place.as_ref().err().copied());

@@ -216,7 +216,7 @@ unsafe fn send_one(
     prepare(fd, name.unwrap_or_default()).then(|| send_routed(fd, data, flags, name))?
 }
 
-#[inline(never)]
+#[inline(always)]
 fn send_routed(
     fd: c_int,
     data: Result<&[u8]>,
@@ -224,9 +224,15 @@ fn send_routed(
     name: Result<Option<&[u8]>>,
 ) -> Option<isize> {
     call::cancellation_point();
-    let parts = &[IoSlice::new(data.unwrap_or_default())];
-    let message = data.and(name).map(|name| Outgoing { name, parts, control: &[], flags });
-    call::on_socket(fd, |socket, now| transmit(socket, fd, message, now))
+    match (data, name) {
+        (Ok(data), Ok(name)) => call::on_socket(fd, move |socket, now| {
+            let parts = &[IoSlice::new(data)];
+            transmit(socket, fd, Ok(Outgoing { name, parts, control: &[], flags }), now)
+        }),
+        (Err(error), _) | (_, Err(error)) => {
+            call::on_socket(fd, move |socket, now| transmit(socket, fd, Err(error), now))
+        }
+    }
 }
 
 #[inline(never)]
