@@ -11,6 +11,7 @@
 
 mod api;
 mod inbox;
+mod rhythm;
 
 pub use api::{RdsSocket, flush};
 #[cfg(fuzzing)]

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::sys::section::{interruption, uncancellable};
 use crate::sys::{Result, raw, sleep};
-use crate::{net, settings};
+use crate::{net, rhythm, settings};
 
 pub type Entries = SmallVec<[libc::pollfd; 16]>;
 
@@ -19,10 +19,7 @@ const WAKE_UP: Duration = Duration::from_micros(100);
 const SHORTEST_BACKOFF: Duration = Duration::from_micros(50);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
 const POLLS_PER_CLOCK: u32 = 32;
-/// A thread that only receives, and whose waits end at once this many times, is chasing a stream.
-const CHASING: u8 = 4;
-/// It then lets the writer get ahead, or each look would take from it the lines that it is filling.
-const HEAD_START: Duration = Duration::from_nanos(1500);
+const HEAD_START: Duration = Duration::from_micros(4);
 
 /// How spinning has been going on this thread.
 #[derive(Clone, Copy)]
@@ -34,7 +31,6 @@ struct Luck {
 
 thread_local! {
     static LUCK: Cell<Luck> = const { Cell::new(Luck { failures: 0, sleeps_left: 0 }) };
-    static QUICK_WAITS: Cell<u8> = const { Cell::new(0) };
 }
 
 /// One blocking call's wait.
@@ -48,6 +44,7 @@ impl Wait {
     /// `None` waits without limit.
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
+        rhythm::note_wait();
         Self { timeout, started: Instant::now(), has_spun: false }
     }
 
@@ -68,6 +65,14 @@ impl Wait {
         (self.started.elapsed() / 4).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF)
     }
 
+    /// Spins for a moment without looking at anything.
+    pub fn give_head_start(&self) {
+        let length = self.at_most(HEAD_START.min(settings::get().spin));
+        while is_spinning() && self.started.elapsed() < length {
+            std::hint::spin_loop();
+        }
+    }
+
     /// Returns whether `is_ready` came true. Spins only once in a wait.
     #[inline(always)]
     pub fn spin(&mut self, is_ready: impl FnMut() -> bool) -> bool {
@@ -86,11 +91,6 @@ impl Wait {
         }
         let budget = settings::get().spin;
         let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
-        let quick_waits = QUICK_WAITS.get();
-        while quick_waits == CHASING && self.started.elapsed() < HEAD_START.min(limit) {
-            std::hint::spin_loop();
-        }
-        QUICK_WAITS.set(CHASING.min(quick_waits + 1));
         LUCK.with(|luck| {
             let failures = luck.replace(Luck { failures: 0, sleeps_left: 0 }).failures;
             let has_links = net::is_active();
@@ -104,7 +104,6 @@ impl Wait {
                     }
                     std::hint::spin_loop();
                 }
-                QUICK_WAITS.set(0);
                 let spent = self.started.elapsed();
                 if now_and_then(spent) {
                     return true;
@@ -167,12 +166,6 @@ impl Wait {
     pub fn nap(&self) {
         let _ = self.sleep(&mut Entries::new(), Some(self.backoff()), None);
     }
-}
-
-/// Whatever this thread waits for next may be the answer, and must not be kept waiting.
-#[inline(always)]
-pub fn note_send() {
-    QUICK_WAITS.set(0);
 }
 
 /// Whether this thread's next wait will spin.

@@ -4,6 +4,7 @@
 //! another, so a stopped writer pins one chunk and delays nobody. Readers free nothing; a chunk
 //! starts again once the head has passed the last record published from it.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{CHUNK_STATES_AT, ChunkState, MOST_CHUNKS};
@@ -21,13 +22,13 @@ pub struct Space<'a> {
     chunk: &'a ChunkState,
     /// From the start of the first chunk.
     pub offset: usize,
-    end_in_chunk: u32,
+    end_in_chunk: usize,
 }
 
 impl Space<'_> {
     #[inline(always)]
     pub fn keep_until(self, position: u64) {
-        self.chunk.used_bytes.store(self.end_in_chunk, Relaxed);
+        self.chunk.used_bytes.store(self.end_in_chunk as u32, Relaxed);
         self.chunk.needed_until.store(position, Relaxed);
     }
 }
@@ -41,8 +42,25 @@ impl Drop for Space<'_> {
 
 impl Store {
     #[inline(always)]
-    pub(super) fn allocate(&self, bytes: usize) -> Option<Space<'_>> {
-        self.append_to(self.last_chunk.load(Relaxed), bytes).or_else(|| self.search(bytes))
+    pub(super) fn allocate<'a>(&'a self, bytes: usize) -> Option<Space<'a>> {
+        // Taken apart, so that the usual case stays in registers.
+        let parts = |space: Space<'a>| {
+            let space = ManuallyDrop::new(space);
+            (space.chunk, space.offset, space.end_in_chunk)
+        };
+        let (chunk, offset, end_in_chunk) =
+            match self.append_to(self.last_chunk.load(Relaxed), bytes) {
+                Some(space) => parts(space),
+                None => parts(self.search(bytes)?),
+            };
+        Some(Space { chunk, offset, end_in_chunk })
+    }
+
+    /// Where `allocate` is likely to find room next.
+    #[inline(always)]
+    pub(super) fn next_space(&self) -> usize {
+        let index = self.last_chunk.load(Relaxed);
+        index * self.shape.chunk_bytes + self.chunk_state(index).used_bytes.load(Relaxed) as usize
     }
 
     #[cold]
@@ -62,8 +80,7 @@ impl Store {
 
     #[inline(always)]
     fn append_to(&self, index: usize, bytes: usize) -> Option<Space<'_>> {
-        let chunk =
-            &self.memory.slice::<ChunkState>(CHUNK_STATES_AT, MOST_CHUNKS)[index % MOST_CHUNKS];
+        let chunk = self.chunk_state(index);
         chunk.writer.compare_exchange(0, self.writer_id(), Acquire, Relaxed).ok()?;
         let mut space = Space { chunk, offset: index * self.shape.chunk_bytes, end_in_chunk: 0 };
         let mut start = (chunk.used_bytes.load(Relaxed) as usize).next_multiple_of(64);
@@ -73,7 +90,7 @@ impl Store {
             start = 0;
         }
         space.offset += start;
-        space.end_in_chunk = (start + bytes) as u32;
+        space.end_in_chunk = start + bytes;
         (start + bytes <= self.shape.chunk_bytes).then_some(space)
     }
 
@@ -86,7 +103,7 @@ impl Store {
                 && chunk.writer.compare_exchange(writer, own, Acquire, Relaxed).is_ok()
             {
                 // It may have published a record that the chunk's state does not show.
-                let space = Space { chunk, offset: 0, end_in_chunk: self.shape.chunk_bytes as u32 };
+                let space = Space { chunk, offset: 0, end_in_chunk: self.shape.chunk_bytes };
                 space.keep_until(self.queue().end_from(0));
             }
         }
@@ -103,6 +120,10 @@ impl Store {
     }
 
     #[inline(always)]
+    fn chunk_state(&self, index: usize) -> &ChunkState {
+        &self.memory.slice(CHUNK_STATES_AT, MOST_CHUNKS)[index % MOST_CHUNKS]
+    }
+
     pub(super) fn chunk_states(&self) -> &[ChunkState] {
         self.memory.slice(CHUNK_STATES_AT, self.shape.chunks)
     }

@@ -8,6 +8,7 @@ pub mod fuzz;
 mod layout;
 #[cfg(test)]
 mod models;
+mod prefetch;
 mod queue;
 mod record;
 mod stall;

@@ -12,23 +12,18 @@ use super::layout::{
     CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, Header, PLACE_BYTES, RECORDS_AT,
     Record, Shape,
 };
+use super::prefetch::Foresight;
 use super::queue::{Queue, Rejected, Slot};
 use crate::envelope::Kind;
 use crate::sys::memory::{self, Mapping};
 use crate::sys::{Errno, Result, process};
-
-/// How much of a record is fetched ahead of the copy: its header and a line of payload.
-const PREFETCH_LINES: usize = 2;
-/// How many datagrams ahead a stream's lines are fetched, to have them by the time they are needed.
-const STREAM_LEAD: u64 = 8;
 
 pub struct Store {
     pub(super) memory: Mapping<RECORDS_AT>,
     pub(super) shape: Shape,
     pub(super) last_chunk: AtomicUsize,
     head_seen: AtomicU64,
-    /// Where the next record will be if the same writer goes on.
-    next_record: AtomicUsize,
+    pub(super) foresight: Foresight,
 }
 
 /// The memory holds something that no well-behaved writer leaves.
@@ -59,7 +54,7 @@ impl Store {
             shape,
             last_chunk: AtomicUsize::new(0),
             head_seen: AtomicU64::new(0),
-            next_record: AtomicUsize::new(RECORDS_AT),
+            foresight: Foresight::default(),
         }
     }
 
@@ -81,6 +76,7 @@ impl Store {
             self.memory.write(0, &ZEROS);
             self.memory.write(ENTRIES_AT, &ZEROS[..MOST_ENTRIES * size_of::<AtomicU64>()]);
             self.head_seen.store(0, Relaxed);
+            self.foresight.forget();
         }
         is_light
     }
@@ -123,10 +119,7 @@ impl Store {
         let (size, queue) = (size_with_header(bytes), self.queue());
         let space = self.allocate(size).ok_or(Rejected::Full)?;
         let start = RECORDS_AT + space.offset;
-        // A spinning reader shares these lines. Asking for them all at once costs one wait, not two.
-        let entry = self.entry_at(queue.tail_hint.load(Relaxed));
-        self.memory.prefetch_for_write(entry);
-        lines_from(start).for_each(|line| self.memory.prefetch_for_write(line));
+        self.claim_lines(start);
         self.memory.write(start, record.as_bytes());
         let mut at = start + PLACE_BYTES;
         for part in parts {
@@ -135,9 +128,6 @@ impl Store {
         }
         let position = queue.publish(space.offset / PLACE_BYTES, bytes, is_wanted)?;
         space.keep_until(position.wrapping_add(1));
-        let ahead = start + size * STREAM_LEAD as usize;
-        lines_from(ahead).for_each(|line| self.memory.prefetch_for_write(line));
-        self.memory.prefetch_for_write(self.entry_at(position.wrapping_add(2 * STREAM_LEAD)));
         Ok(position)
     }
 
@@ -170,31 +160,6 @@ impl Store {
         copied
     }
 
-    /// Call after taking `slot`, to prepare for the records behind it.
-    #[inline(always)]
-    pub fn look_past(&self, slot: Slot) {
-        self.next_record.store(self.start_of(slot) + size_with_header(slot.bytes), Relaxed);
-        let behind = |count| self.queue().slot(slot.position.wrapping_add(count));
-        // Only a backlog is worth the look, which could take lines from under the writer.
-        if behind(1).is_some()
-            && let Some(ahead) = behind(STREAM_LEAD)
-        {
-            lines_from(self.start_of(ahead)).for_each(|line| self.memory.prefetch(line));
-            self.memory.prefetch(self.entry_at(ahead.position.wrapping_add(STREAM_LEAD)));
-        }
-    }
-
-    /// Lets a record cross between processors together with its entry, rather than after it.
-    #[inline(always)]
-    pub fn fetch_next_record(&self) {
-        lines_from(self.next_record.load(Relaxed)).for_each(|line| self.memory.prefetch(line));
-    }
-
-    #[inline(always)]
-    fn entry_at(&self, position: u64) -> usize {
-        ENTRIES_AT + (position as usize & (ENTRIES - 1)) * size_of::<AtomicU64>()
-    }
-
     /// The unread records and their lengths, for an observer.
     pub fn unread(&self) -> impl Iterator<Item = (Slot, Record)> {
         let head = self.queue().head.load(Relaxed);
@@ -205,17 +170,12 @@ impl Store {
     }
 
     #[inline(always)]
-    fn start_of(&self, slot: Slot) -> usize {
+    pub(super) fn start_of(&self, slot: Slot) -> usize {
         RECORDS_AT + slot.place * PLACE_BYTES
     }
 }
 
 #[inline(always)]
-fn size_with_header(payload_bytes: usize) -> usize {
+pub(super) fn size_with_header(payload_bytes: usize) -> usize {
     (payload_bytes + 2 * PLACE_BYTES - 1) & !(PLACE_BYTES - 1)
-}
-
-#[inline(always)]
-fn lines_from(start: usize) -> impl Iterator<Item = usize> {
-    (0..PREFETCH_LINES).map(move |line| start + line * PLACE_BYTES)
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 use super::{Opt, Socket, udp};
 use crate::envelope::Kind;
 use crate::inbox::{Corrupt, Flag, Record, Slot};
-use crate::net;
 use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::raw::{self, Incoming, Received};
 use crate::sys::section::{Interruption, interruption, uncancellable};
 use crate::sys::{Errno, Result};
 use crate::wait::{self, Entries, Wait};
+use crate::{net, rhythm};
 
 /// The kernel's own `ERESTARTSYS`: run the handlers, then make the call again.
 pub const RESTART: Errno = Errno::from_raw_os_error(512);
@@ -303,6 +303,9 @@ impl Socket {
     ) -> Result<()> {
         let timeout = self.inbox.timeout(Opt::ReceiveTimeout);
         let mut wait = Wait::new(timeout);
+        if rhythm::is_chasing(self.inbox.queue().head.load(Relaxed)) && !net::is_active() {
+            wait.give_head_start();
+        }
         let (mut kernel_events, mut bell_was_heard) = (0, false);
         loop {
             if !wait.spin(|| self.expect_datagram()) && self.prepare_to_sleep(bell_was_heard) {

@@ -13,11 +13,11 @@ use crate::envelope::{Envelope, Kind};
 use crate::inbox::{Flag, Inbox, Record, Rejected};
 use crate::log::Throttle;
 use crate::net::{self, Refusal};
-use crate::settings;
 use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::section::{interruption, uncancellable};
-use crate::wait::{self, Wait};
+use crate::wait::Wait;
+use crate::{rhythm, settings};
 
 /// How soon a waiting sender notices that the receiver was killed.
 const LIVENESS_CHECK: Duration = Duration::from_millis(50);
@@ -75,6 +75,7 @@ impl Socket {
         datagram: &Datagram<'_>,
         now: Tick,
     ) -> Result<(), Declined> {
+        rhythm::note_send();
         let mut sending = self.sending.lock();
         if let Some(route) = sending.routes.get(target).filter(|route| route.is_fresh(now))
             && let Path::Inbox { inbox, epoch } = &route.path
@@ -261,7 +262,6 @@ impl Socket {
 
     #[inline(always)]
     pub(super) fn count_sent(&self, bytes: usize) {
-        wait::note_send();
         stats::add_all([(Counter::TxShm, 1), (Counter::TxBytes, bytes as u64)]);
         if self.kind() == Kind::Rds {
             stats::add(Counter::RdsRecvQueued, 1);

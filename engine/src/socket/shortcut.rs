@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Opt, Socket, routes};
 use crate::inbox::{Inbox, Record};
+use crate::rhythm;
 use crate::sys::clock::Tick;
 use crate::sys::raw::Outgoing;
 use crate::sys::sockaddr;
@@ -70,6 +71,9 @@ impl Socket {
             && sending.cork.is_none();
         if !holds || inbox.push(record, message.parts, bytes).is_err() {
             return None;
+        }
+        if rhythm::note_send() {
+            inbox.claim_ahead(bytes);
         }
         drop(sending);
         self.count_sent(bytes);

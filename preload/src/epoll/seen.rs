@@ -26,7 +26,7 @@ pub struct Marks {
 
 pub enum Seen {
     Own(Marks),
-    Shared(Arc<Mapping>, usize),
+    Shared(Arc<Mapping<0>>, usize),
 }
 
 impl Seen {
