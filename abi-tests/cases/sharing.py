@@ -99,6 +99,22 @@ def parent_binds_a_socket_that_the_child_already_holds():
 
 
 @case
+def a_child_that_closed_the_receiver_keeps_its_place_in_the_order():
+    def send_after_the_route_has_aged():
+        s.close()
+        time.sleep(0.02)
+        c.send(b"child")
+        gate.open()
+
+    s, c = warm_pair()
+    gate = Gate()
+    done = child(send_after_the_route_has_aged)
+    gate.wait()
+    c.send(b"parent")
+    return done(), s.recv(9), s.recv(9)
+
+
+@case
 def libc_daemon_keeps_the_socket():
     def daemonise():
         s = server()

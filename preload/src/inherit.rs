@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{IntoRawFd, RawFd};
 
 use keelgram_engine::socket::handover::{self, Belongings};
-use keelgram_engine::socket::{lifecycle, registry};
+use keelgram_engine::socket::registry;
 use keelgram_engine::sys::fd::{self, borrow};
 use keelgram_engine::sys::{process, raw};
 use rustix::fs::{Mode, OFlags, RawDir};
@@ -72,12 +72,13 @@ pub fn around_exec(exec: impl FnOnce() -> c_int) -> c_int {
     }
     let result = exec();
     parcels.into_iter().filter(|&fd| fd >= 0).for_each(close);
+    life::stay();
     result
 }
 
 fn pack(parcels: &mut [RawFd]) {
     if !process::is_borrowing_memory() {
-        lifecycle::finish();
+        life::leave();
     }
     if registry::all().is_empty() {
         return;

@@ -94,10 +94,21 @@ fn is_first_copy() -> bool {
     }
 }
 
+/// Call inside a section, before the process ends or executes another program.
+pub fn leave() {
+    lifecycle::finish();
+    lifecycle::set_leaving(true);
+}
+
+/// The process has failed to leave.
+pub fn stay() {
+    call::restructure(|| lifecycle::set_leaving(false));
+}
+
 pub fn before_exit() {
     if stats::exists() {
         call::restructure(|| {
-            lifecycle::finish();
+            leave();
             stats::set(Counter::Allocations, allocator::allocations());
             stats::report::write_at_exit();
         });

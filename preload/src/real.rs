@@ -123,6 +123,7 @@ functions! {
 
     old fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long;
     new fn _Fork() -> pid_t;
+    old fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int;
     old fn _exit(status: c_int) -> ();
     old fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     old fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;

@@ -64,14 +64,18 @@ impl<W: Word> Queue<'_, W> {
         bytes: usize,
         mut is_wanted: impl FnMut(Slot) -> bool,
     ) -> Result<u64, Rejected> {
-        let mut position = self.tail_hint.get();
+        let (mut position, mut restarted_at) = (self.tail_hint.get(), None);
         // Each turn follows another writer's progress, so only damage can use them all.
         for _ in 0..self.entries.len() * 64 {
             let entry = self.entry(position).get();
             if entry >> LAP_SHIFT == self.lap(position) {
                 position = position.wrapping_add(1);
             } else if entry >> LAP_SHIFT != self.lap(position).wrapping_sub(1) & 0xffff {
+                // Readers have lapped the position. If they have not moved since, it is damage.
                 position = self.refresh_head();
+                if restarted_at.replace(position) == Some(position) {
+                    break;
+                }
             } else if self.is_full(position) {
                 return Err(Rejected::Full);
             } else if !is_wanted(Slot { position, place, bytes }) {

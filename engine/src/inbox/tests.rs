@@ -97,6 +97,24 @@ fn chunks_locked_by_dead_writers_come_back() {
 }
 
 #[test]
+fn a_damaged_entry_is_reported() {
+    let (holder, sender) = pair(Kind::Udp, 1000);
+    holder.queue().entries[0].store(7 << 48, Relaxed);
+    assert_eq!(push(&sender, b"a"), Err(Rejected::Corrupt));
+}
+
+#[test]
+fn a_wiped_inbox_is_as_new() {
+    let (holder, _) = pair(Kind::Udp, 1000);
+    (0..5).for_each(|_| push(&holder, b"old").unwrap());
+    pop(&holder).unwrap();
+    assert!(holder.wipe() && !holder.is_intact());
+    holder.format();
+    push(&holder, b"new").unwrap();
+    assert_eq!((pop(&holder).unwrap(), pop(&holder)), (b"new".into(), None));
+}
+
+#[test]
 fn racing_writers_and_readers_lose_and_damage_nothing() {
     const EACH: u32 = 30_000;
     let message = |writer: u32, number: u32| {

@@ -6,6 +6,7 @@ use super::Socket;
 use super::door::{approach, trust};
 use super::grants::{self, GRANTS};
 use super::registry::{self, REGISTRY, Registry};
+pub use super::service::set_leaving;
 use super::spare::{self, Housing};
 use crate::net;
 use crate::sys::lock::Freeze;

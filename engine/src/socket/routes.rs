@@ -97,7 +97,7 @@ impl Route {
         route.path = match route.kind {
             RouteKind::Other => Path::Unrouted,
             RouteKind::Local if settings::get().allows(LinkChoice::Shm) => {
-                route.local_path(kind, now)
+                route.local_path(kind, old.map(|old| &old.path), now)
             }
             RouteKind::Local | RouteKind::Unicast => Path::Net,
         };
@@ -154,12 +154,12 @@ impl Route {
         }
     }
 
-    fn local_path(&self, kind: Kind, now: Tick) -> Path {
+    fn local_path(&self, kind: Kind, old: Option<&Path>, now: Tick) -> Path {
         static UNHEARD: Throttle = Throttle::new();
         let destination = self.target.destination;
         // Read first, so that a change during the lookup is noticed by the next send.
-        let known = match &self.path {
-            Path::Inbox { inbox, .. } => Some((inbox, inbox.epoch())),
+        let known = match old {
+            Some(Path::Inbox { inbox, .. }) => Some((inbox, inbox.epoch())),
             _ => None,
         };
         let door = match kind {
@@ -172,7 +172,15 @@ impl Route {
                 Err(_) => return Path::Kernel(Counter::FallbackResources),
             },
         };
-        let Some((inbox, epoch)) = grants::find(door.name, now) else { return Path::Door(door) };
+        // A process that has closed its own copy of the socket still has the inbox in this route.
+        let kept = || {
+            let (inbox, epoch) = known.filter(|(inbox, _)| inbox.is_intact())?;
+            let is_same = door.name == DoorName::Udp(inbox.identity().0);
+            is_same.then(|| (Arc::clone(inbox), epoch))
+        };
+        let Some((inbox, epoch)) = grants::find(door.name, now).or_else(kept) else {
+            return Path::Door(door);
+        };
         if kind == Kind::Udp && inbox.has(Flag::KernelOnly) {
             return Path::Kernel(Counter::FallbackUnsupported);
         }

@@ -14,6 +14,8 @@ use crate::net;
 use crate::settings::{self, LinkChoice};
 use crate::sys::clock::Tick;
 use crate::sys::fd::borrow;
+use crate::sys::lock::Lock;
+use crate::sys::process::PerProcess;
 use crate::sys::section::uncancellable;
 use crate::sys::{process, raw};
 
@@ -181,6 +183,17 @@ impl Socket {
     }
 }
 
+fn is_leaving() -> &'static Lock<bool> {
+    static IS_LEAVING: PerProcess<Lock<bool>> = PerProcess::new();
+    IS_LEAVING.get_or_init(Lock::default)
+}
+
+/// What the background thread had taken from a door when its process ended would be lost to the
+/// socket's other holders. This waits for it to finish, and keeps it from starting again.
+pub fn set_leaving(on: bool) {
+    *is_leaving().lock() = on;
+}
+
 struct Doorman {
     socket: Weak<Socket>,
     has_waited: AtomicBool,
@@ -192,7 +205,9 @@ impl Task for Doorman {
         if !self.has_waited.fetch_not(Relaxed) {
             return Next { watch: false, at: Some(now + HEAD_START) };
         }
-        let is_finished = socket.is_open() && socket.answer_door();
+        let is_leaving = is_leaving().lock();
+        let is_finished = !*is_leaving && socket.is_open() && socket.answer_door();
+        drop(is_leaving);
         let is_closed = socket.holding.lock().is_empty();
         if is_closed && !socket.duties.is_lent() {
             socket.retire();

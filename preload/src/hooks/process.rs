@@ -22,6 +22,14 @@ hooks! {
         around_fork(|| real::_Fork().into()) as pid_t
     }
 
+    /// Its parent ends inside libc, where no hook sees.
+    fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int {
+        life::before_exit();
+        let result = real::daemon(keeps_directory, keeps_streams);
+        life::stay();
+        result
+    }
+
     fn _exit(status: c_int) {
         life::before_exit();
         real::_exit(status)
