@@ -5,6 +5,7 @@ import select
 import socket
 import subprocess
 import sys
+import time
 
 from suite import NOBODY, PATIENCE, Gate, become, case, cold_and_warm, drain, kill, main, warm, warm_pair
 from udp_probe import (IP_PKTINFO, LO, at, attempt, call, child, client, control, echo, name, pair, polled, python,
