@@ -75,6 +75,9 @@ fn verbs_trials(site: Site) -> Vec<Trial> {
 fn guest_trials() -> Vec<Trial> {
     let [verbs, tcp] = [LinkKind::Verbs, LinkKind::Tcp].map(|kind| move || Ok(Site::rail(kind, 1)));
     let groups = [
+        // First: once this process has opened a link, librdmacm keeps its devices from being removed.
+        trials("guest::failover", failover::CASES, || Ok(Hosts::guest())),
+        trials("guest::failover", failover::ADAPTER_CASES, || Ok(Hosts::guest())),
         verbs_trials(Site::rail(LinkKind::Verbs, 1)),
         trials("guest::rail", over_verbs::BASIC_CASES, verbs),
         trials("guest::suite", over_verbs::SUITE_CASES, verbs),
@@ -82,8 +85,6 @@ fn guest_trials() -> Vec<Trial> {
         trials("guest::tcp_link", link_faults::CASES, tcp),
         trials("guest::verbs_link", link_faults::CASES, verbs),
         trials("guest::verbs_link", link_faults::DEVICE_CASES, verbs),
-        trials("guest::failover", failover::CASES, || Ok(Hosts::guest())),
-        trials("guest::failover", failover::ADAPTER_CASES, || Ok(Hosts::guest())),
     ];
     groups.into_iter().flatten().collect()
 }

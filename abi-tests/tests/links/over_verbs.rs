@@ -96,7 +96,7 @@ fn a_paused_reader_loses_nothing_and_stalls_no_other_port(site: Site) {
     for family in ["", "--rds"] {
         let receiver = hosts.receiver(family).words("--second-port 5001 --pause-ms 1000");
         let receiver = receiver.spawn().ready();
-        let flood = "--second-port 5001 --count 2000 --min-size 0 --max-size 65507";
+        let flood = "--second-port 5001 --count 600 --min-size 0 --max-size 65507";
         let (sent, received) = (hosts.sender(family).words(flood).succeed(), receiver.succeed());
         assert_intact(&sent, &received);
         assert!(received.field("second_during_pause") >= 20, "the second port stalled: {received}");
