@@ -90,7 +90,7 @@ def at_place(place: Place, rows: Sequence[Row], options: argparse.Namespace) -> 
             with hosts.two_namespaces(library, PROGRAMS) as pair:
                 return runner.run(rows, pair, rounds)
         case Place.GUEST if options.in_guest:
-            pair = hosts.pinned_pair(library, PROGRAMS, "10.77.1.1", "10.77.1.2")
+            pair = hosts.guest_pair(library, PROGRAMS)
         case Place.GUEST:
             return in_guest(rows, library, rounds)
         case Place.REMOTE:

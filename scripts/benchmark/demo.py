@@ -34,12 +34,12 @@ def main() -> None:
     parser.add_argument("library", type=Path)
     parser.add_argument("--in-guest", action="store_true")
     options = parser.parse_args()
+    library = str(options.library.resolve())
     if options.in_guest:
-        ends, settings, link = ("10.77.1.1", "10.77.1.2"), rows.VERBS_POLLING, "verbs"
+        pair, settings, link = hosts.guest_pair(library, Path()), rows.VERBS_POLLING, "verbs"
     else:
         hosts.isolate()
-        ends, settings, link = ("127.0.0.1", "127.0.0.1"), rows.SHM, "shared memory"
-    pair = hosts.pinned_pair(str(options.library.resolve()), Path(), *ends)
+        pair, settings, link = hosts.pinned_pair(library, Path(), "127.0.0.1", "127.0.0.1"), rows.SHM, "shared memory"
 
     print("The same unmodified sockperf client and server, with 64-byte datagrams.")
     try:

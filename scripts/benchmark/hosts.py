@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .process import Failed, Process, RemoteProcess
@@ -61,6 +61,10 @@ class Pair:
     server: Host
     programs: Path
     """Where the compiled programs are."""
+    seconds: int = 1
+    """How long a timed run lasts. sockperf and iperf3 make none shorter."""
+    most_round_trips: int = 5_000_000
+    """In a second. It sizes sockperf's table of send times, which a fast path would otherwise overrun."""
 
 
 def kernel_udp_sent() -> int:
@@ -96,6 +100,11 @@ def pinned_pair(library: str, programs: Path, client: str, server: str) -> Pair:
     """Two addresses of this namespace, with a core each."""
     client_cpu, server_cpu = _two_cpus()
     return Pair(Host(client, library, client_cpu), Host(server, library, server_cpu), programs)
+
+
+def guest_pair(library: str, programs: Path) -> Pair:
+    """The ends of the guest's first rail. Under emulation a session takes much of a second to open."""
+    return replace(pinned_pair(library, programs, "10.77.1.1", "10.77.1.2"), seconds=5, most_round_trips=100_000)
 
 
 @contextmanager

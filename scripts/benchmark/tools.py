@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .hosts import Pair, Settings, next_port
-from .process import Process, number
+from .process import Failed, Process, number
 
 Sample = dict[str, float]
 """One run's figures, by the names in `report.COLUMNS`."""
 
-SECONDS = 1
-"""The shortest run that sockperf and iperf3 make."""
-WINDOW_SECONDS = 0.7 * SECONDS
+QPERF_ATTEMPTS = 20
 
 
-def _watch(client: Process, server: Process) -> tuple[float | None, float]:
+def _watch(client: Process, server: Process, run_seconds: int) -> tuple[float | None, float]:
     """Cores used by both ends, and the client's helper wake-ups a second, in mid-run."""
     client.expect("Starting test")
 
@@ -27,7 +25,7 @@ def _watch(client: Process, server: Process) -> tuple[float | None, float]:
         return time.monotonic(), cpu, client.helper_wakeups()
 
     started, cpu_before, wakeups_before = reading()
-    time.sleep(WINDOW_SECONDS)
+    time.sleep(0.7 * run_seconds)
     ended, cpu_after, wakeups_after = reading()
     seconds = ended - started
     cores = None if cpu_before is None or cpu_after is None else (cpu_after - cpu_before) / seconds
@@ -51,9 +49,9 @@ def _sockperf(
         options = [*where, *shared_options]
         with pair.server.start(["sockperf", "server", *options], settings) as server:
             server.expect("to block on socket")
-            command = ["sockperf", *client_options, "-t", SECONDS, *options]
+            command = ["sockperf", *client_options, "-t", pair.seconds, *options]
             with pair.client.start(command, client_settings or settings) as client:
-                cores, wakeups = _watch(client, server)
+                cores, wakeups = _watch(client, server, pair.seconds)
                 client.finish()
             # Lets the server read what is still queued.
             time.sleep(0.2)
@@ -65,13 +63,15 @@ def _cpu(cores: float | None, per_second: float) -> Sample:
     return {} if cores is None else {"cpu_us": 1e6 * cores / per_second}
 
 
-# Sizes sockperf's table of send times, which a fast path would otherwise overrun.
-_PING_PONG = ["ping-pong", "-m", 64, "--mps", 5_000_000]
+def _ping_pong(pair: Pair) -> list[object]:
+    return ["ping-pong", "-m", 64, "--mps", pair.most_round_trips]
+
+
 _ROUND_TRIPS = r"Total Run\].*ReceivedMessages=(\d+)"
 
 
 def sockperf_latency(pair: Pair, settings: Settings | None, *options: str, wait: str | None = None) -> Sample:
-    text, _, cores, _ = _sockperf(pair, settings, _PING_PONG, options, wait)
+    text, _, cores, _ = _sockperf(pair, settings, _ping_pong(pair), options, wait)
     datagrams = 2 * number(_ROUND_TRIPS, text)
     return {
         "datagrams": datagrams,
@@ -86,14 +86,14 @@ def sockperf_work(pair: Pair, settings: Settings) -> Sample:
     """What the client's library does for each datagram that it sends in a ping-pong."""
     with tempfile.NamedTemporaryFile() as stats:
         counted = {**settings, "KEELGRAM_STATS_FILE": stats.name}
-        text, _, _, wakeups = _sockperf(pair, settings, _PING_PONG, [], client_settings=counted)
+        text, _, _, wakeups = _sockperf(pair, settings, _ping_pong(pair), [], client_settings=counted)
         counters = json.loads(Path(stats.name).read_text())["counters"]
     sent = number(_ROUND_TRIPS, text)
     return {
         "datagrams": 2 * sent,
         "posts": counters["posted_sends"] / sent,
         "allocations": counters["allocations"] / sent,
-        "hand_offs": wakeups * SECONDS / sent,
+        "hand_offs": wakeups * pair.seconds / sent,
     }
 
 
@@ -132,7 +132,7 @@ def _client_output(
 def iperf3_rate(pair: Pair, settings: Settings | None, size: int) -> Sample:
     port, address = next_port(), pair.server.address
     server = ["iperf3", "-s", "-1", "-B", address, "-p", port]
-    client = ["iperf3", "-c", address, "-p", port, "-u", "-b", 0, "-l", size, "-t", SECONDS, "-J"]
+    client = ["iperf3", "-c", address, "-p", port, "-u", "-b", 0, "-l", size, "-t", pair.seconds, "-J"]
     text = _client_output(pair, settings, server, "Server listening", client)
     received = json.loads(text[text.index("{") : text.rindex("}") + 1])["end"]["sum_received"]
     return {
@@ -143,12 +143,23 @@ def iperf3_rate(pair: Pair, settings: Settings | None, size: int) -> Sample:
     }
 
 
-def qperf(pair: Pair, settings: Settings | None, test: str, size: int) -> Sample:
-    port = next_port()
-    with pair.server.start(["qperf", "-lp", port], settings):
+def _qperf_output(pair: Pair, settings: Settings | None, test: str, size: int) -> str:
+    for _ in range(QPERF_ATTEMPTS):
+        port = next_port()
         command = ["qperf", pair.server.address, "-lp", port, "-ip", next_port(), "-uu"]
-        with pair.client.start([*command, "-t", SECONDS, "-m", size, test], settings) as client:
-            text = client.finish()
+        command += ["-t", pair.seconds, "-m", size, test]
+        with pair.server.start(["qperf", "-lp", port], settings), pair.client.start(command, settings) as client:
+            try:
+                return client.finish()
+            except Failed:
+                # The server names a port before it listens there.
+                if "Connection refused" not in client.output:
+                    raise
+    raise Failed("qperf's server always refused its client")
+
+
+def qperf(pair: Pair, settings: Settings | None, test: str, size: int) -> Sample:
+    text = _qperf_output(pair, settings, test, size)
     if test.endswith("_lat"):
         return {"mean_us": number(r"latency\s*=\s*(\d+) ns", text) / 1e3}
     return {"mb_per_second": number(r"^\s*(?:recv_)?bw\s*=\s*(\d+) bytes", text) / 1e6}
