@@ -9,8 +9,8 @@ from .model import Contender, Place, Round, Row, Target, ratio, value
 
 SHM: Settings = {}
 TCP: Settings = {"KEELGRAM_LINKS": "tcp"}
-# Emulation stretches a round trip far past the default spin.
-VERBS_POLLING: Settings = {"KEELGRAM_LINKS": "verbs", "KEELGRAM_SPIN": "20ms"}
+# Emulation stretches a round trip far past the default spin, and discovery past its timeout.
+VERBS_POLLING: Settings = {"KEELGRAM_LINKS": "verbs", "KEELGRAM_SPIN": "20ms", "KEELGRAM_DISCOVERY_TIMEOUT": "5s"}
 KIB = 1024
 # A routed socket takes up to four descriptors.
 MOST_SOCKETS = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 5)
