@@ -67,6 +67,8 @@ fn the_package_and_the_tarball_work() {
     require!(other_users().and(installed(&["dpkg", "objdump"])));
     let host = require!(Host::new());
     let package = host.command(repository("scripts/package")).words("--out . --from");
+    // Compressing well would take most of this test's time.
+    let package = package.env("DPKG_DEB_COMPRESSOR_LEVEL", "0");
     package.arg(profile_dir()).deadline(Duration::from_secs(120)).succeed();
 
     as_plain_user(&host, "tar -xf keelgram-*.tar.gz -C home --strip-components 1");
