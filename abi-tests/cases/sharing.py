@@ -116,6 +116,15 @@ def a_child_that_closed_the_receiver_keeps_its_place_in_the_order():
 
 
 @case
+def a_child_that_has_closed_the_socket_is_not_overtaken():
+    s, c = pair()
+    for _ in range(30):
+        child(lambda: (s.close(), c.send(b"child")))()
+        c.send(b"parent")
+        assert [s.recv(9), s.recv(9)] == [b"child", b"parent"]
+
+
+@case
 def libc_daemon_keeps_the_socket():
     def daemonise():
         s = server()

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::door::DoorName;
 use super::door::approach::Door;
-use super::grants;
+use super::{grants, registry};
 use crate::envelope::Kind;
 use crate::inbox::{Flag, Inbox};
 use crate::log::Throttle;
@@ -178,6 +178,10 @@ impl Route {
             let is_same = door.name == DoorName::Udp(inbox.identity().0);
             is_same.then(|| (Arc::clone(inbox), epoch))
         };
+        if let Some(own) = registry::by_door(door.name).filter(|own| own.is_open()) {
+            // What another process has left at the door was sent first.
+            own.answer_door();
+        }
         let Some((inbox, epoch)) = grants::find(door.name, now).or_else(kept) else {
             return Path::Door(door);
         };
