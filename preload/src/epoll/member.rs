@@ -125,6 +125,7 @@ impl Registration {
         }
     }
 
+    #[inline(always)]
     fn wanted_in_kernel(&self, socket: &Socket) -> u32 {
         let events = self.interest.events;
         match socket.kind() {
@@ -322,6 +323,17 @@ impl Member {
                 Some(bell) => change(site.epoll_fd, bell.fd, bell.events, self.tag.with_part(BELL)),
                 None => socket.wake(),
             }
+        }
+    }
+
+    /// Most reports change nothing that the kernel holds.
+    #[inline(always)]
+    pub fn synchronise_after_report(&mut self, site: Site) {
+        let is_current = |socket: &Arc<Socket>| {
+            self.registrations.iter().all(|it| it.in_kernel == Some(it.wanted_in_kernel(socket)))
+        };
+        if site.is_nested || !self.socket.as_ref().is_some_and(is_current) {
+            self.synchronise(site);
         }
     }
 

@@ -359,6 +359,6 @@ fn report(member: &mut Member, site: Site, out: &mut Output<'_>, from_kernel: Op
     }
     if has_reported {
         member.idle_waits = member.idle_waits.and(Some(0));
-        member.synchronise(site);
+        member.synchronise_after_report(site);
     }
 }
