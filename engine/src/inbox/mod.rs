@@ -6,9 +6,9 @@ mod flows;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod layout;
+mod lines;
 #[cfg(test)]
 mod models;
-mod prefetch;
 mod queue;
 mod record;
 mod stall;

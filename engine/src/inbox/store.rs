@@ -12,7 +12,7 @@ use super::layout::{
     CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, Header, PLACE_BYTES, RECORDS_AT,
     Record, Shape,
 };
-use super::prefetch::Foresight;
+use super::lines::Foresight;
 use super::queue::{Queue, Rejected, Slot};
 use crate::envelope::Kind;
 use crate::sys::memory::{self, Mapping};
@@ -119,13 +119,7 @@ impl Store {
         let (size, queue) = (size_with_header(bytes), self.queue());
         let space = self.allocate(size).ok_or(Rejected::Full)?;
         let start = RECORDS_AT + space.offset;
-        self.claim_lines(start);
-        self.memory.write(start, record.as_bytes());
-        let mut at = start + PLACE_BYTES;
-        for part in parts {
-            self.memory.write(at, part);
-            at += part.len();
-        }
+        self.fill(start, record, parts);
         let position = queue.publish(space.offset / PLACE_BYTES, bytes, is_wanted)?;
         space.keep_until(position.wrapping_add(1));
         Ok(position)

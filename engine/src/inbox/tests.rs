@@ -47,7 +47,9 @@ fn behaves_as_a_plain_queue() {
             let is_filling = number / 10_000 % 2 == 0;
             if random.u8(..4) < if is_filling { 3 } else { 1 } && sender.stalled_since().is_none() {
                 let most = if random.u8(..) == 0 { largest } else { 200 };
-                let payload = vec![number as u8; random.usize(..=most)];
+                let mut payload = vec![0; random.usize(..=most)];
+                random.fill(&mut payload);
+                sender.expect_more(random.bool(), payload.len());
                 assert_eq!(push(&sender, &payload), Ok(()), "room runs out only above the quota");
                 model.push_back(payload);
             } else {

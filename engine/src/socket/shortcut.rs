@@ -72,9 +72,7 @@ impl Socket {
         if !holds || inbox.push(record, message.parts, bytes).is_err() {
             return None;
         }
-        if rhythm::note_send() {
-            inbox.claim_ahead(bytes);
-        }
+        inbox.expect_more(rhythm::note_send(), bytes);
         drop(sending);
         self.count_sent(bytes);
         Some(bytes)

@@ -10,6 +10,8 @@ use zerocopy::FromBytes;
 
 use super::{Errno, Result};
 
+pub const LINE_BYTES: usize = 64;
+
 /// A file of zeros whose size nobody can change, so that touching a mapping of it never faults.
 pub fn create_file(name: &CStr, bytes: usize) -> Result<OwnedFd> {
     check_file_size_limit(bytes)?;
@@ -97,6 +99,23 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: in bounds, and no Rust reference covers the bytes written.
         unsafe { copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
+    }
+
+    /// Like `write`, but straight to memory, with no wait for lines that another processor holds.
+    pub fn write_past_cache(&self, offset: usize, bytes: &[u8]) {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        let (head, rest) = bytes.split_at((offset.wrapping_neg() % LINE_BYTES).min(bytes.len()));
+        let (lines, tail) = rest.as_chunks::<LINE_BYTES>();
+        let start = self.at(offset + head.len(), size_of_val(lines)).cast::<__m128i>();
+        self.write(offset, head);
+        self.write(offset + bytes.len() - tail.len(), tail);
+        // SAFETY: in bounds, and aligned since the mapping is. The fence orders the stores as usual.
+        unsafe {
+            for (index, part) in lines.as_flattened().as_chunks::<16>().0.iter().enumerate() {
+                _mm_stream_si128(start.add(index), _mm_loadu_si128(part.as_ptr().cast()));
+            }
+            _mm_sfence();
+        }
     }
 
     /// The copy may be torn. The caller checks afterwards that nobody was entitled to write.
