@@ -92,8 +92,6 @@ pub struct Settings {
     pub max_sessions: usize,
     /// The cap on what all of a process's sockets together hold unread.
     pub receive_memory_bytes: usize,
-    /// Packets in flight on one channel.
-    pub queue_depth: usize,
     /// The least that a UDP socket queues before it stalls.
     pub inbox_bytes: usize,
 }
@@ -123,7 +121,6 @@ impl Default for Settings {
             idle_timeout: Some(Duration::from_secs(60)),
             max_sessions: 4096,
             receive_memory_bytes: 256 << 20,
-            queue_depth: 256,
             inbox_bytes: 1 << 20,
         }
     }
