@@ -151,7 +151,7 @@ fn a_stopped_peer_is_not_dead_and_loses_nothing(site: Site) {
 
 fn stopped_peers_leave_room_for_others(site: Site) {
     let mut pair = Pair::new(site);
-    let stuck: Vec<_> = (0..6).map(|_| pair.join().0).collect();
+    let stuck: Vec<_> = (0..12).map(|_| pair.join().0).collect();
     let _stopped = std::mem::replace(&mut pair.b, Side::new(site.kind, site.b));
     let (near, far) = pair.join();
     for channel in stuck {

@@ -21,6 +21,8 @@ pub const MAX_PACKET_BYTES: usize = SLOT_BYTES - PREFIX_BYTES;
 const MAX_MESSAGES: usize = SEND_QUEUE_DEPTH - 4;
 /// Inline messages need no completion of their own, only one now and then to free the queue.
 const SIGNAL_INTERVAL: u64 = MAX_MESSAGES as u64 / 2;
+/// Watches in a path's timeout.
+const STUCK_WATCHES: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -60,6 +62,8 @@ pub struct Endpoint {
     completed: u64,
     /// `posted` at the last watch.
     watched: u64,
+    /// Watches that have found buffers in flight since a request was last done.
+    stuck_for: u32,
 }
 
 impl Endpoint {
@@ -82,6 +86,7 @@ impl Endpoint {
             written: 0,
             completed: 0,
             watched: 0,
+            stuck_for: 0,
         }
     }
 
@@ -93,7 +98,16 @@ impl Endpoint {
     /// at most half of what the ones before it left.
     pub fn has_room(&self, slots: &SendSlots) -> bool {
         let queued = (self.posted - self.completed) as usize + self.staged.len();
-        queued < MAX_MESSAGES && self.in_flight.len() + self.staged.len() < slots.available()
+        queued < MAX_MESSAGES && self.buffers() < slots.available()
+    }
+
+    pub fn buffers(&self) -> usize {
+        self.in_flight.len() + self.staged.len()
+    }
+
+    /// Whether it holds buffers for a peer that has stopped taking them.
+    pub fn is_stuck(&self) -> bool {
+        self.stuck_for >= STUCK_WATCHES
     }
 
     /// Says whether there was room for the packet.
@@ -170,6 +184,7 @@ impl Endpoint {
 
     /// Request `number` is done, and so are all before it.
     pub fn complete(&mut self, number: u64, slots: &mut SendSlots) {
+        self.stuck_for = 0;
         self.completed = number.clamp(self.completed, self.posted);
         let done = self.in_flight.partition_point(|(posted_as, _)| *posted_as <= self.completed);
         self.in_flight.drain(..done).for_each(|(_, slot)| slots.give_back(slot));
@@ -180,6 +195,7 @@ impl Endpoint {
     pub fn watch(&mut self) -> bool {
         let is_quiet = std::mem::replace(&mut self.watched, self.posted) == self.posted;
         let is_unsettled = self.completed < self.posted;
+        self.stuck_for = self.stuck_for.saturating_add(u32::from(!self.in_flight.is_empty()));
         self.wants_heartbeat |= is_quiet && is_unsettled;
         is_unsettled || !is_quiet
     }

@@ -236,8 +236,21 @@ impl Pool {
                 mark_dirty(endpoint, &mut self.dirty);
             }
         }
+        self.relieve_starvation();
         self.flush();
         is_unsettled
+    }
+
+    /// Enough stopped peers would pin every buffer. A channel left with none ends the one that pins
+    /// most, whose session resends once its peer runs again.
+    fn relieve_starvation(&mut self) {
+        let mut blocked = self.blocked.iter().filter_map(|number| self.endpoints.get(number));
+        if self.slots.available() == 0 && blocked.any(|it| it.is_live() && it.buffers() == 0) {
+            let stuck = self.endpoints.values_mut().filter(|it| it.is_live() && it.is_stuck());
+            if let Some(endpoint) = stuck.max_by_key(|it| it.buffers()) {
+                fail(endpoint, &mut self.slots, &mut self.failed);
+            }
+        }
     }
 }
 
