@@ -20,7 +20,8 @@ pub const CASES: &[Case<Hosts>] = cases![
     alternating_pulls_leak_nothing,
     a_stopped_receiver_causes_no_failover,
 ];
-pub const NAMESPACE_CASES: &[Case<Hosts>] = cases![every_rail_cut_for_ten_seconds];
+pub const NAMESPACE_CASES: &[Case<Hosts>] =
+    cases![every_rail_cut_for_ten_seconds, no_routed_port_number_is_taken_for_tcp];
 pub const ADAPTER_CASES: &[Case<Hosts>] =
     cases![the_adapter_removed_and_added, both_adapters_removed_and_added];
 
@@ -121,6 +122,21 @@ fn every_rail_cut_for_ten_seconds(hosts: Hosts) {
     let pause = streams.finish();
     print!("(longest pause {} ms) ", pause.as_millis());
     assert!(pause >= Duration::from_secs(9), "the rails were not cut");
+}
+
+/// Programs such as iperf3 want their UDP port's number for TCP as well.
+fn no_routed_port_number_is_taken_for_tcp(hosts: Hosts) {
+    let both = [&hosts.a, &hosts.b];
+    // Two thirds of what the kernel may pick is routed.
+    for host in both {
+        host.sh("echo 5000 5299 >/proc/sys/net/ipv4/ip_local_port_range");
+    }
+    let streams = Streams::start(&hosts);
+    alternate(&hosts, &streams, 2);
+    let ports = both.map(|host| host.sh("ss -Htan | awk '{ sub(/.*:/, \"\", $4); print $4 }'"));
+    let ports: Vec<u16> = ports.concat().lines().map(|port| port.parse().unwrap()).collect();
+    assert!(ports.len() >= 12 && ports.iter().all(|port| *port >= 5200), "{ports:?}");
+    streams.finish();
 }
 
 fn the_adapter_removed_and_added(hosts: Hosts) {

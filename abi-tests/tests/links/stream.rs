@@ -56,7 +56,7 @@ impl Hosts {
             "" => [self.site.a, self.site.b][end].to_string(),
             names => names.into(),
         };
-        let command = command.routed("5000-5009").env("KEELGRAM_LINKS", self.links);
+        let command = command.routed("5000-5199").env("KEELGRAM_LINKS", self.links);
         let command = command.env("KEELGRAM_HEARTBEAT", self.heartbeat);
         // Emulation and a loaded machine can outlast the defaults.
         let patient =

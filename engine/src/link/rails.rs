@@ -20,7 +20,6 @@ pub struct Rail {
     pub address: IpAddr,
     pub subnet: IpNet,
     pub interface: String,
-    pub index: u32,
     /// The interface is up and its cable is in.
     pub has_carrier: bool,
 }
@@ -91,8 +90,6 @@ unsafe fn describe(entry: &libc::ifaddrs) -> Option<Rail> {
         address,
         subnet: subnet.trunc(),
         interface,
-        // SAFETY: the name is a C string.
-        index: unsafe { libc::if_nametoindex(entry.ifa_name) },
         has_carrier: entry.ifa_flags & carrier == carrier,
     })
 }
@@ -156,7 +153,7 @@ mod tests {
         let rail = |(interface, address): (&str, &str)| {
             let net: IpNet = address.parse().unwrap();
             let (address, subnet) = (net.addr(), net.trunc());
-            Rail { address, subnet, interface: interface.into(), index: 1, has_carrier: true }
+            Rail { address, subnet, interface: interface.into(), has_carrier: true }
         };
         let addresses = [
             ("lo", "127.0.0.1/8"),
@@ -193,7 +190,7 @@ mod tests {
         let interfaces = Interfaces::read().unwrap();
         let is_loopback = |rail: &&Rail| rail.address == Ipv4Addr::LOCALHOST;
         let rail = interfaces.addresses().iter().find(is_loopback).unwrap();
-        assert_eq!((rail.interface.as_str(), rail.index, rail.has_carrier), ("lo", 1, true));
+        assert_eq!((rail.interface.as_str(), rail.has_carrier), ("lo", true));
         assert_eq!(rail.subnet.to_string(), "127.0.0.0/8");
     }
 }

@@ -58,8 +58,10 @@ impl Listeners {
     fn listen(&mut self, rail: IpAddr, agenda: &mut Agenda) -> io::Result<Listener> {
         let listen_on = |port| {
             let socket = ports::stream_socket(rail)?;
-            sockopt::set_socket_reuseaddr(&socket, true)?;
+            // Set before the kernel picks a port, it would confine the choice to half of the range.
+            sockopt::set_socket_reuseaddr(&socket, port != 0)?;
             net::bind(&socket, &SocketAddr::new(rail, port))?;
+            sockopt::set_socket_reuseaddr(&socket, true)?;
             net::listen(&socket, BACKLOG)?;
             Ok(socket)
         };
