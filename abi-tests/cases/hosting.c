@@ -399,8 +399,41 @@ static void calls_before_constructors_and_after_main(void)
     atexit(pass_at_exit);
 }
 
+static pthread_mutex_t logger = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_logger(void) { pthread_mutex_lock(&logger); }
+static void unlock_logger(void) { pthread_mutex_unlock(&logger); }
+
+static void *log_for_ever(void *unused)
+{
+    for (long number = 0; !done; number++) {
+        lock_logger();
+        pass(shared, number);
+        unlock_logger();
+        if (number % 8 == 0)
+            usleep(1);
+    }
+    return unused;
+}
+
+static void an_earlier_fork_handler_waits_for_a_sender(void)
+{
+    pthread_t thread = start(log_for_ever, 0);
+
+    for (int i = 0; i < 100; i++) {
+        pid_t child = fork();
+        if (!child)
+            _exit(0);
+        reap(child);
+    }
+    done = true;
+    pthread_join(thread, NULL);
+}
+
 static void before_constructors(int argc, char **argv)
 {
+    if (argc > 1 && strstr(argv[1], "earlier_fork_handler"))
+        pthread_atfork(lock_logger, unlock_logger, unlock_logger);
     if (argc > 1 && strstr(argv[1], "before_constructors")) {
         on(SIGUSR1, count, 0);
         pass(spare = make_pair(), 0);
@@ -423,6 +456,7 @@ static const struct {
     CASE(every_wait_can_be_cancelled, ""),
     CASE(a_busy_thread_can_be_cancelled, ""),
     CASE(fork_while_other_threads_send, ""),
+    CASE(an_earlier_fork_handler_waits_for_a_sender, ""),
     CASE(a_vfork_child_closes_everything, ""),
     CASE(exit_while_threads_wait_and_send, ""),
     CASE(a_thread_with_a_small_stack_and_a_destructor, ""),

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from suite import NOBODY, PATIENCE, Gate, become, case, cold_and_warm, drain, kill, main, warm, warm_pair
+from suite import NOBODY, PATIENCE, Gate, become, case, cold_and_warm, drain, kill, main, set_limit, warm, warm_pair
 from udp_probe import (IP_PKTINFO, LO, at, attempt, call, child, client, control, echo, name, pair, polled, python,
                        received, server, set_timeout, udp)
 
@@ -337,6 +337,54 @@ def another_users_datagrams_outlive_their_sender():
     at(k=1)
     status = child(send)()
     return status, received(s), [int(word) for word in drain(s)] == list(range(1, 100))
+
+
+@case("root")
+def connecting_keeps_what_another_user_had_sent():
+    def send():
+        port = s.getsockname()[1]
+        s.close()
+        become(NOBODY)
+        first, second = server(k=1), server(k=2)
+        for sender in second, first, second, second:
+            sender.sendto(b"a", (LO, port))
+        gate.open()
+        finished.wait()
+
+    s, gate, finished = udp(), Gate(), Gate()
+    listener = server(k=3)
+    s.sendto(b"", listener.getsockname())
+    done = child(send)
+    gate.wait()
+    s.connect(at(k=2))
+    sources = [s.recvfrom(9)[1] for _ in range(4)]
+    finished.open()
+    return sources, done()
+
+
+@case("root")
+def answering_many_brief_clients_leaves_room_to_pass_descriptors():
+    def answer():
+        for _ in range(200):
+            _, asker = s.recvfrom(9)
+            s.sendto(b"a", asker)
+            s.sendto(b"b", asker)
+            answered.open()
+        finished.wait()
+
+    become(NOBODY)
+    set_limit(256)
+    s, answered, finished = server(), Gate(), Gate()
+    done = child(answer)
+    for _ in range(200):
+        with client() as c:
+            c.send(b"ask")
+            answered.wait()
+            assert c.recv(9) + c.recv(9) == b"ab"
+    ends = socket.socketpair()
+    passed = attempt(socket.send_fds, ends[0], [b"a"], [0])
+    finished.open()
+    return passed, done()
 
 
 main()

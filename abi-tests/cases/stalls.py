@@ -8,8 +8,8 @@ import struct
 import time
 from select import EPOLLET, EPOLLOUT, POLLOUT
 
-from suite import PATIENCE, case, drain, main, warm_pair
-from udp_probe import alarms, at, attempt, call, epoll, epolled, later, pair, polled, server, thread
+from suite import NOBODY, PATIENCE, become, case, drain, main, until, warm_pair
+from udp_probe import alarms, at, attempt, call, child, client, epoll, epolled, later, pair, polled, server, thread
 
 NEVER = "KEELGRAM_STALL_TIMEOUT=never"
 SIZE = 8000
@@ -144,6 +144,56 @@ def empty_datagrams_stall_too():
     s, c = warm_pair()
     accepted = next(n for n in itertools.count() if attempt(c.send, b"", socket.MSG_DONTWAIT) == "EAGAIN")
     assert len(drain(s)) == accepted
+
+
+def flood_as_another_user(s, count):
+    def flood():
+        s.close()
+        become(NOBODY)
+        c = client()
+        for number in range(count):
+            c.send(numbered(number))
+
+    return child(flood)
+
+
+@case(NEVER, "root")
+def another_users_sender_waits_for_a_paused_reader():
+    s, _ = warm_pair()
+    done = flood_as_another_user(s, 2000)
+    time.sleep(2.5)  # longer than senders give a reader that no hook has seen
+    assert all(s.recv(SIZE) == numbered(number) for number in range(2000))
+    assert done() == "ok"
+
+
+@case(NEVER, "root")
+def another_users_flood_lets_a_stall_end():
+    s, c = warm_pair()
+    done = flood_as_another_user(s, FAR_TOO_MANY)
+    until(lambda: attempt(c.send, b"", socket.MSG_DONTWAIT) == "EAGAIN")
+    read = 0
+    while attempt(c.send, b"", socket.MSG_DONTWAIT) == "EAGAIN":
+        read += bool(s.recv(SIZE))
+        time.sleep(0.0002)  # the flood must outpace the reader
+    assert read < FAR_TOO_MANY // 4, read
+    while read < FAR_TOO_MANY:
+        read += bool(s.recv(SIZE))
+    assert done() == "ok"
+
+
+@case
+def a_client_that_is_busy_for_long_gets_its_replies_in_order():
+    def reply():
+        _, asker = s.recvfrom(9)
+        for number in range(25):
+            s.sendto(numbered(number), asker)
+            time.sleep(0.1)
+
+    s = server()
+    done, c = child(reply), client()
+    c.send(b"ask")
+    assert c.recv(SIZE) == numbered(0) and done() == "ok"
+    assert drain(c) == [numbered(number) for number in range(1, 25)]
 
 
 main()

@@ -11,7 +11,7 @@ import time
 from select import EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, POLLIN
 
 from suite import PATIENCE, Gate, case, cold_and_warm, drain, kill, main, set_limit, until, warm, warm_pair
-from udp_probe import (at, attempt, buffer, call, child, client, epoll, epolled, later, polled, python, server,
+from udp_probe import (LO, at, attempt, buffer, call, child, client, epoll, epolled, later, polled, python, server,
                        set_timeout, settle, thread, udp)
 
 WAITS = dict(
@@ -296,6 +296,42 @@ def sigio():
         return [word for batch in signals for word in batch]
 
     return cold_and_warm(observe)
+
+
+@case
+def a_receive_hears_a_socket_that_another_thread_was_waiting_on():
+    def reply():
+        _, asker = s.recvfrom(9)
+        left.wait()
+        s.sendto(b"reply", asker)
+
+    s, left = server(), Gate()
+    done = child(reply)
+    c = udp()
+    c.bind((LO, 5000))
+    waiter = thread(lambda: (select.select([c], [], [], 0.5), left.open()))
+    time.sleep(0.1)
+    c.sendto(b"ask", at())
+    return c.recv(9), waiter() and done()
+
+
+@case
+def an_epoll_of_unrouted_sockets_crosses_exec():
+    s = udp()
+    s.bind((LO, 5000))
+    ep = epoll(s)
+    code = f"import select; e = select.epoll.fromfd({ep.fileno()}); e.modify({s.fileno()}, 4); print(e.poll(5))"
+    return subprocess.check_output(python(code), pass_fds=[s.fileno(), ep.fileno()])
+
+
+@case
+def select_up_to_the_limit_sees_a_high_descriptor():
+    limit, (s, c) = set_limit(4096), warm_pair()
+    reader, writer = os.pipe()
+    os.write(writer, b"a")
+    c.send(b"a")
+    members = buffer((1 << os.dup2(reader, 1500) | 1 << s.fileno()).to_bytes(limit // 8, "little"))
+    return call("select", limit, members, None, None, None), int.from_bytes(members.raw, "little").bit_length()
 
 
 main()

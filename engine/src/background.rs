@@ -44,6 +44,8 @@ struct Reactor {
     epoll: PrivateFd,
     alarm: PrivateFd,
     schedule: Lock<Schedule>,
+    /// Held while a task runs.
+    working: Lock<()>,
 }
 
 #[derive(Default)]
@@ -126,6 +128,30 @@ impl Drop for Handle {
     }
 }
 
+#[inline]
+pub fn is_running() -> bool {
+    REACTOR.get().is_some()
+}
+
+/// A descriptor that a task opens has a low number for a moment. `work` may overwrite or close any
+/// such number without meeting one.
+pub fn between_tasks<R>(work: impl FnOnce() -> R) -> R {
+    // A task could be waiting for the loader's lock, which the caller may hold.
+    const TRIES: usize = 2000;
+    let _working = REACTOR.get().and_then(|reactor| {
+        (0..TRIES).find_map(|_| {
+            reactor.working.try_lock().or_else(|| {
+                let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+                    tv_sec: 0,
+                    tv_nsec: 10_000,
+                });
+                None
+            })
+        })
+    });
+    work()
+}
+
 impl Schedule {
     fn set_timer(&mut self, id: u64, at: Instant) {
         let Some(entry) = self.tasks.get_mut(&id) else { return };
@@ -143,7 +169,7 @@ impl Reactor {
         let epoll = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, Fork::Close)?;
         let alarm = PrivateFd::new(eventfd(0, EventfdFlags::CLOEXEC)?, Fork::Close)?;
         epoll::add(&epoll, &alarm, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
-        Ok(Self { epoll, alarm, schedule: Lock::default() })
+        Ok(Self { epoll, alarm, schedule: Lock::default(), working: Lock::default() })
     }
 
     fn spawn(&'static self) -> io::Result<()> {
@@ -184,6 +210,7 @@ impl Reactor {
             }
             drop(schedule);
             for (id, task) in due.drain(..) {
+                let _working = self.working.lock();
                 let next = catch_unwind(AssertUnwindSafe(|| task.run(Instant::now())));
                 self.reschedule(id, next.unwrap_or_default());
             }

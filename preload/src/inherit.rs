@@ -18,7 +18,8 @@ use crate::{call, epoll, life, table};
 const PROBED: RawFd = 1024;
 const MOST_PARCELS: usize = 256;
 
-fn open_sockets() -> Vec<RawFd> {
+/// The program's own.
+pub fn open_descriptors() -> Vec<RawFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let mut open: Vec<RawFd> = Vec::new();
     if let Ok(directory) = rustix::fs::open(c"/proc/self/fd", flags, Mode::empty()) {
@@ -32,7 +33,13 @@ fn open_sockets() -> Vec<RawFd> {
     } else {
         open.extend(0..PROBED);
     }
-    open.retain(|&fd| !fd::is_private(fd) && raw::cookie(fd).is_ok());
+    open.retain(|&fd| !fd::is_private(fd));
+    open
+}
+
+fn open_sockets() -> Vec<RawFd> {
+    let mut open = open_descriptors();
+    open.retain(|&fd| raw::cookie(fd).is_ok());
     open
 }
 

@@ -17,6 +17,7 @@ mod inherit;
 mod life;
 mod plain;
 mod poll;
+mod reach;
 mod real;
 mod signals;
 mod streak;

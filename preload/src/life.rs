@@ -1,9 +1,10 @@
 //! The library's part in the life of a process: load, `fork` and exit.
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, MutexGuard};
 
 use keelgram_engine::socket::lifecycle::{self, Frozen};
@@ -14,7 +15,7 @@ use keelgram_engine::sys::section::Section;
 use keelgram_engine::{log, settings};
 
 use crate::files::{self, File, STRUCTURE};
-use crate::real::hooks;
+use crate::real::{Handler, hooks};
 use crate::{allocator, call, inherit, real, table};
 
 const NEW: u8 = 0;
@@ -46,6 +47,12 @@ static DESTRUCTOR: extern "C" fn() = {
 };
 
 hooks! {
+    /// What `pthread_atfork` calls, perhaps from a constructor that runs before this library's.
+    fn __register_atfork(prepare: Handler, parent: Handler, child: Handler, library: *mut c_void) -> c_int {
+        watch_forks();
+        real::__register_atfork(prepare, parent, child, library)
+    }
+
     /// Lets a second copy of the library find the first.
     fn keelgram_instance() -> *const AtomicU8 {
         &raw const STATE
@@ -76,12 +83,22 @@ fn start_once() -> bool {
             if !settings::get().udp_ports.is_empty() {
                 files::expect_sockets();
             }
-            // SAFETY: the handlers are this library's, which is never unloaded.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+            watch_forks();
             inherit::take_up_sockets();
         }
     });
     STATE.load(Acquire) == ACTIVE
+}
+
+/// The first handlers registered run closest to the fork. Were another library's to run inside these,
+/// it could wait for a thread that is waiting for a lock of ours.
+fn watch_forks() {
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if !IS_WATCHING.swap(true, Relaxed) {
+        let [prepare, parent, child] = [before_fork, in_parent, in_child].map(Some);
+        // SAFETY: the handlers are this library's, which is never unloaded.
+        unsafe { real::__register_atfork(prepare, parent, child, std::ptr::null_mut()) };
+    }
 }
 
 fn is_first_copy() -> bool {
@@ -89,7 +106,7 @@ fn is_first_copy() -> bool {
     // SAFETY: whatever has this name is `keelgram_instance`.
     unsafe {
         let first = libc::dlsym(libc::RTLD_DEFAULT, c"keelgram_instance".as_ptr());
-        let first = std::mem::transmute::<*mut libc::c_void, Instance>(first);
+        let first = std::mem::transmute::<*mut c_void, Instance>(first);
         first.is_none_or(|instance| instance() == &raw const STATE)
     }
 }
@@ -129,7 +146,8 @@ thread_local! {
 }
 
 pub extern "C" fn before_fork() {
-    let Some(section) = Section::enter() else { return };
+    let is_active = STATE.load(Acquire) == ACTIVE;
+    let Some(section) = is_active.then(Section::enter).flatten() else { return };
     let structure = STRUCTURE.lock();
     let mut epolls = Vec::new();
     for (fd, file) in files::all() {

@@ -12,6 +12,7 @@ use libc::{
 
 static HAS_FOUND_ALL: AtomicBool = AtomicBool::new(false);
 
+pub type Handler = Option<extern "C" fn()>;
 pub type Strings = *const *const c_char;
 
 /// redhook's `hook!` catches unwinding, and so aborts the process when a thread is cancelled. This
@@ -123,6 +124,7 @@ functions! {
 
     old fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long;
     new fn _Fork() -> pid_t;
+    old fn __register_atfork(prepare: Handler, parent: Handler, child: Handler, library: *mut c_void) -> c_int;
     old fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int;
     old fn _exit(status: c_int) -> ();
     old fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;

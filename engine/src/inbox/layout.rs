@@ -115,6 +115,8 @@ pub struct Readers {
     pub head: AtomicU64,
     /// The tick at which a holder began to answer the door, or 0.
     pub answering_since: AtomicU64,
+    /// What has come through the door during the present stall.
+    pub door_bytes: AtomicU64,
     /// Which of the two queues the last peek showed.
     pub peeked: AtomicU32,
 }

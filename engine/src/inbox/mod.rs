@@ -189,10 +189,9 @@ impl Store {
         now.0 < self.header().notices.in_doubt_until.load(SeqCst)
     }
 
-    /// The socket may now be with a program that no hook sees.
-    pub fn forget_hearing(&self) {
+    pub fn set_heard(&self, is_heard: bool) {
         self.header().notices.unheard_since.store(0, Relaxed);
-        self.set(Flag::Heard, false);
+        self.set(Flag::Heard, is_heard);
     }
 
     /// Whether datagrams have waited so long, with no hook ever reading, that none seems likely to.

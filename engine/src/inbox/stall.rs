@@ -42,10 +42,21 @@ impl Store {
         self.stalled_since()
     }
 
-    /// Whether a whole door connection's datagrams are sure to fit.
-    pub fn has_room_for_door(&self) -> bool {
+    /// Whether a whole door connection's datagrams are sure to fit, and would not keep a stall from
+    /// ever ending. `is_urgent`: a new holder may be waiting behind them.
+    pub fn has_room_for_door(&self, is_urgent: bool) -> bool {
         let depth = self.queue().depth();
-        depth.bytes < self.quota_bytes() + UNDER_WAY_BYTES && depth.datagrams < ENTRIES / 4 * 3
+        let has_had_share = self.stalled_since().is_some()
+            && self.header().readers.door_bytes.load(Relaxed) as usize > self.quota_bytes() / 2;
+        (is_urgent || !has_had_share)
+            && depth.bytes < self.quota_bytes() + UNDER_WAY_BYTES
+            && depth.datagrams < ENTRIES / 4 * 3
+    }
+
+    pub fn note_from_door(&self, bytes: usize) {
+        if self.stalled_since().is_some() {
+            self.header().readers.door_bytes.fetch_add(bytes as u64, Relaxed);
+        }
     }
 
     /// Call after publishing `position`.
@@ -81,6 +92,7 @@ impl Store {
             depth.bytes < (self.quota_bytes() / 2).max(1) && depth.datagrams < QUOTA_DATAGRAMS / 2;
         let ended = is_drained && notices.stalled_since.swap(0, SeqCst) != 0;
         if ended {
+            self.header().readers.door_bytes.store(0, Relaxed);
             stats::add(Counter::UnstallsTriggered, 1);
             self.wake_senders(1);
         }

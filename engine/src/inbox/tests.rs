@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use super::layout::QUOTA_DATAGRAMS;
 use super::{Inbox, Record, Rejected};
@@ -31,7 +32,7 @@ fn pop(inbox: &Inbox) -> Option<Vec<u8>> {
             inbox.copy_payload(slot, &mut [IoSliceMut::new(&mut payload)]);
         }
         if inbox.queue().take(slot) {
-            inbox.end_stall_if_drained();
+            inbox.make_room();
             return Some(payload);
         }
     }
@@ -85,6 +86,32 @@ fn empty_datagrams_stall_too_and_never_overrun_the_ring() {
     let accepted = before_stall + push_while(&|| true);
     assert_eq!(push(&sender, &[]), Err(Rejected::Full));
     assert_eq!(std::iter::from_fn(|| pop(&holder)).count(), accepted);
+}
+
+#[test]
+fn every_sleeping_sender_gets_its_turn() {
+    let (holder, sender) = pair(Kind::Udp, 1000);
+    (0..11).for_each(|_| push(&sender, &[0; 100]).unwrap());
+    let (started, limit) = (Instant::now(), Duration::from_secs(30));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                sender.await_relief(limit);
+                push(&sender, b"turn").unwrap();
+            });
+        }
+        std::thread::sleep(Duration::from_millis(100));
+        assert_eq!(
+            std::iter::repeat_with(|| pop(&holder))
+                .take_while(|_| started.elapsed() < limit)
+                .flatten()
+                .take(15)
+                .last()
+                .unwrap(),
+            b"turn"
+        );
+    });
+    assert!(started.elapsed() < limit, "a sender was never woken");
 }
 
 #[test]

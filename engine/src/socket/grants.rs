@@ -13,7 +13,9 @@ use crate::sys::diag;
 use crate::sys::lock::Lock;
 
 const FIRST_SWEEP: usize = 16;
+/// How long an unused grant is kept when there are many, and when there are few.
 const IDLE: Duration = Duration::from_secs(1);
+const ABANDONED: Duration = Duration::from_secs(30);
 
 struct Grant {
     inbox: Arc<Inbox>,
@@ -24,18 +26,26 @@ struct Grant {
 pub(super) struct Grants {
     by_door: BTreeMap<DoorName, Grant>,
     sweep_at: usize,
+    swept_at: Tick,
+}
+
+impl Grants {
+    fn sweep(&mut self, now: Tick, longest_unused: Duration) {
+        // A changed epoch most often means that the socket has closed.
+        self.by_door
+            .retain(|_, it| it.epoch == it.inbox.epoch() && now.since(it.used_at) < longest_unused);
+        (self.sweep_at, self.swept_at) = (FIRST_SWEEP.max(self.by_door.len() * 2), now);
+    }
 }
 
 pub(super) static GRANTS: Lock<Grants> =
-    Lock::new(Grants { by_door: BTreeMap::new(), sweep_at: FIRST_SWEEP });
+    Lock::new(Grants { by_door: BTreeMap::new(), sweep_at: FIRST_SWEEP, swept_at: Tick(0) });
 
 pub(super) fn insert(door: DoorName, inbox: Inbox) {
     let now = Tick::now();
     let mut grants = GRANTS.lock();
     if grants.by_door.len() >= grants.sweep_at {
-        // A changed epoch most often means that the socket has closed.
-        grants.by_door.retain(|_, it| it.epoch == it.inbox.epoch() && now.since(it.used_at) < IDLE);
-        grants.sweep_at = FIRST_SWEEP.max(grants.by_door.len() * 2);
+        grants.sweep(now, IDLE);
     }
     grants
         .by_door
@@ -52,8 +62,13 @@ pub(super) fn find(door: DoorName, now: Tick) -> Option<(Arc<Inbox>, u32)> {
         return (own.is_open() || is_telling).then(|| (Arc::clone(&own.inbox), epoch));
     }
     let mut grants = GRANTS.lock();
-    let grant = grants.by_door.get_mut(&door)?;
-    (grant.epoch, grant.used_at) = (grant.inbox.epoch(), now);
+    if let Some(grant) = grants.by_door.get_mut(&door) {
+        (grant.epoch, grant.used_at) = (grant.inbox.epoch(), now);
+    }
+    if now.since(grants.swept_at) >= IDLE {
+        grants.sweep(now, ABANDONED);
+    }
+    let grant = grants.by_door.get(&door)?;
     let (cookie, inode) = grant.inbox.identity();
     let exists = matches!(door, DoorName::Udp(_)) || diag::unix_socket_exists(inode, cookie);
     if exists && grant.inbox.is_intact() {

@@ -171,7 +171,7 @@ impl Socket {
 
     /// A parcel for the next program to unpack.
     pub fn pack(&self) -> Result<OwnedFd> {
-        self.inbox.forget_hearing();
+        self.set_heard(false);
         parcel(|inlet| self.hand_over(inlet))
     }
 
@@ -180,7 +180,7 @@ impl Socket {
         if self.is_open() {
             self.duties.lend();
         }
-        self.inbox.forget_hearing();
+        self.set_heard(false);
         self.serve();
     }
 

@@ -11,7 +11,7 @@ use super::spare::{self, Housing};
 use crate::net;
 use crate::sys::lock::Freeze;
 use crate::sys::section::uncancellable;
-use crate::sys::{fd, process, raw, sleep};
+use crate::sys::{fd, process, sleep};
 
 /// Every lock that a child inherits, held by the forking thread until this is dropped.
 pub struct Frozen {
@@ -84,8 +84,7 @@ pub fn finish() {
         let sockets = registry::all();
         // Datagrams that wait for a new holder would go with this process.
         let is_needed = |socket: &Arc<Socket>| {
-            let door = socket.with_descriptor(|fd| fd).and_then(|fd| socket.door_fd(fd));
-            let has_callers = door.is_some_and(|door| raw::events_now(door, libc::POLLIN) != 0);
+            let has_callers = socket.with_descriptor(|fd| socket.has_callers(fd)) == Some(true);
             socket.duties.is_lent() && (has_callers || socket.has_input() || socket.door.is_none())
         };
         while sockets.iter().any(is_needed) {

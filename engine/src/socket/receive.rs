@@ -91,7 +91,7 @@ impl Socket {
             };
         }
         if !self.inbox.has(Flag::Heard) {
-            self.inbox.set(Flag::Heard, true);
+            self.set_heard(true);
         }
         self.keep_pace(fd, now);
         if self.try_receive(fd, room, out)? {

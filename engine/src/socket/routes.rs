@@ -204,6 +204,7 @@ pub(super) struct Routes {
     latest: Option<Route>,
     others: BTreeMap<Target, Route>,
     sweep_at: usize,
+    swept_at: Tick,
 }
 
 impl Routes {
@@ -218,12 +219,12 @@ impl Routes {
 
     pub fn put(&mut self, route: Route) -> &mut Route {
         if let Some(previous) = self.latest.take().filter(|it| it.target != route.target) {
-            if self.others.len() >= self.sweep_at {
-                let now = Tick::now();
-                self.others.retain(|_, it| it.is_lasting(now));
-                self.sweep_at = FIRST_SWEEP.max(self.others.len() * 2);
-            }
             self.others.insert(previous.target, previous);
+        }
+        let now = Tick::now();
+        if self.others.len() > self.sweep_at || now.since(self.swept_at) >= ROUTING_TABLE_LIFE {
+            self.others.retain(|_, it| it.is_lasting(now));
+            (self.sweep_at, self.swept_at) = (FIRST_SWEEP.max(self.others.len() * 2), now);
         }
         self.latest.insert(route)
     }

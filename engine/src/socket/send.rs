@@ -126,15 +126,13 @@ impl Socket {
             }
             Path::Door(door) => {
                 record.arrived_at = clock::wall_time();
-                match door.send(self, &record, datagram.parts) {
+                match door.send(self, &record, datagram) {
                     Outcome::Sent => {
                         self.count_sent(datagram.bytes);
                         Ok(())
                     }
                     Outcome::Granted => return self.send_by_any_path(target, datagram, now),
-                    Outcome::Full => Err(Declined::Stalled),
-                    Outcome::Unanswered if self.kind() == Kind::Rds => Err(Declined::Stalled),
-                    Outcome::Unanswered => Err(Declined::Fallback(Counter::FallbackUnheard)),
+                    Outcome::Full { since } => self.refuse_or_drop(since, &record),
                     Outcome::Refused(reason) => Err(Declined::Fallback(reason)),
                 }
             }
@@ -275,7 +273,7 @@ impl Socket {
             Path::Inbox { inbox, .. } => {
                 inbox.confirm_stall().is_some_and(|it| self.waits_for_stall(it))
             }
-            Path::Door(door) => door.is_full(),
+            Path::Door(door) => door.full_since().is_some_and(|it| self.waits_for_stall(it)),
             Path::Net => {
                 let (source, destination) = (route.source, target.destination);
                 let envelope = Envelope { kind: self.kind(), source, destination, tos: 0, ttl: 0 };

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use rustix::net::netlink::SOCK_DIAG;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::netlink::Netlink;
+use super::netlink::{Netlink, attributes};
 use super::{Errno, Result, sockaddr};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -107,4 +107,27 @@ pub fn unix_socket_exists(inode: u64, cookie: u64) -> bool {
     let family = libc::AF_UNIX as u32;
     let request = [family, u32::MAX, inode as u32, 0, cookie as u32, (cookie >> 32) as u32];
     SOCKETS.ask(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |_| Some(())).is_ok()
+}
+
+/// The receive buffer's size of the listener that has this abstract name.
+pub fn unix_listener_buffer(name: &str) -> Option<u32> {
+    const LISTENING: u32 = 1 << 10;
+    const SHOW_NAME_AND_MEMORY: u32 = 0x21;
+    const NAME: u16 = 0;
+    const MEMORY: u16 = 5;
+    const MESSAGE_BYTES: usize = 16;
+    let request = [libc::AF_UNIX as u32, LISTENING, 0, SHOW_NAME_AND_MEMORY, 0, 0];
+    let mut found = None;
+    let visit = |entry: &[u8]| {
+        let mut all = attributes(entry.get(MESSAGE_BYTES..).unwrap_or_default());
+        if all
+            .any(|(kind, value)| kind == NAME && value.strip_prefix(b"\0") == Some(name.as_bytes()))
+        {
+            let memory = all.find(|&(kind, _)| kind == MEMORY).map(|(_, value)| value);
+            found =
+                memory.and_then(|it| <[u32; 2]>::read_from_prefix(it).ok()).map(|(it, _)| it[1]);
+        }
+    };
+    SOCKETS.list(SOCK_DIAG_BY_FAMILY, request.as_bytes(), visit).ok()?;
+    found
 }

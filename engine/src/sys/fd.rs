@@ -114,6 +114,10 @@ pub fn is_private(fd: RawFd) -> bool {
     PRIVATE.get(fd).is_some_and(|mark| mark.load(Relaxed) != 0)
 }
 
+pub fn has_had_any() -> bool {
+    !PRIVATE.is_unused()
+}
+
 /// Calls `each` with the stretches of `first..=last` that hold none of the library's descriptors.
 pub fn for_each_public_range(
     first: u32,

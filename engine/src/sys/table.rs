@@ -56,6 +56,10 @@ impl<S: FromZeros + Sync> FdTable<S> {
         self.get(fd)
     }
 
+    pub fn is_unused(&self) -> bool {
+        self.end.load(Relaxed) == 0
+    }
+
     /// The slots from `first` to `last` that may be in use.
     pub fn range(&self, first: RawFd, last: RawFd) -> impl Iterator<Item = (RawFd, &S)> {
         let last = last.min(self.end.load(Relaxed) - 1);

@@ -11,16 +11,17 @@ mod wait;
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use keelgram_engine::socket::Socket;
 use keelgram_engine::sys::lock::{Freeze, Lock};
-use keelgram_engine::sys::{Errno, Result, process};
+use keelgram_engine::sys::{Errno, Result, fd, process};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use member::{Interest, Member, Site, control};
+use rustix::event::{EventfdFlags, eventfd};
 use seen::Seen;
 
 use crate::files::{self, File, STRUCTURE};
@@ -65,8 +66,9 @@ impl Epoll {
     pub fn control(epoll_fd: RawFd, operation: c_int, fd: RawFd, event: epoll_event) -> Result<()> {
         if table::usage(epoll_fd) == Use::Foreign {
             // It was inherited or made where no hook saw, if it is an epoll at all.
+            let outsider = fd::despite_limit(|| eventfd(0, EventfdFlags::CLOEXEC))?;
             if let Err(error @ (Errno::BADF | Errno::INVAL)) =
-                control(epoll_fd, EPOLL_CTL_DEL, fd, 0, 0)
+                control(epoll_fd, EPOLL_CTL_DEL, outsider.as_raw_fd(), 0, 0)
             {
                 return Err(error);
             }

@@ -2,13 +2,14 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
+use keelgram_engine::background;
 use keelgram_engine::sys::fd::{self as private, borrow};
 use keelgram_engine::sys::{Errno, Result, raw, section};
 use libc::FILE;
 
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
-use crate::{call, files};
+use crate::{call, files, reach};
 
 hooks! {
     fn close(fd: c_int) -> c_int {
@@ -111,7 +112,8 @@ fn close_many(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
         table::known(first, last.try_into().unwrap_or(c_int::MAX))
             .for_each(|fd| _ = close_known(fd));
     }
-    call::inside(|| private::for_each_public_range(first, last, in_kernel))
+    let close_public = || private::for_each_public_range(first, last, in_kernel);
+    call::inside(|| background::between_tasks(close_public))
         .unwrap_or_else(|| in_kernel(first, last))
 }
 
@@ -132,7 +134,11 @@ unsafe fn around_stream<R: Copy>(stream: *mut FILE, close: impl Fn() -> R) -> R 
 /// Runs a libc function that ends the descriptor `fd`, keeping the `errno` that it sets.
 fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
     let with_errno = || (section::uncancellable(&function), std::io::Error::last_os_error());
-    match call::restructure(|| files::release(fd, with_errno)) {
+    let release = || match table::usage(fd) {
+        Use::Foreign => background::between_tasks(with_errno),
+        _ => files::release(fd, with_errno),
+    };
+    match call::restructure(release) {
         Some((result, error)) => {
             if let Some(error) = Errno::from_io_error(&error) {
                 call::fail::<c_int>(error);
@@ -146,6 +152,7 @@ fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
 /// Passes on the result of duplicating `old`.
 #[inline(always)]
 pub fn note_duplicate(old: c_int, new: c_int) -> c_int {
+    reach::note(new);
     if new >= 0 && (table::usage(old) != Use::Foreign || table::usage(new) != Use::Foreign) {
         call::restructure(|| files::add_duplicate(old, new));
     }
@@ -157,7 +164,8 @@ fn duplicate_onto(old: c_int, new: c_int, duplicate: impl Fn() -> c_int) -> c_in
     if old == new {
         return duplicate();
     }
-    if is_foreign(new) || rustix::io::fcntl_getfd(borrow(old)).is_err() {
+    if is_foreign(new) && !background::is_running() || rustix::io::fcntl_getfd(borrow(old)).is_err()
+    {
         return note_duplicate(old, duplicate());
     }
     if private::is_private(new)

@@ -131,6 +131,14 @@ unsafe fn rename(
         // Before the kernel can deliver anything to it.
         call::restructure(|| files::route(fd).map(drop));
     }
+    if !is_bind && table::usage(fd) == Use::Routed {
+        // What was sent before the socket had this peer is still the socket's.
+        call::inside(|| {
+            files::socket(fd)
+                .filter(|socket| socket.has_callers(fd))
+                .map(|socket| socket.answer_door())
+        });
+    }
     let result = in_kernel();
     call::restructure(|| {
         udp::note_binding();

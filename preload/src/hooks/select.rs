@@ -3,13 +3,12 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use keelgram_engine::sys::fd::borrow;
 use keelgram_engine::sys::{Errno, raw};
 use keelgram_engine::wait::Entries;
 use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
-use rustix::process::{Resource, getrlimit};
 
 use super::waiting::{Terms, terms};
+use crate::reach::within_sets;
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
 use crate::{abi, call, files, plain};
@@ -81,18 +80,6 @@ unsafe fn pselect_known(
             .or_else(|| sets.wait(terms(abi::timeout(timeout), mask)))
             .unwrap_or_else(in_kernel)
     }
-}
-
-/// Old programs pass their descriptor limit with sets of the usual size. The kernel forgives that
-/// while its table is small, which the library's high descriptors would end.
-#[inline(always)]
-fn within_sets(end: c_int) -> c_int {
-    let usual = libc::FD_SETSIZE as c_int;
-    let is_limit = || {
-        getrlimit(Resource::Nofile).current == Some(end as u64)
-            && rustix::io::fcntl_getfd(borrow(end - 1)).is_err()
-    };
-    if end > usual && files::may_have_sockets() && is_limit() { usual } else { end }
 }
 
 pub unsafe fn has_known_member(end: c_int, sets: [*mut fd_set; 3]) -> bool {

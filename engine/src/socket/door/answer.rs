@@ -26,8 +26,7 @@ use crate::sys::{Errno, raw, sleep};
 
 /// Connections answered together, whose datagrams are put in the order they were sent.
 const BATCH: usize = 16;
-const BATCH_BYTES: usize = 2 << 20;
-const BATCH_DATAGRAMS: usize = 2048;
+const BATCH_BYTES: usize = 256 << 10;
 /// A holder that has been answering for this long is taken to be stopped or dead.
 const TURN: Duration = Duration::from_millis(200);
 /// A caller connects and then writes, and may lose its processor in between.
@@ -58,7 +57,7 @@ impl Socket {
             self.await_other_answerer();
             let turn = &self.inbox.header().readers.answering_since;
             let (seen, now) = (turn.load(Relaxed), Tick::now());
-            if !self.inbox.has_room_for_door()
+            if !self.inbox.has_room_for_door(self.duties.is_lent())
                 || is_current(seen, now)
                 || turn.compare_exchange(seen, now.0, Acquire, Relaxed).is_err()
             {
@@ -66,6 +65,7 @@ impl Socket {
             }
             let mut batch = Batch::default();
             let is_finished = self.gather(&mut batch);
+            self.inbox.note_from_door(batch.bytes);
             self.admit(&mut batch);
             turn.store(0, Release);
             for query in batch.queries {
@@ -92,10 +92,7 @@ impl Socket {
     fn gather(&self, batch: &mut Batch) -> bool {
         let accept =
             |door| fd::despite_limit(|| rustix::net::accept_with(door, SocketFlags::CLOEXEC));
-        while batch.callers.len() < BATCH
-            && batch.bytes < BATCH_BYTES
-            && batch.datagrams.len() < BATCH_DATAGRAMS
-        {
+        while batch.callers.len() < BATCH && batch.bytes < BATCH_BYTES {
             let accepted = match &self.door {
                 Some(door) => Some(accept(door.as_fd())),
                 None => self.with_descriptor(|fd| accept(borrow(fd))),
@@ -144,13 +141,9 @@ impl Socket {
                     caller.is_new_holder = shown == Some(Ok(self.cookie));
                 }
                 Purpose::OneDatagram | Purpose::Datagram => {
-                    let Some(letter) =
-                        self.screen(letter, (!is_trusted).then_some(user), &mut vetted)
-                    else {
-                        break;
-                    };
-                    batch.bytes += letter.payload.len();
-                    batch.datagrams.push(letter);
+                    batch.bytes += letter.payload.len() + size_of::<Record>();
+                    let stranger = (!is_trusted).then_some(user);
+                    batch.datagrams.extend(self.screen(letter, stranger, &mut vetted));
                 }
             }
             if purpose != Purpose::Datagram {

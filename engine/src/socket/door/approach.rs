@@ -10,6 +10,7 @@ use rustix::net::RecvFlags;
 
 use super::{DoorName, Letter, Purpose, receive_grant, trust};
 use crate::inbox::{self, Inbox, Record};
+use crate::socket::send::Datagram;
 use crate::socket::{Socket, grants};
 use crate::stats::Counter;
 use crate::sys::clock::Tick;
@@ -19,11 +20,14 @@ use crate::sys::process::PerProcess;
 use crate::sys::section::uncancellable;
 use crate::sys::{Errno, Result, raw, sleep};
 
-/// Doors remembered, and so the most connections kept open.
 const REMEMBERED: usize = 256;
 /// A holder sends the grant microseconds after it stops reading a connection.
 const GRANT_WAIT: Duration = Duration::from_millis(2);
 const TRIES: usize = 8;
+/// An unread grant counts against its user's limit on descriptors in flight, which the program needs.
+const MOST_AWAITED_GRANTS: usize = 16;
+/// How often a door whose socket no hook has read is asked again.
+const HEARING_CHECK: Duration = Duration::from_millis(250);
 
 /// A door, and the user who must have opened it if the kernel names one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +41,9 @@ pub enum Outcome {
     /// Nothing was sent: the inbox is now in `grants`.
     Granted,
     /// Nothing more fits until a holder answers.
-    Full,
-    /// Nobody has answered for so long that no hook seems to see the reader.
-    Unanswered,
+    Full {
+        since: Tick,
+    },
     Refused(Counter),
 }
 
@@ -51,6 +55,9 @@ struct Visit {
     /// Earlier connections that were left full, and that no holder is known to have read.
     full_lines: usize,
     full_since: Option<Tick>,
+    began_at: Tick,
+    /// Whether a hook had read the socket when the door was last asked, and when that was.
+    hearing: (bool, Tick),
 }
 
 struct Line {
@@ -65,50 +72,42 @@ struct Line {
 static VISITS: PerProcess<Lock<VecDeque<Visit>>> = PerProcess::new();
 
 impl Door {
-    pub fn send(self, origin: &Socket, record: &Record, payload: &[IoSlice<'_>]) -> Outcome {
+    pub fn send(self, origin: &Socket, record: &Record, datagram: &Datagram<'_>) -> Outcome {
+        let (payload, now) = (datagram.parts, Tick::now());
         let mut visits = VISITS.get_or_init(Lock::default).lock();
-        let Some(visit) = visits.iter_mut().rev().find(|visit| visit.name == self.name) else {
+        let Some(index) = visits.iter().rposition(|visit| visit.name == self.name) else {
             let outcome = self.send_one(origin, record, payload);
             if !matches!(outcome, Some(Outcome::Refused(_))) {
                 if visits.len() == REMEMBERED {
                     visits.pop_front();
                 }
-                visits.push_back(Visit {
-                    name: self.name,
-                    line: None,
-                    full_lines: 0,
-                    full_since: None,
-                });
+                visits.push_back(Visit::new(self.name, now));
             }
             drop(visits);
-            return outcome.unwrap_or_else(|| self.send(origin, record, payload));
+            return outcome.unwrap_or_else(|| self.send(origin, record, datagram));
         };
-        let outcome = self.send_on_line(visit, origin, record, payload);
-        let now = Tick::now();
-        match outcome {
-            Outcome::Full
-                if now.since(*visit.full_since.get_or_insert(now)) >= inbox::patience() =>
-            {
-                Outcome::Unanswered
-            }
-            Outcome::Full => outcome,
-            _ => {
-                visit.full_since = None;
-                outcome
-            }
+        if visits[index].is_unheard(now) {
+            return Outcome::Refused(Counter::FallbackUnheard);
         }
+        let visit = &visits[index];
+        let has_line =
+            visit.line.is_some() || visit.full_since.is_some() || may_open_line(&mut visits, now);
+        let visit = &mut visits[index];
+        let outcome = match has_line {
+            true => self.send_on_line(visit, origin, record, datagram),
+            false => (0..TRIES).find_map(|_| self.send_one(origin, record, payload)),
+        };
+        visit.full_since = outcome.is_none().then(|| visit.full_since.unwrap_or(now));
+        outcome.unwrap_or(Outcome::Full { since: visit.full_since.unwrap_or(now) })
     }
 
-    /// Whether `send` would find the door as full as it last did.
-    pub fn is_full(self) -> bool {
-        let visits = VISITS.get_or_init(Lock::default).lock();
-        visits.iter().rev().find(|visit| visit.name == self.name).is_some_and(|visit| {
-            let is_recent = |since| Tick::now().since(since) < inbox::patience();
-            let is_stuck = |line: &Line| {
-                raw::events_now(line.connection.as_raw_fd(), libc::POLLIN | libc::POLLOUT) == 0
-            };
-            visit.full_since.is_some_and(is_recent) && visit.line.as_ref().is_some_and(is_stuck)
-        })
+    /// Since when, if `send` would find the door as full as it last did.
+    pub fn full_since(self) -> Option<Tick> {
+        let mut visits = VISITS.get_or_init(Lock::default).lock();
+        let visit = visits.iter_mut().rfind(|visit| visit.name == self.name)?;
+        let is_stuck =
+            visit.line.as_ref()?.events(libc::POLLIN | libc::POLLOUT) == 0 || visit.is_overdrawn();
+        visit.full_since.filter(|_| is_stuck && !visit.is_unheard(Tick::now()))
     }
 
     /// `None` if it is worth trying again.
@@ -125,54 +124,44 @@ impl Door {
         });
         match sent {
             Ok(()) => Some(Outcome::Sent),
-            Err(Errno::PIPE | Errno::CONNRESET | Errno::AGAIN) => None,
-            Err(error) => Some(failure(error)),
+            Err(Errno::PIPE | Errno::CONNRESET) => None,
+            Err(error) => failure(error),
         }
     }
 
+    /// `None` if nothing more fits.
     fn send_on_line(
         self,
         visit: &mut Visit,
         origin: &Socket,
         record: &Record,
-        payload: &[IoSlice<'_>],
-    ) -> Outcome {
+        datagram: &Datagram<'_>,
+    ) -> Option<Outcome> {
+        if !datagram.is_under_way && visit.is_overdrawn() {
+            return None;
+        }
         for _ in 0..TRIES {
             let line = match visit.line.take().map_or_else(|| self.open_line(), Ok) {
                 Ok(line) => visit.line.insert(line),
                 Err(error) => return failure(error),
             };
-            let is_overdue = Tick::now().since(line.opened_at) >= inbox::patience();
-            let events = || raw::events_now(line.connection.as_raw_fd(), libc::POLLIN);
-            if matches!(self.name, DoorName::Udp(_)) && is_overdue && events() == 0 {
-                return Outcome::Unanswered;
-            }
-            match line.send(origin, record, payload) {
-                Ok(()) => return Outcome::Sent,
-                Err(Errno::AGAIN) if visit.full_lines < self.most_full_lines() => {
+            match line.send(origin, record, datagram.parts) {
+                Ok(()) => return Some(Outcome::Sent),
+                Err(Errno::AGAIN)
+                    if visit.full_lines < visit.most_full_lines() || datagram.is_under_way =>
+                {
                     visit.line = None;
                     visit.full_lines += 1;
                 }
                 Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => {
-                    visit.full_lines = 0;
-                    if let Some(inbox) = visit.line.take().and_then(Line::into_grant) {
-                        grants::insert(self.name, inbox);
-                        return Outcome::Granted;
+                    if visit.end_answered_line() {
+                        return Some(Outcome::Granted);
                     }
                 }
                 Err(error) => return failure(error),
             }
         }
-        Outcome::Full
-    }
-
-    /// One connection holds some hundred small datagrams. With these, a stopped receiver takes
-    /// about what its kernel socket would.
-    fn most_full_lines(self) -> usize {
-        match self.name {
-            DoorName::Udp(_) => 1,
-            DoorName::Rds(_) => 31,
-        }
+        None
     }
 
     fn open_line(self) -> Result<Line> {
@@ -202,7 +191,78 @@ impl Door {
     }
 }
 
+/// Makes room for one more line that may be sent a grant, if it can.
+fn may_open_line(visits: &mut VecDeque<Visit>, now: Tick) -> bool {
+    let awaits_grant = |visit: &Visit| visit.line.as_ref().is_some_and(|line| line.proof.is_none());
+    let has_room = |visits: &VecDeque<Visit>| {
+        visits.iter().filter(|visit| awaits_grant(visit)).count() < MOST_AWAITED_GRANTS
+    };
+    if has_room(visits) {
+        return true;
+    }
+    for visit in visits.iter_mut() {
+        let Some(line) = &visit.line else { continue };
+        if line.events(libc::POLLIN) != 0 {
+            visit.end_answered_line();
+        } else if visit.full_since.is_none() && now.since(line.opened_at) >= inbox::patience() {
+            visit.line = None;
+        }
+    }
+    has_room(visits)
+}
+
+impl Visit {
+    fn new(name: DoorName, now: Tick) -> Self {
+        let hearing = (false, Tick::default());
+        Self { name, line: None, full_lines: 0, full_since: None, began_at: now, hearing }
+    }
+
+    /// Whether the socket has gone so long with no hook reading it that none seems likely to.
+    fn is_unheard(&mut self, now: Tick) -> bool {
+        let is_old = |since| now.since(since) >= inbox::patience();
+        if matches!(self.name, DoorName::Rds(_)) || !is_old(self.began_at) {
+            return false;
+        }
+        let (was_heard, asked_at) = self.hearing;
+        let is_in_doubt = match was_heard {
+            // It may have passed to another program since.
+            true => self.full_since.is_some_and(is_old) && is_old(asked_at),
+            false => now.since(asked_at) >= HEARING_CHECK,
+        };
+        if is_in_doubt {
+            self.hearing = (self.name.is_heard(), now);
+        }
+        !self.hearing.0
+    }
+
+    /// One connection holds some hundred small datagrams. With these, a stopped receiver takes
+    /// about what its kernel socket would.
+    fn most_full_lines(&self) -> usize {
+        match self.name {
+            DoorName::Udp(_) => 1,
+            DoorName::Rds(_) => 31,
+        }
+    }
+
+    /// The rest of a segmented send has taken one line more, which no holder has answered yet.
+    fn is_overdrawn(&self) -> bool {
+        self.full_lines > self.most_full_lines()
+            && self.line.as_ref().is_some_and(|line| line.events(libc::POLLIN) == 0)
+    }
+
+    /// Returns whether the answer was a grant.
+    fn end_answered_line(&mut self) -> bool {
+        self.full_lines = 0;
+        let inbox = self.line.take().and_then(Line::into_grant);
+        inbox.map(|inbox| grants::insert(self.name, inbox)).is_some()
+    }
+}
+
 impl Line {
+    fn events(&self, asked: i16) -> i16 {
+        raw::events_now(self.connection.as_raw_fd(), asked)
+    }
+
     fn send(&mut self, origin: &Socket, record: &Record, payload: &[IoSlice<'_>]) -> Result<()> {
         if self.origin != origin.cookie {
             self.proof = origin.proof_for(self.user).or(Err(Errno::PERM))?;
@@ -220,13 +280,14 @@ impl Line {
     }
 }
 
-fn failure(error: Errno) -> Outcome {
-    match error {
-        Errno::AGAIN | Errno::TOOMANYREFS => Outcome::Full,
-        Errno::CONNREFUSED => Outcome::Refused(Counter::FallbackNoEngine),
-        Errno::PERM => Outcome::Refused(Counter::FallbackUntrusted),
-        _ => Outcome::Refused(Counter::FallbackResources),
-    }
+/// `None` for a lack of room.
+fn failure(error: Errno) -> Option<Outcome> {
+    Some(Outcome::Refused(match error {
+        Errno::AGAIN | Errno::TOOMANYREFS => return None,
+        Errno::CONNREFUSED => Counter::FallbackNoEngine,
+        Errno::PERM => Counter::FallbackUntrusted,
+        _ => Counter::FallbackResources,
+    }))
 }
 
 /// Connections carry the identity they were made with, and may be granted what it is entitled to.

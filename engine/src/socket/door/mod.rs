@@ -19,10 +19,13 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use super::{Opt, Socket};
 use crate::envelope::Kind;
 use crate::inbox::Flag;
-use crate::sys::{Errno, Result, fd, raw};
+use crate::sys::{Errno, Result, diag, fd, raw};
 
 const RDS_PREFIX: &str = "keelgram/rds/";
 const BACKLOG: i32 = 4096;
+/// A listener has no use for its receive buffer's size, and anyone can look that up. One below this
+/// tells senders who lack the inbox that a hook has read the socket.
+const HEARD_BELOW_BYTES: u32 = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum DoorName {
@@ -52,6 +55,11 @@ impl DoorName {
         rustix::net::connect(&connection, &self.address()?)?;
         let user = raw::peer_user(connection.as_raw_fd())?;
         Ok((connection, user))
+    }
+
+    /// Costs a walk over the host's Unix listeners.
+    pub(super) fn is_heard(self) -> bool {
+        diag::unix_listener_buffer(&self.to_string()).is_some_and(|bytes| bytes < HEARD_BELOW_BYTES)
     }
 
     fn address(self) -> Result<SocketAddrUnix> {
@@ -91,6 +99,16 @@ impl Socket {
         Ok(())
     }
 
+    /// Notes that a hook has read the socket, or that it may now be with a program that none sees.
+    #[cold]
+    pub(super) fn set_heard(&self, is_heard: bool) {
+        self.inbox.set_heard(is_heard);
+        if let Some(door) = self.own_door_fd() {
+            let bytes = if is_heard { 0 } else { HEARD_BELOW_BYTES };
+            let _ = raw::set_option(door, libc::SOL_SOCKET, libc::SO_RCVBUF, &bytes);
+        }
+    }
+
     #[inline]
     pub(super) fn is_open(&self) -> bool {
         self.inbox.is(Opt::Open) && !self.inbox.has(Flag::KernelOnly)
@@ -99,6 +117,10 @@ impl Socket {
     /// The door, if it is not the program's descriptor.
     pub fn own_door_fd(&self) -> Option<RawFd> {
         self.door.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
+    pub fn has_callers(&self, fd: RawFd) -> bool {
+        self.door_fd(fd).is_some_and(|door| raw::events_now(door, libc::POLLIN) != 0)
     }
 
     /// What turns readable when someone is at the door. `fd` is the program's descriptor.

@@ -99,6 +99,10 @@ impl Socket {
     pub fn start_receiving(&self) {
         if let Some(door) = self.door.as_ref().filter(|_| !self.inbox.has(Flag::KernelOnly)) {
             let _ = self.open_door(door.as_fd());
+            if self.inbox.bell().is_armed() {
+                // Sleepers must start to watch the door.
+                self.wake();
+            }
             routes::note_binding();
         }
     }
