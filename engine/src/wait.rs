@@ -19,6 +19,8 @@ const WAKE_UP: Duration = Duration::from_micros(100);
 const SHORTEST_BACKOFF: Duration = Duration::from_micros(50);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
 const POLLS_PER_CLOCK: u32 = 32;
+/// By now the packet may be with a thread that waits for this processor: ours, or the kernel's.
+const LONG_SPIN: Duration = Duration::from_micros(300);
 const HEAD_START: Duration = Duration::from_micros(4);
 
 /// How spinning has been going on this thread.
@@ -102,9 +104,14 @@ impl Wait {
                     if is_ready() {
                         return true;
                     }
-                    std::hint::spin_loop();
+                    if !has_links {
+                        std::hint::spin_loop();
+                    }
                 }
                 let spent = self.started.elapsed();
+                if has_links && spent >= LONG_SPIN {
+                    rustix::thread::sched_yield();
+                }
                 if now_and_then(spent) {
                     return true;
                 }
