@@ -1,8 +1,10 @@
 """Odd peers for the numbered stream of tests/sessions. The first argument names one."""
 
 import ctypes
+import errno
 import os
 import random
+import resource
 import signal
 import socket
 import struct
@@ -13,8 +15,12 @@ HOST, PORT, DISCOVERY_PORT, LISTEN_PORT = "10.77.1.2", 5000, 6556, 6560
 END = -1
 
 
+def unbound(is_rds):
+    return socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET) if is_rds else socket.socket(type=socket.SOCK_DGRAM)
+
+
 def bound(is_rds=False):
-    server = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET) if is_rds else socket.socket(type=socket.SOCK_DGRAM)
+    server = unbound(is_rds)
     server.bind((HOST, PORT))
     print("ready", flush=True)
     return server
@@ -68,6 +74,43 @@ def unacknowledged():
         assert ctypes.CDLL(None).getsockopt(observer.fileno(), 276, 10004, room, ctypes.byref(length)) == 26
     size, source, destination = struct.unpack_from("=8xI4s4s", room)
     print(size, socket.inet_ntoa(source), socket.inet_ntoa(destination), *struct.unpack_from("!HH", room, 20))
+
+
+def unlinked():
+    """Tries an RDS message to the other host, and lives until its input ends."""
+    client = unbound(is_rds=True)
+    client.bind(("10.77.1.1", 0))
+    try:
+        client.sendto(b"x", (HOST, PORT))
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+    print("ready", flush=True)
+    sys.stdin.read()
+
+
+def starved():
+    """Can open no descriptor until a line of input comes."""
+    with bound():
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        print("starved", flush=True)
+        sys.stdin.readline()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        sys.stdin.read()
+
+
+def converse(role, kind):
+    """The server echoes. The client asks once for each line of input, from a new socket each time."""
+    is_rds = kind == "rds"
+    if role == "server":
+        server = bound(is_rds)
+        while True:
+            server.sendto(*server.recvfrom(99))
+    for line in sys.stdin:
+        with unbound(is_rds) as client:
+            client.bind(("10.77.1.1", 0))
+            client.sendto(line.encode(), (HOST, PORT))
+            print(client.recv(99).decode(), flush=True)
 
 
 def garbage():

@@ -21,6 +21,16 @@ fn the_list_of_peers_holds_in_both_directions() {
 }
 
 #[test]
+fn with_shared_memory_alone_a_remote_rds_send_fails_and_opens_no_port() {
+    let (a, _b) = require!(Host::pair(1));
+    let sender = peer_script(&a, "unlinked").preload().env("KEELGRAM_LINKS", "shm").spawn().ready();
+    assert!(!a.listens("udp", 6556));
+    let sent = sender.succeed();
+    sent.assert_printed("EHOSTUNREACH").assert_printed("no link in KEELGRAM_LINKS");
+    assert_eq!(sent.counter("lost_no_link"), 1);
+}
+
+#[test]
 fn peers_must_share_the_key() {
     let (a, b) = require!(Host::pair(1));
     let key = a.write("key", "sixteen bytes at least\n");

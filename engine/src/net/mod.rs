@@ -109,14 +109,13 @@ pub fn send(
     envelope: &Envelope,
     payload: &[IoSlice<'_>],
 ) -> Result<(), Refusal> {
-    let is_udp = envelope.kind == Kind::Udp;
     if !is_running() {
-        if is_udp && driver::allowed_links().next().is_none() {
+        if driver::allowed_links().next().is_none() {
             return Err(Refusal::Kernel(Counter::FallbackNoLink));
         }
         start();
     }
-    if is_udp && !settings::get().fallback {
+    if envelope.kind == Kind::Udp && !settings::get().fallback {
         // The send that no link can carry must be the one that fails.
         wait_until(RESOLUTION_TIMEOUT, |driver| !driver.engine.resolve(origin, Ends::of(envelope)));
     }

@@ -167,6 +167,10 @@ impl Socket {
                 Declined::Stalled => (&mut congestion, true),
                 Declined::QueueFull => (&mut queueing, timeout.is_none()),
                 Declined::Fallback(Counter::FallbackResources) => return Err(Errno::NOMEM),
+                Declined::Fallback(Counter::FallbackNoLink) => {
+                    note_unlinked(target.destination);
+                    return Err(Errno::HOSTUNREACH);
+                }
                 Declined::Fallback(_) | Declined::Unrouted | Declined::Joined => {
                     note_unheld(target.destination);
                     return Ok(());
@@ -225,5 +229,13 @@ fn note_unheld(destination: SocketAddr) {
     stats::add(Counter::LostNoSocket, 1);
     if LOSSES.allow() {
         tracing::warn!("dropped an RDS message: no socket holds {destination}");
+    }
+}
+
+fn note_unlinked(destination: SocketAddr) {
+    static REFUSALS: Throttle = Throttle::new();
+    stats::add(Counter::LostNoLink, 1);
+    if REFUSALS.allow() {
+        tracing::warn!("refused an RDS message: no link in KEELGRAM_LINKS reaches {destination}");
     }
 }
