@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -20,6 +20,7 @@ use crate::background::{Handle, Next};
 use crate::envelope::{Envelope, MAX_MESSAGE_BYTES};
 use crate::link::rails::{Interfaces, Watcher};
 use crate::link::{self, Event, Link, LinkKind};
+use crate::log::Throttle;
 use crate::session::wire::Listener;
 use crate::session::wire::discovery::QUERY_BYTES;
 use crate::session::{Config, Engine, Limits, Links, Locality};
@@ -29,6 +30,8 @@ use crate::sys::fd::{Fork, PrivateFd};
 
 /// Discovery datagrams read before the lock is let go, so that a flood starves no session.
 const DISCOVERY_BATCH: usize = 32;
+/// How soon addresses that could not be read are tried again.
+const REREAD_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Driver {
     // Tasks end before the descriptors that they watch close.
@@ -44,6 +47,7 @@ pub struct Driver {
     shared_port: Option<DiscoverySocket>,
     watcher: Watcher,
     locality: Locality,
+    is_locality_stale: bool,
     have_listeners_changed: bool,
 
     now: Instant,
@@ -158,6 +162,7 @@ impl Driver {
             shared_port,
             watcher,
             locality: Locality::default(),
+            is_locality_stale: false,
             have_listeners_changed: false,
             now,
             watch: Watch::default(),
@@ -318,12 +323,20 @@ impl Driver {
         }
     }
 
-    pub fn follow_interfaces(&mut self) {
-        if self.watcher.changed()
-            && let Err(error) = self.read_interfaces()
-        {
-            tracing::warn!("cannot read the host's addresses: {error}");
+    /// Returns when to try again, since the kernel announces each change only once.
+    pub fn follow_interfaces(&mut self) -> Option<Instant> {
+        static FAILURES: Throttle = Throttle::new();
+        self.is_locality_stale |= self.watcher.changed();
+        if self.is_locality_stale {
+            match self.read_interfaces() {
+                Ok(()) => self.is_locality_stale = false,
+                Err(error) if FAILURES.allow() => {
+                    tracing::warn!("cannot read the host's addresses: {error}");
+                }
+                Err(_) => {}
+            }
         }
+        self.is_locality_stale.then(|| self.now + REREAD_PAUSE)
     }
 
     fn read_interfaces(&mut self) -> io::Result<()> {

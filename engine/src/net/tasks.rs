@@ -36,7 +36,7 @@ impl Task for Duty {
                 Self::Service(kind) => at = driver.service(kind),
                 Self::SharedPort => driver.read_shared_port(),
                 Self::PrivatePort => driver.read_private_port(),
-                Self::Interfaces => driver.follow_interfaces(),
+                Self::Interfaces => at = driver.follow_interfaces(),
             }
             driver.engine.handle_timers();
             driver.settle();
