@@ -2,6 +2,7 @@
 
 mod admission;
 mod discovery;
+mod rails;
 mod streams;
 mod successors;
 

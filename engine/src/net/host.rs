@@ -27,6 +27,10 @@ impl Host for Process {
         socket.cookie()
     }
 
+    fn secret(socket: &Arc<Socket>, random: impl FnMut() -> u64) -> [u64; 2] {
+        socket.secret(random)
+    }
+
     fn send_limit(socket: &Arc<Socket>) -> usize {
         socket.send_limit()
     }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+use super::flow::Heard;
 use super::host::{Host, Located, Notice};
 use super::wire::discovery::{Asker, Body, Denial, Discovery, Holder, QUERY_BYTES};
 use super::wire::greeting::Cause;
@@ -37,21 +38,30 @@ impl<H: Host> Engine<H> {
     pub fn handle_discovery(&mut self, from: SocketAddr, to: IpAddr, bytes: &[u8]) {
         match Discovery::decode(bytes) {
             Some(Ok(Discovery { nonce, body: Body::Query { asker, is_repeat } })) => {
-                if from == asker.endpoint() && to == asker.ends.destination.ip() {
-                    self.handle_query(nonce, asker, is_repeat, bytes);
+                let is_direct = !asker.is_detoured && to == asker.ends.destination.ip();
+                if from == asker.endpoint() && is_direct {
+                    self.handle_query(nonce, asker, is_repeat);
                 }
             }
-            Some(Ok(Discovery { nonce, body: Body::Proof { asker, flow } })) => {
+            Some(Ok(Discovery { nonce, body: Body::Proof { asker, flow, voucher } })) => {
                 // The kernel has checked both addresses, so a pass opens no door that UDP lacks.
                 let sender = match asker.ends.kind {
                     Kind::Udp => asker.ends.source,
                     Kind::Rds => asker.endpoint(),
                 };
-                if from == sender && to == asker.ends.destination.ip() {
-                    self.handle_proof(nonce, asker, flow);
+                // A detour's grant goes only on a session that has reached the destination address.
+                let has_arrived = asker.is_detoured || to == asker.ends.destination.ip();
+                if has_arrived && (from == sender || from == asker.endpoint()) {
+                    self.handle_proof(nonce, asker, flow, (from != sender).then_some(voucher));
                 }
             }
-            Some(Ok(reply)) => self.handle_reply(from, reply),
+            Some(Ok(reply)) => {
+                if self.inquirer(reply.nonce).is_some_and(|ends| to == ends.source.ip()) {
+                    self.handle_reply(from, Heard::Directly, reply);
+                } else if matches!(reply.body, Body::Answer { .. }) {
+                    self.handle_reply(from, Heard::OnlyByDetour, reply);
+                }
+            }
             Some(Err(foreign)) if bytes.len() >= QUERY_BYTES && self.may_answer(from.ip()) => {
                 self.report_refusal(from.ip(), Cause::Version { theirs: foreign.version });
                 let body = Body::OtherVersion { version: VERSION };
@@ -91,7 +101,7 @@ impl<H: Host> Engine<H> {
     }
 
     /// Each engine applies its own list of peers, so a relay passes on even a stranger's query.
-    fn handle_query(&mut self, nonce: u64, asker: Asker, is_repeat: bool, bytes: &[u8]) {
+    pub(super) fn handle_query(&mut self, nonce: u64, asker: Asker, is_repeat: bool) {
         let peer = asker.ends.source.ip();
         if !self.may_answer(peer) {
             return;
@@ -99,7 +109,8 @@ impl<H: Host> Engine<H> {
         if asker.ends.is_ping() {
             return self.answer(nonce, asker, None);
         }
-        let body = match self.host.locate(asker.ends, bytes) {
+        let query = Discovery { nonce, body: Body::Query { asker, is_repeat } }.encode();
+        let body = match self.host.locate(asker.ends, &query) {
             Located::Here(socket) => return self.answer(nonce, asker, Some(&socket)),
             Located::Relayed if is_repeat && self.config.admits(&self.locality, peer) => {
                 Body::Relayed
@@ -133,27 +144,44 @@ impl<H: Host> Engine<H> {
         let holder = Holder {
             engine: self.incarnation,
             port: self.config.private_port,
-            cookie: socket.map_or(self.incarnation, H::cookie),
+            inbox: socket.map_or(self.incarnation, |it| self.secrets.of_socket::<H>(it).inbox()),
             ticket: self.secrets.ticket(asker.engine, asker.endpoint()),
             listeners: self.locality.listeners_for(source.ip()),
         };
         let body = Body::Answer { holder };
         let Some(socket) = udp_socket else { return self.reply(nonce, asker, body) };
+        if asker.is_detoured {
+            let Some(session) = self.session_with(asker) else { return };
+            self.send_detour_from(socket, destination, session, &Discovery { nonce, body });
+            // A path filter may drop that, and the asker must not take this host for absent.
+            return self.reply(nonce, asker, Body::Relayed);
+        }
         let back = Ends { kind, source: destination, destination: asker.endpoint() };
         self.host.count(Counter::DiscoverySent, 1);
         self.host.send_from(socket, &back.plain_envelope(), &Discovery { nonce, body }.encode());
     }
 
-    fn handle_proof(&mut self, nonce: u64, asker: Asker, flow: u64) {
+    /// `shown` is what the asker offers if nothing else has proved its source port.
+    pub(super) fn handle_proof(&mut self, nonce: u64, asker: Asker, flow: u64, shown: Option<u64>) {
         let peer = asker.ends.source.ip();
-        if self.may_answer(peer) && self.screen(peer) {
+        if !self.may_answer(peer) || !self.screen(peer) {
+            return;
+        }
+        let target = (asker.ends.kind == Kind::Udp).then(|| self.host.open(asker.ends)).flatten();
+        let voucher =
+            target.map(|(_, socket)| self.secrets.of_socket::<H>(&socket).voucher(asker, flow));
+        if shown.is_none() || shown == voucher {
             let ticket = self.secrets.ticket(asker.engine, asker.endpoint());
             let pass = self.secrets.pass(ticket.name, flow, asker.ends);
-            self.reply(nonce, asker, Body::Grant { pass });
+            self.reply(nonce, asker, Body::Grant { pass, voucher: voucher.unwrap_or(0) });
         }
     }
 
     fn reply(&mut self, nonce: u64, asker: Asker, body: Body) {
+        if asker.is_detoured {
+            let Some(session) = self.session_with(asker) else { return };
+            return self.send_detour(session, Discovery { nonce, body });
+        }
         let message = Discovery { nonce, body }.encode();
         self.host.count(Counter::DiscoverySent, 1);
         self.host.send_private(asker.ends.destination.ip(), asker.endpoint(), &message);

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
-use super::flow::{Fate, Flow, Inquiry, Route};
+use super::flow::{Fate, Flow, Heard, Inquiry, Route};
 use super::host::{Host, Notice};
 use super::state::{FlowId, Peer, SessionKey};
 use super::timers::Target;
@@ -51,7 +51,7 @@ impl<H: Host> Engine<H> {
                 return;
             }
         }
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get(&id) else { return };
         if self.now < flow.ask_at {
             let at = flow.ask_at;
             return self.schedule(Target::Flow(id), at);
@@ -63,8 +63,11 @@ impl<H: Host> Engine<H> {
         if let Some(absence) = self.absences.get_mut(&flow.ends.destination.ip()) {
             absence.ask_at = self.now + LONGEST_REST;
         }
+        // A session that is just now leaving a dead rail will soon offer a detour.
+        let is_known = self.sessions_along(flow.ends).next().is_some();
+        let Some(flow) = self.flows.get_mut(&id) else { return };
         let nonce = self.secrets.random();
-        let timeouts = if flow.was_carried { PATIENCE } else { 1 };
+        let timeouts = if flow.was_carried || is_known { PATIENCE } else { 1 };
         flow.inquiry = Some(Box::new(Inquiry {
             nonce,
             holder: None,
@@ -73,11 +76,16 @@ impl<H: Host> Engine<H> {
             pause: FIRST_PAUSE,
             sends: 0,
             covers: flow.queue.last(),
-            has_met_engine: false,
+            heard: Heard::Never,
             was_refused: false,
         }));
         self.flows_by_nonce.insert(nonce, id);
         self.tend_inquiry(id);
+    }
+
+    /// The flow that is asking with this nonce.
+    pub(super) fn inquirer(&self, nonce: u64) -> Option<Ends> {
+        Some(self.flows.get(self.flows_by_nonce.get(&nonce)?)?.ends)
     }
 
     pub(super) fn end_inquiry(&mut self, id: FlowId) -> Option<Box<Inquiry>> {
@@ -93,34 +101,16 @@ impl<H: Host> Engine<H> {
             return self.give_up_inquiry(id);
         }
         if self.now >= inquiry.sends_at {
-            let ends = flow.ends;
-            let asker = Asker { ends, engine: self.incarnation, port: self.config.private_port };
-            // The holder that answered may have died since, so repeats alternate with queries.
-            let holder =
-                inquiry.holder.as_ref().filter(|_| inquiry.sends < 2 || inquiry.sends % 2 == 1);
-            let (port, body) = match holder {
-                Some(holder) => (holder.port, Body::Proof { asker, flow: flow.name }),
-                None => {
-                    // The engine on the discovery port may be stopped, and any other can relay.
-                    let mut peers =
-                        self.sessions.values().filter(|own| own.is_up()).map(|own| own.peer);
-                    let relay = (inquiry.sends % 4 == 1)
-                        .then(|| peers.find(|peer| peer.address == ends.destination.ip()));
-                    let port = relay.flatten().map_or(self.config.discovery_port, |peer| peer.port);
-                    (port, Body::Query { asker, is_repeat: inquiry.sends > 0 })
-                }
-            };
-            let to = SocketAddr::new(ends.destination.ip(), port);
-            let message = Discovery { nonce: inquiry.nonce, body }.encode();
-            match (holder, ends.kind, &flow.origin) {
-                (Some(_), Kind::Udp, Some(origin)) => {
-                    let envelope = Ends { destination: to, ..ends }.plain_envelope();
-                    self.host.send_from(origin, &envelope, &message);
-                }
-                (Some(_), Kind::Udp, None) => return self.give_up_inquiry(id),
-                _ => self.host.send_private(ends.source.ip(), to, &message),
+            let is_orphaned = flow.ends.kind == Kind::Udp && flow.origin.is_none();
+            if is_orphaned && inquiry.holder.as_ref().is_some_and(|it| it.inbox != flow.inbox) {
+                // Without its own socket a flow can prove nothing to one that never granted it.
+                return self.give_up_inquiry(id);
             }
-            self.host.count(Counter::DiscoverySent, 1);
+            self.ask(id);
+        }
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(inquiry) = &mut flow.inquiry else { return };
+        if self.now >= inquiry.sends_at {
             inquiry.sends += 1;
             inquiry.sends_at = self.now + inquiry.pause;
             // A peer that is restarting should be found soon after it is back.
@@ -131,6 +121,62 @@ impl<H: Host> Engine<H> {
         self.schedule(Target::Flow(id), at);
     }
 
+    /// Sends the inquiry's next query or proof.
+    fn ask(&mut self, id: FlowId) -> Option<()> {
+        let flow = self.flows.get(&id)?;
+        let inquiry = flow.inquiry.as_ref()?;
+        let Inquiry { nonce, sends, heard, .. } = **inquiry;
+        let Flow { ends, name, voucher, .. } = **flow;
+        // The holder that answered may have died since, so repeats alternate with queries.
+        let holder = inquiry.holder.as_ref().filter(|_| sends < 2 || sends % 2 == 1);
+        let (engine, private_port, is_proof) =
+            (self.incarnation, self.config.private_port, holder.is_some());
+        let message = |is_detoured| {
+            let asker = Asker { ends, engine, port: private_port, is_detoured };
+            let body = match is_proof {
+                true => Body::Proof { asker, flow: name, voucher },
+                false => Body::Query { asker, is_repeat: sends > 0 },
+            };
+            Discovery { nonce, body }
+        };
+        let port = holder.map(|holder| holder.port).unwrap_or_else(|| {
+            // The engine on the discovery port may be stopped, and any other can relay.
+            let mut peers = self.sessions.values().filter(|own| own.is_up()).map(|own| own.peer);
+            let relay =
+                (sends % 4 == 1).then(|| peers.find(|peer| peer.address == ends.destination.ip()));
+            relay.flatten().map_or(self.config.discovery_port, |peer| peer.port)
+        });
+
+        let is_cut_off = heard == Heard::OnlyByDetour;
+        let detours = self.sessions_along(ends).filter(|(_, session)| {
+            session.is_detour()
+                && (sends > 0 || is_cut_off || session.totals.failovers > 0)
+                && holder.is_none_or(|holder| holder.engine == session.peer.engine)
+        });
+        let detours: Vec<_> = detours.map(|(id, _)| id).collect();
+        let detour = detours.get(sends as usize % detours.len().max(1)).copied();
+        let witness = flow.origin.clone().filter(|_| is_proof && ends.kind == Kind::Udp);
+        if let Some(session) = detour {
+            match &witness {
+                Some(origin) => self.send_detour_from(origin, ends.source, session, &message(true)),
+                None => self.send_detour(session, message(true)),
+            }
+            // On a dead route the proof would earn the program's socket an ICMP error.
+            if is_cut_off && is_proof {
+                return Some(());
+            }
+        }
+
+        let (to, bytes) = (SocketAddr::new(ends.destination.ip(), port), message(false).encode());
+        let envelope = Ends { destination: to, ..ends }.plain_envelope();
+        match witness {
+            Some(origin) => _ = self.host.send_from(&origin, &envelope, &bytes),
+            None => self.host.send_private(ends.source.ip(), to, &bytes),
+        }
+        self.host.count(Counter::DiscoverySent, 1);
+        Some(())
+    }
+
     fn give_up_inquiry(&mut self, id: FlowId) {
         let Some(inquiry) = self.end_inquiry(id) else { return };
         let Some(flow) = self.flows.get(&id) else { return };
@@ -139,7 +185,11 @@ impl<H: Host> Engine<H> {
             // Silence while the session is down is only the same outage.
             return self.ask_later(id);
         }
-        if !inquiry.has_met_engine && flow.ends.kind == Kind::Udp {
+        if inquiry.heard == Heard::OnlyByDetour && !inquiry.was_refused && flow.origin.is_some() {
+            // The kernel would send the datagrams down the route that has just proved dead.
+            return self.ask_later(id);
+        }
+        if inquiry.heard == Heard::Never && flow.ends.kind == Kind::Udp {
             let lasts = if inquiry.was_refused { REFUSAL_REMEMBERED } else { SILENCE_REMEMBERED };
             self.note_absence(flow.ends.destination, Counter::FallbackNoEngine, lasts);
         }
@@ -172,7 +222,7 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    pub(super) fn handle_reply(&mut self, from: SocketAddr, reply: Discovery) {
+    pub(super) fn handle_reply(&mut self, from: SocketAddr, heard: Heard, reply: Discovery) {
         let Some(&id) = self.flows_by_nonce.get(&reply.nonce) else { return };
         let Some(flow) = self.flows.get_mut(&id) else { return };
         let Some(inquiry) = &mut flow.inquiry else { return };
@@ -180,7 +230,7 @@ impl<H: Host> Engine<H> {
         if from.ip() != ends.destination.ip() {
             return;
         }
-        inquiry.has_met_engine = true;
+        inquiry.heard = inquiry.heard.max(heard);
         match (reply.body, &inquiry.holder) {
             // Anyone may relay a query, but only the socket's holder can send from its port.
             (Body::Answer { holder }, known)
@@ -189,8 +239,8 @@ impl<H: Host> Engine<H> {
             {
                 self.handle_answer(id, holder);
             }
-            (Body::Grant { pass }, Some(holder)) if from.port() == holder.port => {
-                self.handle_grant(id, pass);
+            (Body::Grant { pass, voucher }, Some(holder)) if from.port() == holder.port => {
+                self.handle_grant(id, pass, voucher);
             }
             (Body::Denial { cause: Denial::NotAPeer }, None) => {
                 self.handle_refusal(id, from, Cause::NotAPeer)
@@ -235,13 +285,13 @@ impl<H: Host> Engine<H> {
         self.tend_inquiry(id);
     }
 
-    fn handle_grant(&mut self, id: FlowId, pass: u64) {
+    fn handle_grant(&mut self, id: FlowId, pass: u64, voucher: u64) {
         let Some(holder) = self.end_inquiry(id).and_then(|inquiry| inquiry.holder) else { return };
         self.detach(id, Fate::Unknown);
         let Some(flow) = self.flows.get(&id) else { return };
         let (key, peer) = self.session_for(flow, &holder);
         let address = flow.ends.source.ip();
-        if flow.cookie != holder.cookie {
+        if flow.inbox != holder.inbox {
             self.lose(id, flow.doubtful, Counter::LostPeerDied);
         }
         let Some(session_id) = self.find_or_create_session(key, address, peer) else {
@@ -253,7 +303,8 @@ impl<H: Host> Engine<H> {
         else {
             return;
         };
-        flow.cookie = holder.cookie;
+        (flow.inbox, flow.voucher) = (holder.inbox, voucher);
+        session.is_proved |= session.address == address;
         flow.route = Some(Route { session: session_id, pass });
         session.flows.insert(id);
         session.used_at = self.now;

@@ -50,6 +50,7 @@ impl<H: Host> Engine<H> {
             Control::Pace { milliseconds } => {
                 connection.peer_pace = Duration::from_millis(milliseconds.into()).min(SLOWEST_PACE);
             }
+            Control::Detour { nonce, body } => self.handle_detour(id, nonce, body),
             Control::Close { packets } => {
                 self.handle_acknowledgement(id, packets)?;
                 self.end_session(id, Fate::NotDelivered);

@@ -66,7 +66,11 @@ impl<H: Host> Engine<H> {
             }
         }
         attempts.into_iter().for_each(|attempt| self.tend_handshake(attempt));
-        if self.sessions.get(&id).is_some_and(|session| session.has_flows()) {
+        if self
+            .sessions
+            .get(&id)
+            .is_some_and(|session| session.has_flows() || session.could_be_detour())
+        {
             self.start_repair(id, Some(path));
         }
     }
@@ -156,6 +160,7 @@ impl<H: Host> Engine<H> {
         repair.latest = None;
         let has_never_connected = session.generation == 0;
         let was_slow = self.now - repair.started_at >= STEP_TIMEOUT;
+        let is_spared = session.could_be_detour() && !was_slow;
         for flow_id in self.flows_of(id) {
             let Some(flow) = self.flows.get(&flow_id) else { continue };
             if has_never_connected && !flow.was_carried {
@@ -165,7 +170,7 @@ impl<H: Host> Engine<H> {
                 self.fall_back(flow_id, Counter::FallbackNoLink);
             }
         }
-        if self.sessions.get(&id).is_some_and(|session| !session.has_flows()) {
+        if !is_spared && self.sessions.get(&id).is_some_and(|session| !session.has_flows()) {
             return self.end_session(id, Fate::Unknown);
         }
         self.question_routes(id);

@@ -31,7 +31,9 @@ pub struct Flow<S> {
     pub ask_at: Instant,
 
     /// The socket that was last sent to.
-    pub cookie: u64,
+    pub inbox: u64,
+    /// Shows any holder of that socket that the source has been proved.
+    pub voucher: u64,
     /// Datagrams up to here may be in that socket. They may go there again, and nowhere else.
     pub doubtful: u64,
     pub cursor: Cursor,
@@ -72,8 +74,17 @@ pub struct Inquiry {
     pub sends: u32,
     /// The last datagram queued before it began. A denial says nothing of later ones.
     pub covers: u64,
-    pub has_met_engine: bool,
+    /// The ways by which replies have come.
+    pub heard: Heard,
     pub was_refused: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Heard {
+    Never,
+    /// The host is there, but the kernel's route to it may be dead.
+    OnlyByDetour,
+    Directly,
 }
 
 impl<S> Flow<S> {
@@ -90,7 +101,8 @@ impl<S> Flow<S> {
             was_carried: false,
             setbacks: 0,
             ask_at: now,
-            cookie: 0,
+            inbox: 0,
+            voucher: 0,
             doubtful: 0,
             cursor: Cursor::default(),
             is_ready: false,

@@ -17,8 +17,10 @@ pub trait Host {
     /// A way into one socket for one flow.
     type Inlet;
 
-    /// The socket's identity on its host.
+    /// The socket's identity on its host, until that boots again.
     fn cookie(socket: &Self::Socket) -> u64;
+    /// What only the socket's holders know. The first to ask supplies it, from `random`.
+    fn secret(socket: &Self::Socket, random: impl FnMut() -> u64) -> [u64; 2];
     fn send_limit(socket: &Self::Socket) -> usize;
     fn is_stalled(socket: &Self::Socket) -> bool;
     /// Whether the program reads the socket only where the library cannot see.

@@ -79,7 +79,8 @@ impl<H: Host> Engine<H> {
         let lifetime = match session.connection {
             Some(_) => self.config.idle_timeout,
             None if !session.has_flows() => {
-                Some(Duration::ZERO).filter(|_| session.attempts.is_empty())
+                let is_repairing = session.could_be_detour() && session.repair.is_some();
+                Some(Duration::ZERO).filter(|_| session.attempts.is_empty() && !is_repairing)
             }
             None => Some(self.config.idle_timeout.unwrap_or(KEPT_WHILE_DOWN).max(KEPT_WHILE_DOWN)),
         };

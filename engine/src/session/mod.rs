@@ -15,6 +15,7 @@ mod answering;
 mod asking;
 mod config;
 mod control;
+mod detour;
 mod engine;
 mod failover;
 mod flow;

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Violation};
 use super::host::Host;
+use super::sending::HOST_COOKIE;
 use super::state::{INTERLEAVED_BYTES, SessionId};
 use super::wire::control::{Bounce, Control};
 use super::wire::data::{Data, Segment};
@@ -25,6 +26,7 @@ pub struct Inbound<H: Host> {
     /// `None` for pings.
     pub target: Option<(H::Inlet, H::Socket)>,
     cookie: u64,
+    inbox: u64,
     delivered: u64,
     /// Whether segments count. They do not between a bounce and the next `Open`.
     is_open: bool,
@@ -73,8 +75,8 @@ impl<H: Host> Engine<H> {
                 self.owe_acknowledgement(id, segment.wants_acknowledgement);
                 self.handle_segment(id, segment, bytes)?.map(|cause| (segment.flow, cause))
             }
-            Data::Open { flow, ends, cookie, pass } => {
-                self.handle_open(id, flow, ends, cookie, pass)?.map(|cause| (flow, cause))
+            Data::Open { flow, ends, inbox, pass } => {
+                self.handle_open(id, flow, ends, inbox, pass)?.map(|cause| (flow, cause))
             }
             Data::Retire { flow } => {
                 self.forget_flow(id, flow);
@@ -94,18 +96,19 @@ impl<H: Host> Engine<H> {
         id: SessionId,
         name: u64,
         ends: Ends,
-        cookie: u64,
+        inbox: u64,
         pass: u64,
     ) -> Result<Option<Bounce>, Violation> {
         let session = self.sessions.get_mut(&id).ok_or(Violation)?;
         if pass != self.secrets.pass(session.key.issued, name, ends) {
             return Err(Violation);
         }
+        session.is_proved |= session.address == ends.destination.ip();
         if let Some(inbound) = session.inbound.get_mut(&name) {
             if inbound.is_open || inbound.ends != ends {
                 return Err(Violation);
             }
-            if inbound.cookie == cookie {
+            if inbound.inbox == inbox {
                 inbound.is_open = true;
                 return Ok(None);
             }
@@ -115,14 +118,17 @@ impl<H: Host> Engine<H> {
             return Ok(Some(Bounce::FlowLimit));
         }
         let target = if ends.is_ping() { None } else { self.host.open(ends) };
-        if !ends.is_ping() && target.as_ref().is_none_or(|(_, socket)| H::cookie(socket) != cookie)
-        {
+        let socket = target.as_ref().map(|(_, socket)| socket);
+        let found = socket.map(|socket| self.secrets.of_socket::<H>(socket).inbox());
+        if !ends.is_ping() && found != Some(inbox) {
             return Ok(Some(Bounce::Moved));
         }
+        let cookie = socket.map_or(HOST_COOKIE, H::cookie);
         let inbound = Inbound {
             ends,
             target,
             cookie,
+            inbox,
             delivered: 0,
             is_open: true,
             partial: None,

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
+use super::host::Host;
 use super::wire::control::{Hello, Signature};
+use super::wire::discovery::Asker;
 use super::wire::{Ends, Field, Ticket};
 
 type Keyed = Hmac<Sha256>;
@@ -28,6 +30,8 @@ pub enum Purpose {
     Pass,
     Hello,
     Welcome,
+    Inbox,
+    Voucher,
 }
 
 pub struct Secrets {
@@ -38,7 +42,6 @@ pub struct Secrets {
 
 impl Secrets {
     pub fn new(seed: &[u8; 32], shared_key: &[u8]) -> Self {
-        let keyed = |key| Keyed::new_from_slice(key).expect("HMAC takes a key of any length");
         Self { private: keyed(seed), shared: keyed(shared_key), draws: 0 }
     }
 
@@ -78,7 +81,35 @@ impl Secrets {
     }
 
     fn derive(&self, purpose: Purpose, input: impl Field) -> u64 {
-        let digest = self.private.clone().chain_update(&*(purpose as u8, input).encode());
-        u64::decode(&digest.finalize().into_bytes()).unwrap_or_default()
+        derive(&self.private, purpose, input)
     }
+
+    pub fn of_socket<H: Host>(&mut self, socket: &H::Socket) -> SocketSecret {
+        let [high, low] = H::secret(socket, || self.random());
+        SocketSecret(keyed(&(high, low).encode()))
+    }
+}
+
+/// What every holder of one socket can work out, and no other process.
+pub struct SocketSecret(Keyed);
+
+impl SocketSecret {
+    /// Names the socket's inbox. A kernel's cookie would not do: they repeat after each boot.
+    pub fn inbox(&self) -> u64 {
+        derive(&self.0, Purpose::Inbox, [])
+    }
+
+    /// Says that `asker` has proved the source of this flow to some holder of the socket.
+    pub fn voucher(&self, asker: Asker, flow: u64) -> u64 {
+        derive(&self.0, Purpose::Voucher, ((asker.engine, asker.port), (asker.ends, flow)))
+    }
+}
+
+fn keyed(key: &[u8]) -> Keyed {
+    Keyed::new_from_slice(key).expect("HMAC takes a key of any length")
+}
+
+fn derive(key: &Keyed, purpose: Purpose, input: impl Field) -> u64 {
+    let digest = key.clone().chain_update(&*(purpose as u8, input).encode());
+    u64::decode(&digest.finalize().into_bytes()).unwrap_or_default()
 }

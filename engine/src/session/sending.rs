@@ -20,7 +20,7 @@ const FLOW_REVIEW: Duration = Duration::from_secs(4);
 /// How long an unused flow is kept if it has no route, and a closed socket's datagrams are tried.
 const FLOW_LIFETIME: Duration = Duration::from_secs(60);
 /// Stands for the socket that answers pings.
-const HOST_COOKIE: u64 = 0;
+pub const HOST_COOKIE: u64 = 0;
 
 /// Why a datagram is not taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +104,8 @@ impl<H: Host> Engine<H> {
         self.flows.get(&id).is_some_and(|flow| !flow.was_carried && flow.fallback.is_none())
     }
 
-    /// This process has closed the socket. What it sent is still delivered.
+    /// This process has closed the socket. What it sent still goes to the socket that granted the
+    /// flow, whoever comes to hold that, but to no other and not through the kernel.
     pub fn handle_socket_closed(&mut self, cookie: u64) {
         for id in self.flows_from(cookie) {
             if let Some(flow) = self.flows.get_mut(&id) {

@@ -51,6 +51,9 @@ pub struct Session<H: Host> {
     pub key: SessionKey,
     pub address: IpAddr,
     pub peer: Peer,
+    /// Whether the kernel has brought a proof or a grant from the peer to `address`. Until then
+    /// that address may be only the peer's claim.
+    pub is_proved: bool,
     pub paths: PathMap,
 
     pub connection: Option<Connection>,
@@ -200,6 +203,7 @@ impl<H: Host> Session<H> {
             key,
             address,
             peer,
+            is_proved: false,
             paths: PathMap::default(),
             connection: None,
             attempts: Vec::new(),

@@ -201,8 +201,8 @@ impl Sender<'_> {
             return Ok(Turn::Passed);
         }
         if !flow.cursor.is_open {
-            let Flow { name, ends, cookie, .. } = *flow;
-            self.send(&Data::Open { flow: name, ends, cookie, pass: route.pass }, [&[], &[]])?;
+            let Flow { name, ends, inbox, .. } = *flow;
+            self.send(&Data::Open { flow: name, ends, inbox, pass: route.pass }, [&[], &[]])?;
             flow.cursor.is_open = true;
         }
 

@@ -63,6 +63,9 @@ pub enum Opt {
     ReadShut,
     /// Counts the refusals that the kernel socket has been told of.
     Errors,
+    /// Random once a session has needed them, and 0 until then.
+    SecretHigh,
+    SecretLow,
 }
 
 /// A control message that the program asked to receive.

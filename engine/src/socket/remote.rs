@@ -1,10 +1,11 @@
 //! How sessions reach this process's sockets.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::door::DoorName;
 use super::door::approach::Door;
-use super::{Socket, registry, routes};
+use super::{Opt, Socket, registry, routes};
 use crate::envelope::{Envelope, Kind};
 pub use crate::inbox::Mark;
 use crate::inbox::{Record, Rejected};
@@ -135,6 +136,15 @@ impl Inlet {
 }
 
 impl Socket {
+    /// Random words on which all holders of the inbox agree.
+    pub fn secret(&self, mut random: impl FnMut() -> u64) -> [u64; 2] {
+        [Opt::SecretHigh, Opt::SecretLow].map(|half| {
+            let word = &self.inbox.header().socket.options[half as usize];
+            let _ = word.fetch_update(Relaxed, Relaxed, |old| (old == 0).then(|| random().max(1)));
+            word.load(Relaxed)
+        })
+    }
+
     /// False once this process has closed the socket.
     pub fn is_stalled(&self) -> bool {
         self.inbox.confirm_stall().is_some() && !self.holding.lock().is_empty()

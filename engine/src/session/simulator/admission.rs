@@ -115,14 +115,15 @@ fn only_the_socket_itself_can_answer_or_prove() {
     let holder = Holder {
         engine: 1,
         port: 2,
-        cookie: 3,
+        inbox: 3,
         ticket: Ticket { name: 4, seal: 5 },
         listeners: Vec::new(),
     };
     let bytes = Discovery { nonce, body: Body::Answer { holder } }.encode();
     world.act(SENDER, |engine| engine.handle_discovery(query.to, query.from.ip(), &bytes));
 
-    let proof = |asker| Discovery { nonce, body: Body::Proof { asker, flow: 1 } }.encode();
+    let proof =
+        |asker| Discovery { nonce, body: Body::Proof { asker, flow: 1, voucher: 0 } }.encode();
     let loopback = Ends { destination: "127.0.0.1:5000".parse().unwrap(), ..asker.ends };
     world.act(RECEIVER, |engine| {
         engine.handle_discovery(query.from, socket.address.ip(), &proof(asker));
@@ -141,7 +142,7 @@ fn no_reply_outgrows_its_query() {
     let holder = Holder {
         engine: 0,
         port: 0,
-        cookie: 0,
+        inbox: 0,
         ticket: Ticket { name: 0, seal: 0 },
         listeners: vec![listener; MAX_LISTENERS],
     };

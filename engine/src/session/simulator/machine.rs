@@ -1,6 +1,6 @@
 //! Sockets and kernels, as an engine sees them through [`Host`].
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -32,6 +32,7 @@ pub struct Socket {
     pub is_read: Cell<bool>,
     pub is_unheard: Cell<bool>,
     pub empty_messages: Cell<usize>,
+    secret: OnceCell<[u64; 2]>,
     marks: RefCell<BTreeMap<u64, u64>>,
 }
 
@@ -47,6 +48,7 @@ impl Socket {
             is_read: true.into(),
             is_unheard: false.into(),
             empty_messages: 0.into(),
+            secret: OnceCell::new(),
             marks: RefCell::default(),
         }
     }
@@ -109,6 +111,10 @@ impl Host for Process {
 
     fn cookie(socket: &Rc<Socket>) -> u64 {
         socket.cookie
+    }
+
+    fn secret(socket: &Rc<Socket>, mut random: impl FnMut() -> u64) -> [u64; 2] {
+        *socket.secret.get_or_init(|| [random(), random()])
     }
 
     fn send_limit(_: &Rc<Socket>) -> usize {

@@ -8,6 +8,8 @@
 
 #[cfg(test)]
 mod admission;
+#[cfg(test)]
+mod detours;
 pub mod fuzz;
 mod ledger;
 mod machine;

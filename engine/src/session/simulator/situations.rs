@@ -1,7 +1,9 @@
 //! Situations staged one at a time.
 
+use std::rc::Rc;
+
 use super::ledger::Outcome::Linked;
-use super::machine::SEND_LIMIT;
+use super::machine::{SEND_LIMIT, Socket};
 use super::network::{VIRTUAL, address};
 use super::scenario::is_drained;
 use super::stage::*;
@@ -240,6 +242,37 @@ fn a_restarted_peer_is_reached_at_once_and_its_losses_are_counted() {
     world.run_for(MILLISECOND);
     carry(&mut world, STREAM, 5 * MILLISECOND);
     assert_eq!((world.outcomes(STREAM, Linked), world.counted(SENDER, "lost_peer_died")), (2, 5));
+}
+
+#[test]
+fn a_rebooted_peer_whose_socket_has_the_same_cookie_gets_nothing_twice() {
+    let (mut world, old) = connected(Kind::Udp);
+    world.run_for(SECOND);
+    carry(&mut world, STREAM, MILLISECOND);
+    world.kill(RECEIVER, false);
+    let new = Socket::new(old.cookie, old.kind, old.address, world.start(1));
+    world.kernels.borrow_mut().sockets.insert((1, Kind::Udp, 5000), Rc::new(new));
+    assert!(world.run_until(SECOND, is_drained));
+    assert_eq!((world.outcomes(STREAM, Linked), world.counted(SENDER, "lost_peer_died")), (2, 1));
+}
+
+#[test]
+fn what_a_closed_socket_sent_reaches_the_next_holder_and_no_other_socket() {
+    for is_same_socket in [true, false] {
+        let (mut world, socket) = connected(Kind::Udp);
+        world.run_for(SECOND);
+        world.nodes[RECEIVER].is_stopped = true;
+        world.send(STREAM, 0).unwrap();
+        world.close(&world.streams[STREAM].origin.clone());
+        world.kill(RECEIVER, is_same_socket);
+        match (world.start(1), is_same_socket) {
+            (successor, true) => socket.process.set(successor),
+            (successor, false) => _ = world.bind(successor, Kind::Udp, VIRTUAL, 5000),
+        }
+        assert!(world.run_until(100 * MILLISECOND, is_drained));
+        let fates = (world.outcomes(STREAM, Linked), world.counted(SENDER, "lost"));
+        assert_eq!(fates, if is_same_socket { (2, 0) } else { (1, 1) });
+    }
 }
 
 #[test]

@@ -66,6 +66,8 @@ pub struct World {
     pub removed_adapters: BTreeSet<(usize, usize)>,
     pub datagram_loss_percent: u8,
     pub sends_icmp: bool,
+    /// Whether hosts drop UDP that comes by another rail than its source's, as `rp_filter` can.
+    pub filters_paths: bool,
     /// Every UDP datagram sent, if a test asks for it.
     pub datagram_capture: Option<Vec<Datagram>>,
     pub sabotage: Sabotage,
@@ -105,6 +107,7 @@ impl World {
             removed_adapters: BTreeSet::new(),
             datagram_loss_percent: 0,
             sends_icmp: true,
+            filters_paths: false,
             datagram_capture: None,
             sabotage: Sabotage::None,
             datagrams: BTreeMap::new(),
@@ -322,7 +325,8 @@ impl World {
 
     fn land(&mut self, datagram: Datagram) {
         let Datagram { from, to, .. } = datagram;
-        if !self.network.passes(from.ip(), to.ip()) {
+        let is_filtered = self.filters_paths && place(from.ip()).1 != place(to.ip()).1;
+        if is_filtered || !self.network.passes(from.ip(), to.ip()) {
             return;
         }
         let is_refusal_heard = self.sends_icmp && self.network.passes(to.ip(), from.ip());

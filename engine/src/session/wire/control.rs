@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::discovery::Body;
 use super::greeting::Cause;
 use super::{Listener, record, tagged};
 use crate::envelope::Kind;
@@ -53,6 +54,8 @@ tagged! {
         12 => Pace { milliseconds: u32 },
         /// The session is over, and no data packet after these was delivered.
         13 => Close { packets: u64 },
+        /// A message of discovery, for when the session's own addresses do not reach each other.
+        14 => Detour { nonce: u64, body: Body },
     }
 }
 

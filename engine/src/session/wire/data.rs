@@ -25,7 +25,7 @@ tagged! {
     Data {
         1 => Segment { segment: Segment },
         /// Precedes a flow's segments on each connection, and again after a bounce.
-        2 => Open { flow: u64, ends: Ends, cookie: u64, pass: u64 },
+        2 => Open { flow: u64, ends: Ends, inbox: u64, pass: u64 },
         /// The flow is over. A datagram sent only in part is dropped.
         3 => Retire { flow: u64 },
     }

@@ -22,6 +22,8 @@ record! {
         engine: u64,
         /// The asking engine's private port, at the source address.
         port: u16,
+        /// Whether the message came by way of a session, as its replies then must.
+        is_detoured: bool,
     }
 }
 
@@ -30,7 +32,8 @@ record! {
         engine: u64,
         /// The holding engine's private port, at the destination address.
         port: u16,
-        cookie: u64,
+        /// Names the socket, whichever process holds it.
+        inbox: u64,
         ticket: Ticket,
         listeners: Vec<Listener>,
     }
@@ -47,9 +50,10 @@ tagged! {
         3 => Denial { cause: Denial },
         /// The destination's holder has the query, and may be slow.
         4 => Relayed,
-        /// From the source socket itself, to the holder's private port.
-        5 => Proof { asker: Asker, flow: u64 },
-        6 => Grant { pass: u64 },
+        /// From the source socket itself, to the holder's private port. Once that socket is
+        /// closed, the voucher of an earlier grant stands in for it.
+        5 => Proof { asker: Asker, flow: u64, voucher: u64 },
+        6 => Grant { pass: u64, voucher: u64 },
     }
 }
 

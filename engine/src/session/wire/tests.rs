@@ -29,7 +29,7 @@ proptest! {
     #![proptest_config(Config { cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn every_decoder_accepts_only_what_its_encoder_writes(tag in 0..14u8, rest in plausible_bytes()) {
+    fn every_decoder_accepts_only_what_its_encoder_writes(tag in 0..15u8, rest in plausible_bytes()) {
         let bytes = [&[tag][..], &rest].concat();
         assert_canonical::<Control>(&bytes);
         assert_canonical::<Data>(&bytes);
@@ -54,8 +54,11 @@ fn the_format_is_fixed() {
     assert_eq!(*Data::Segment { segment }.encode(), header);
     let bounce = Control::Bounce { flow: 0x0102, packet: 3, cause: Bounce::Moved };
     assert_eq!(*bounce.encode(), *b"\x0a\0\0\0\0\0\0\x01\x02\0\0\0\0\0\0\0\x03\x02");
-    let grant = Discovery { nonce: 8, body: Body::Grant { pass: 9 } };
-    assert_eq!(*grant.encode(), *b"KEEL\x01\0\0\0\0\0\0\0\x08\x06\0\0\0\0\0\0\0\x09");
+    let grant = Discovery { nonce: 8, body: Body::Grant { pass: 9, voucher: 1 } };
+    assert_eq!(
+        *grant.encode(),
+        *b"KEEL\x01\0\0\0\0\0\0\0\x08\x06\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01"
+    );
 }
 
 #[test]
