@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
+use smallvec::SmallVec;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::netlink::{Netlink, attributes};
@@ -74,12 +75,12 @@ pub fn interface(index: u32) -> Option<Interface> {
 fn ask(source: Option<IpAddr>, destination: IpAddr, device: u32, flags: u32) -> io::Result<Route> {
     let (family, octets, length) = sockaddr::native(destination);
     let bits = length as u8 * 8;
-    let mut request = Vec::with_capacity(64);
+    let mut request = SmallVec::<[u8; 64]>::new();
     request.extend([family, bits, source.map_or(0, |_| bits), 0, 0, 0, 0, 0]);
     request.extend(flags.to_ne_bytes());
     let mut add = |kind: u16, value: &[u8]| {
-        request.extend([4 + value.len() as u16, kind].as_bytes());
-        request.extend(value);
+        request.extend_from_slice([4 + value.len() as u16, kind].as_bytes());
+        request.extend_from_slice(value);
     };
     add(libc::RTA_DST, &octets[..length]);
     if let Some(source) = source {
