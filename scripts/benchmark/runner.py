@@ -16,6 +16,8 @@ Json = dict[str, Any]
 
 MOST_KERNEL_SHARE = 0.01
 """Discovery is kernel UDP, so a routed run still sends a little of it."""
+DISCOVERY_DATAGRAMS = 100
+"""What a slow run may send all the same, with its repeated queries."""
 
 
 def measure(contender: Contender, pair: Pair) -> Sample:
@@ -26,7 +28,7 @@ def measure(contender: Contender, pair: Pair) -> Sample:
     except (KeyError, OSError, StopIteration, ValueError, ZeroDivisionError) as error:
         raise Failed(f"unreadable result: {error!r}") from error
     through_kernel = kernel_udp_sent() - before
-    allowed = MOST_KERNEL_SHARE * sample.get("datagrams", float("inf"))
+    allowed = max(DISCOVERY_DATAGRAMS, MOST_KERNEL_SHARE * sample.get("datagrams", float("inf")))
     if contender.is_keelgram and through_kernel > allowed:
         raise Failed(f"{through_kernel} datagrams went through kernel UDP")
     return sample
