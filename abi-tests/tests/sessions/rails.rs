@@ -6,10 +6,12 @@ use crate::peer_script;
 
 #[test]
 fn a_rail_that_comes_while_descriptors_are_short_is_used_afterwards() {
-    let (_a, b) = require!(Host::pair(1));
+    // Only loopback, since a new interface goes on announcing changes for seconds.
+    let b = require!(Host::new());
+    b.sh("ip address add 10.77.1.2/24 dev lo");
     let server = peer_script(&b, "starved").routed(5000).spawn();
     server.wait_for("starved");
-    b.sh("ip address add 10.77.9.2/24 dev b1");
+    b.sh("ip address add 10.77.9.2/24 dev lo");
     server.wait_for("cannot read the host's addresses");
     server.input("\n");
     wait_until("the new rail has a listener", || b.sh("ss -Hltn").contains("10.77.9.2:"));
