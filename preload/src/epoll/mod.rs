@@ -66,6 +66,7 @@ impl Epoll {
     pub fn control(epoll_fd: RawFd, operation: c_int, fd: RawFd, event: epoll_event) -> Result<()> {
         if table::usage(epoll_fd) == Use::Foreign {
             // It was inherited or made where no hook saw, if it is an epoll at all.
+            rustix::io::fcntl_getfd(fd::borrow(epoll_fd))?;
             let outsider = fd::despite_limit(|| eventfd(0, EventfdFlags::CLOEXEC))?;
             if let Err(error @ (Errno::BADF | Errno::INVAL)) =
                 control(epoll_fd, EPOLL_CTL_DEL, outsider.as_raw_fd(), 0, 0)
