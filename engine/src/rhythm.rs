@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 
-/// Sends with no wait in between that make a stream.
+/// Sends with no receive in between that make a stream.
 const STREAMING_SENDS: u8 = 8;
 /// Waits with no send in between, after which a reader tries giving its writer a head start.
 const CHASING_WAITS: u16 = 1024;
@@ -30,8 +30,8 @@ pub fn note_send() -> bool {
     })
 }
 
-#[inline]
-pub fn note_wait() {
+#[inline(always)]
+pub fn note_receive() {
     RHYTHM.with(|rhythm| rhythm.sends.set(0));
 }
 
@@ -57,7 +57,7 @@ mod tests {
     fn a_conversation_is_never_delayed() {
         for position in 0..5000 {
             assert!(!note_send());
-            note_wait();
+            note_receive();
             assert!(!is_chasing(position));
         }
     }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::sys::section::{interruption, uncancellable};
 use crate::sys::{Result, raw, sleep};
-use crate::{net, rhythm, settings};
+use crate::{net, settings};
 
 pub type Entries = SmallVec<[libc::pollfd; 16]>;
 
@@ -46,7 +46,6 @@ impl Wait {
     /// `None` waits without limit.
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
-        rhythm::note_wait();
         Self { timeout, started: Instant::now(), has_spun: false }
     }
 

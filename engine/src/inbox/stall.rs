@@ -121,7 +121,6 @@ impl Store {
         let notices = &self.header().notices;
         if self.has_sleeping_senders() {
             notices.has_sleepers.store(0, SeqCst);
-            notices.reliefs.fetch_add(1, SeqCst);
             if sleep::wake(&notices.reliefs, most) {
                 notices.has_sleepers.store(1, SeqCst);
             }

@@ -93,6 +93,7 @@ impl Socket {
         if !self.inbox.has(Flag::Heard) {
             self.set_heard(true);
         }
+        rhythm::note_receive();
         self.keep_pace(fd, now);
         if self.try_receive(fd, room, out)? {
             Ok(())

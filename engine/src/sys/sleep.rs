@@ -59,9 +59,15 @@ pub fn on_word(word: &AtomicU32, expected: u32, timeout: Duration) {
     };
 }
 
-/// Wakes the `most` that have slept longest, and returns whether there were any.
+/// Changes the word and wakes the `most` that have slept longest. Returns whether others may sleep on.
 pub fn wake(word: &AtomicU32, most: u32) -> bool {
-    futex::wake(word, futex::Flags::empty(), most.min(i32::MAX as u32)).is_ok_and(|woken| woken > 0)
+    let (value, most) = (word.fetch_add(1, SeqCst).wrapping_add(1), most.min(1 << 30));
+    // Moving one more to the word that it is on already counts it, and changes nothing.
+    let found = futex::cmp_requeue(word, futex::Flags::empty(), most, 1, word, value);
+    found.map_or_else(
+        |_| futex::wake(word, futex::Flags::empty(), most).is_ok(),
+        |found| found > most as usize,
+    )
 }
 
 fn address(mask: Option<&u64>) -> usize {
