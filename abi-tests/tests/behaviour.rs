@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use harness::{build_c, cases, installed, library, require};
+use harness::{Host, build_c, cases, installed, library, require};
 
 fn compare(file: &str) {
     cases::compare_with_kernel(|host| host.python(&format!("abi-tests/cases/{file}.py")));
@@ -46,6 +46,16 @@ fn signals_and_threads_under_jemalloc() {
         |host| host.command(hosting()),
         |command| command.env("LD_PRELOAD", &both),
     );
+}
+
+#[test]
+fn a_signal_ends_a_wait_under_valgrind() {
+    require!(installed(&["valgrind"]));
+    let host = require!(Host::new());
+    let valgrind = host.command("valgrind").words("--quiet --tool=none").arg(hosting());
+    let output = valgrind.arg("a_handler_jumps_out_of_every_wait").routed("47000-47999").succeed();
+    assert!(output.stdout.ends_with("ok\n"), "{output}");
+    host.assert_kernel_bypassed();
 }
 
 #[test]

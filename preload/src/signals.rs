@@ -131,6 +131,9 @@ unsafe extern "C-unwind" fn wrapper(signal: c_int, info: *mut siginfo_t, context
 
 /// Queues the signal again for this thread, and leaves it blocked until the section ends.
 fn put_off(signal: c_int, info: *mut siginfo_t, context: &mut libc::ucontext_t) -> bool {
+    if section::owe_if_held(signal) {
+        return true;
+    }
     let bit = 1 << (signal - 1);
     // The handler may have `SA_NODEFER`.
     raw::mask_signals(libc::SIG_BLOCK, bit);

@@ -28,6 +28,8 @@ pub(super) struct Thread {
     held: AtomicU64,
     /// Held signals that only a wait's temporary mask let in.
     let_in: AtomicU64,
+    /// Held signals that came again, and must be raised anew.
+    owed: AtomicU64,
     /// The `timespec` that the next sleep will read. A signal zeroes it, closing the gap between
     /// the last check and the system call.
     pub(super) timeout: [AtomicI64; 2],
@@ -40,6 +42,7 @@ thread_local! {
             interruption: AtomicU8::new(0),
             held: AtomicU64::new(0),
             let_in: AtomicU64::new(0),
+            owed: AtomicU64::new(0),
             timeout: [AtomicI64::new(0), AtomicI64::new(0)],
         }
     };
@@ -82,6 +85,11 @@ impl Drop for Section {
 fn release_signals(thread: &Thread) {
     thread.interruption.store(0, Relaxed);
     let (held, let_in) = (thread.held.swap(0, Relaxed), thread.let_in.swap(0, Relaxed));
+    let owed = thread.owed.swap(0, Relaxed);
+    for signal in (1..=64).filter(|signal| owed & 1 << (signal - 1) != 0) {
+        // SAFETY: takes no pointer.
+        unsafe { libc::raise(signal) };
+    }
     raw::mask_signals(libc::SIG_UNBLOCK, held | let_in);
     if let_in != 0 {
         raw::mask_signals(libc::SIG_BLOCK, let_in);
@@ -91,6 +99,16 @@ fn release_signals(thread: &Thread) {
 #[inline(always)]
 pub fn is_inside() -> bool {
     THREAD.with(|thread| thread.inside.load(Relaxed))
+}
+
+/// Returns whether the signal was being held already, and if so keeps it for the section's end.
+/// Valgrind ignores a handler's change to the mask, so queueing it again would never end.
+pub fn owe_if_held(signal: c_int) -> bool {
+    THREAD.with(|thread| {
+        let held = (thread.held.load(Relaxed) | thread.let_in.load(Relaxed)) & 1 << (signal - 1);
+        thread.owed.fetch_or(held, Relaxed);
+        held != 0
+    })
 }
 
 /// Notes that a handler has been put off. `was_blocked`: the thread's own mask has the signal.
