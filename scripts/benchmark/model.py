@@ -47,6 +47,8 @@ class Row:
     targets: Sequence[Target] = ()
     most_rounds: int | None = None
     """For rows that are slow, or that count rather than time."""
+    repeats: int = 1
+    """For rows that a change in the distance between the cores upsets."""
 
 
 def ratio(metric: str, above: str, below: str) -> Callable[[Round], float]:

@@ -133,7 +133,7 @@ ROWS = [
         times("below busy-polling UDP", "median_us", "udp-busy", "keelgram", at_least=4),
         Target("above the bare ring, in the same loop", above_ring, "ns", at_most=100),
         times("over UCX's", "median_us", "keelgram", "ucx", at_most=1.25),
-    ]),
+    ], repeats=3),
     Row("waiting", "Latency through poll and epoll", Place.HOST, [
         latency("blocking", "Keelgram, blocking", SHM),
         latency("poll", "Keelgram, poll", SHM, wait="poll"),
@@ -141,7 +141,7 @@ ROWS = [
     ], [
         times("poll over the blocking call", "median_us", "poll", "blocking", at_most=1.5),
         times("epoll over the blocking call", "median_us", "epoll", "blocking", at_most=1.5),
-    ]),
+    ], repeats=5),
     Row("rate", "Delivered rate, 64 B", Place.HOST, [
         rate("keelgram", "Keelgram", SHM, 64),
         rate("udp", "Kernel UDP", None, 64),

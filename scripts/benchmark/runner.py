@@ -93,7 +93,8 @@ def run(rows: Sequence[Row], pair: Pair, rounds: int) -> list[Json]:
     for index in range(rounds):
         for position, result in enumerate(results, 1):
             if index < (result.row.most_rounds or rounds):
-                result.add_round(pair, f"[round {index + 1}/{rounds}, row {position}/{len(rows)}]")
+                for _ in range(result.row.repeats if rounds > 1 else 1):
+                    result.add_round(pair, f"[round {index + 1}/{rounds}, row {position}/{len(rows)}]")
     return [result.as_json() for result in results]
 
 

@@ -146,7 +146,9 @@ def iperf3_rate(pair: Pair, settings: Settings | None, size: int) -> Sample:
 def _qperf_output(pair: Pair, settings: Settings | None, test: str, size: int) -> str:
     for _ in range(QPERF_ATTEMPTS):
         port = next_port()
-        command = ["qperf", pair.server.address, "-lp", port, "-ip", next_port(), "-uu"]
+        # Both RDS ends would bind a given port, which fails on one host.
+        test_port = 0 if test.startswith("rds") else next_port()
+        command = ["qperf", pair.server.address, "-lp", port, "-ip", test_port, "-uu"]
         command += ["-t", pair.seconds, "-m", size, test]
         with pair.server.start(["qperf", "-lp", port], settings), pair.client.start(command, settings) as client:
             try:
