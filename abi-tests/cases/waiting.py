@@ -334,4 +334,44 @@ def select_up_to_the_limit_sees_a_high_descriptor():
     return call("select", limit, members, None, None, None), int.from_bytes(members.raw, "little").bit_length()
 
 
+def select_beside(s, closed):
+    members = buffer((1 << closed | 1 << s.fileno()).to_bytes(128, "little"))
+    return call("select", closed + 1, members, None, None, None), hex(int.from_bytes(members.raw, "little"))
+
+
+@case
+def select_overlooks_closed_descriptors_past_the_table():
+    """Linux's table has 64 places in a new child, and grows to hold whatever was ever open."""
+    s, c = warm_pair()
+    c.send(b"a")
+    reader, writer = os.pipe()
+    os.write(writer, b"a")
+
+    def observe(close):
+        opened = [os.open("/dev/null", os.O_RDONLY) for _ in range(70 if close else 0)]
+        for fd in opened:
+            close(fd)
+        return [select_beside(ready, closed) for ready in (s, open(reader)) for closed in (60, 99, 200, 1000)]
+
+    return [child(observe, close)() for close in (None, os.close, lambda fd: os.closerange(fd, fd + 1))]
+
+
+@case
+def select_knows_the_table_that_exec_left():
+    code = """if True:
+        import select, socket
+        s = socket.socket(type=socket.SOCK_DGRAM)
+        s.bind(("127.0.0.1", 47000))
+        for closed in (60, 99, 200, 300):
+            try:
+                print(len(select.select([s, closed], [], [], 0)[0]))
+            except OSError as error:
+                print(error.errno)
+    """
+    with open("/dev/null") as file:
+        small = subprocess.check_output(python(code))
+        os.dup2(file.fileno(), 150, inheritable=False)
+        return small, subprocess.check_output(python(code))
+
+
 main()

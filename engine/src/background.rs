@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -141,10 +141,7 @@ pub fn between_tasks<R>(work: impl FnOnce() -> R) -> R {
     let _working = REACTOR.get().and_then(|reactor| {
         (0..TRIES).find_map(|_| {
             reactor.working.try_lock().or_else(|| {
-                let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
-                    tv_sec: 0,
-                    tv_nsec: 10_000,
-                });
+                sleep::briefly(Duration::from_micros(10));
                 None
             })
         })

@@ -30,6 +30,11 @@ fn errno() -> *mut c_int {
     unsafe { libc::__errno_location() }
 }
 
+pub fn last_error() -> Errno {
+    // SAFETY: this thread's own variable.
+    Errno::from_raw_os_error(unsafe { *errno() })
+}
+
 /// Sets `errno`, and returns C's mark of failure.
 pub fn fail<T: From<i8>>(error: Errno) -> T {
     // SAFETY: this thread's own variable.

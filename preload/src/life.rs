@@ -16,7 +16,7 @@ use keelgram_engine::{log, settings};
 
 use crate::files::{self, File, STRUCTURE};
 use crate::real::{Handler, hooks};
-use crate::{allocator, call, inherit, real, table};
+use crate::{allocator, call, inherit, reach, real, table};
 
 const NEW: u8 = 0;
 const ACTIVE: u8 = 1;
@@ -84,6 +84,7 @@ fn start_once() -> bool {
                 files::expect_sockets();
             }
             watch_forks();
+            reach::measure_inherited_table();
             inherit::take_up_sockets();
         }
     });
@@ -184,6 +185,7 @@ fn after_fork(is_child: bool) {
     drop(structure);
     if is_child {
         engine.resume_in_child();
+        reach::begin_in_child();
         table::known(0, i32::MAX).for_each(table::forget_plain_waiters);
         epolls.iter().flat_map(|file| &file.epoll).for_each(|epoll| epoll.begin_in_child());
     } else {

@@ -4,9 +4,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicI16, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
-use keelgram_engine::sys::process;
 use keelgram_engine::sys::table::FdTable;
+use keelgram_engine::sys::{process, sleep};
 use zerocopy::FromZeros;
 
 use crate::files::File;
@@ -144,8 +145,7 @@ impl Slot {
                 std::hint::spin_loop();
             } else {
                 // The holder has lost its processor, perhaps to this very thread.
-                let _ =
-                    rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 1000 });
+                sleep::briefly(Duration::from_micros(1));
             }
         }
     }

@@ -29,7 +29,7 @@ use crate::socket::Socket;
 use crate::stats::Counter;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
-use crate::sys::reserve;
+use crate::sys::{reserve, sleep};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -259,8 +259,6 @@ fn wait_until(limit: Duration, is_done: impl Fn(&mut Driver) -> bool) {
         }
     };
     while with_driver(step) == Some(false) && started.elapsed() < limit {
-        let nap = (started.elapsed() / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
-        // Unlike libc's, this sleep is no cancellation point.
-        let _ = rustix::thread::nanosleep(&nap.try_into().unwrap_or_default());
+        sleep::briefly((started.elapsed() / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
     }
 }

@@ -3,6 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRBAND, POLLWRNORM};
 
@@ -10,8 +11,8 @@ use super::{Opt, Socket};
 use crate::envelope::Kind;
 use crate::inbox::Flag;
 use crate::net;
-use crate::sys::raw;
 use crate::sys::section::uncancellable;
+use crate::sys::{raw, sleep};
 
 const READABLE: i16 = POLLIN | POLLRDNORM;
 
@@ -158,8 +159,7 @@ impl Socket {
     pub fn attend_door(self: &Arc<Self>) {
         if !self.answer_door() && !self.has_input() {
             // Most likely the process is out of descriptors.
-            let pause = rustix::time::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-            let _ = rustix::thread::nanosleep(&pause);
+            sleep::briefly(Duration::from_millis(1));
         }
     }
 }

@@ -188,6 +188,14 @@ pub(super) fn select_now(sets: &mut Sets) -> Result<usize> {
     rustix::io::retry_on_intr(|| unsafe { syscall(libc::SYS_pselect6, arguments) })
 }
 
+/// Whether the kernel's descriptor table ends before `fd`, which `select` then leaves untouched.
+pub fn is_past_table(fd: u16) -> bool {
+    let word = usize::from(fd / 64);
+    let mut sets: Sets = std::array::from_fn(|_| vec![0; word + 1]);
+    sets[2][word] = 1 << (fd % 64);
+    select_now(&mut sets) == Ok(0) && sets[2][word] != 0
+}
+
 pub const fn poll_entry(fd: RawFd, events: i16) -> libc::pollfd {
     libc::pollfd { fd, events, revents: 0 }
 }

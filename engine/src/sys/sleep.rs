@@ -11,6 +11,11 @@ use rustix::thread::futex;
 use super::section::{THREAD, interruption};
 use super::{Errno, Result, raw, wide_poll};
 
+/// The exception: a short pause that is no cancellation point.
+pub fn briefly(length: Duration) {
+    let _ = rustix::thread::nanosleep(&length.try_into().unwrap_or_default());
+}
+
 /// `ppoll`. Like the other sleeps, `None` waits without limit and `EINTR` reports a signal.
 pub fn poll(
     entries: &mut [libc::pollfd],

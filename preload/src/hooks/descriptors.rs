@@ -73,10 +73,19 @@ pub fn is_foreign(fd: c_int) -> bool {
 #[inline(always)]
 fn close_one(fd: c_int) -> c_int {
     if is_foreign(fd) && !section::is_inside() {
-        // SAFETY: the descriptor is the program's to close.
-        return unsafe { real::close(fd) };
+        return close_foreign(fd);
     }
     close_known(fd)
+}
+
+#[inline(always)]
+fn close_foreign(fd: c_int) -> c_int {
+    // SAFETY: the descriptor is the program's to close.
+    let result = unsafe { real::close(fd) };
+    if result == 0 {
+        reach::note(fd);
+    }
+    result
 }
 
 #[inline(never)]
@@ -87,7 +96,8 @@ fn close_known(fd: c_int) -> c_int {
     let result = if private::is_private(fd) && !section::is_inside() {
         Err(Errno::BADF)
     } else {
-        call::restructure(|| files::release(fd, close)).unwrap_or_else(close)
+        let release = || files::release(fd, close).inspect(|_| reach::note(fd));
+        call::restructure(release).unwrap_or_else(close)
     };
     result.map_or_else(call::fail, |_| 0)
 }
@@ -108,6 +118,7 @@ fn close_many(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
     }
     // An empty range finds out whether the kernel has the call, and unshares the table if asked.
     in_kernel(c_uint::MAX, c_uint::MAX)?;
+    reach::note_all();
     if let Ok(first) = c_int::try_from(first) {
         table::known(first, last.try_into().unwrap_or(c_int::MAX))
             .for_each(|fd| _ = close_known(fd));
@@ -125,6 +136,7 @@ unsafe fn around_stream<R: Copy>(stream: *mut FILE, close: impl Fn() -> R) -> R 
         // SAFETY: the caller's contract. A stream with no descriptor sets `errno`, which is restored.
         call::inside(|| unsafe { libc::fileno(stream) }).unwrap_or(-1)
     };
+    reach::note(fd);
     if table::usage(fd) == Use::Foreign {
         return close();
     }

@@ -8,7 +8,7 @@ use keelgram_engine::wait::Entries;
 use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
 
 use super::waiting::{Terms, terms};
-use crate::reach::within_sets;
+use crate::reach::{self, within_sets};
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
 use crate::{abi, call, files, plain};
@@ -53,13 +53,10 @@ unsafe fn select_known(
     except: *mut fd_set,
     timeout: *mut timeval,
 ) -> c_int {
-    let sets = Sets { end: within_sets(end), sets: [read, write, except] };
     // SAFETY: the caller's contract.
     unsafe {
-        let in_kernel = || real::select(sets.end, read, write, except, timeout);
-        plain::wait_on(sets.members(), in_kernel)
-            .or_else(|| select_timed(&sets, timeout))
-            .unwrap_or_else(in_kernel)
+        let in_kernel = |end| real::select(end, read, write, except, timeout);
+        wait_on_known(end, [read, write, except], |sets| select_timed(sets, timeout), in_kernel)
     }
 }
 
@@ -72,13 +69,32 @@ unsafe fn pselect_known(
     timeout: *const timespec,
     mask: *const sigset_t,
 ) -> c_int {
-    let sets = Sets { end: within_sets(end), sets: [read, write, except] };
     // SAFETY: the caller's contract.
     unsafe {
-        let in_kernel = || real::pselect(sets.end, read, write, except, timeout, mask);
-        plain::wait_on(sets.members(), in_kernel)
-            .or_else(|| sets.wait(terms(abi::timeout(timeout), mask)))
-            .unwrap_or_else(in_kernel)
+        let routed = |sets: &Sets| sets.wait(terms(abi::timeout(timeout), mask));
+        let in_kernel = |end| real::pselect(end, read, write, except, timeout, mask);
+        wait_on_known(end, [read, write, except], routed, in_kernel)
+    }
+}
+
+#[inline(always)]
+fn wait_on_known(
+    end: c_int,
+    sets: [*mut fd_set; 3],
+    routed: impl Fn(&Sets) -> Option<c_int>,
+    in_kernel: impl Fn(c_int) -> c_int,
+) -> c_int {
+    let mut sets = Sets { end: within_sets(end), sets };
+    loop {
+        let in_kernel = || in_kernel(sets.end);
+        let result = plain::wait_on(sets.members(), in_kernel)
+            .or_else(|| routed(&sets))
+            .unwrap_or_else(in_kernel);
+        let has_met_closed = result < 0 && call::last_error() == Errno::BADF;
+        match has_met_closed.then(|| reach::short_of(sets.end)).flatten() {
+            Some(end) => sets.end = end,
+            None => return result,
+        }
     }
 }
 

@@ -82,8 +82,7 @@ impl Socket {
         let turn = &self.inbox.header().readers.answering_since;
         let mut has_waited = false;
         while turn.load(Acquire) != 0 && is_current(turn.load(Acquire), Tick::now()) {
-            let _ =
-                rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 10_000 });
+            sleep::briefly(Duration::from_micros(10));
             has_waited = true;
         }
         has_waited
