@@ -94,11 +94,11 @@ impl Wait {
         let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
         LUCK.with(|luck| {
             let failures = luck.replace(Luck { failures: 0, sleeps_left: 0 }).failures;
-            let has_links = net::is_active();
+            let (has_links, mut now) = (net::is_active(), self.started);
             loop {
                 for _ in 0..if has_links { 1 } else { POLLS_PER_CLOCK } {
                     if has_links {
-                        progress();
+                        uncancellable(|| net::spin(now));
                     }
                     if is_ready() {
                         return true;
@@ -107,7 +107,8 @@ impl Wait {
                         std::hint::spin_loop();
                     }
                 }
-                let spent = self.started.elapsed();
+                now = Instant::now();
+                let spent = now - self.started;
                 if has_links && spent >= LONG_SPIN {
                     rustix::thread::sched_yield();
                 }

@@ -17,6 +17,7 @@ pub const CASES: &[Case<Site>] = cases![
     an_abandoned_request_ends_on_both_sides,
     packets_of_every_size_arrive_whole_and_in_order,
     the_last_acknowledgement_arrives,
+    an_acknowledgement_keeps_until_it_is_heeded,
     what_was_flushed_arrives_before_the_close,
     a_stopped_peer_is_not_dead_and_loses_nothing,
     stopped_peers_leave_room_for_others,
@@ -120,6 +121,17 @@ fn the_last_acknowledgement_arrives(site: Site) {
     pair.spin_until("both have the last value", |pair| {
         pair.a.log(near).acknowledged == u64::MAX && pair.b.log(far).acknowledged == u64::MAX
     });
+}
+
+fn an_acknowledgement_keeps_until_it_is_heeded(site: Site) {
+    let (mut pair, near, far) = Pair::joined(site);
+    pair.exchange(near, far);
+    pair.b.link.heed_acknowledgements(far, false);
+    pair.a.link.acknowledge(near, 7);
+    pair.a.link.flush();
+    pair.exchange(near, far);
+    pair.b.link.heed_acknowledgements(far, true);
+    pair.spin_until("it is reported", |pair| pair.b.log(far).acknowledged == 7);
 }
 
 fn what_was_flushed_arrives_before_the_close(site: Site) {

@@ -103,9 +103,11 @@ impl Side {
                 Event::Ended { channel, why } => live(logs, channel).ending = Some(why),
             }
         };
-        match is_service {
-            true => *deadline = link.service(Instant::now(), &mut record),
-            false => link.poll(&mut record),
+        if is_service {
+            *deadline = link.service(Instant::now(), &mut record);
+        } else {
+            link.poll(&mut record);
+            link.linger(&mut record);
         }
         is_eventful
     }
@@ -198,6 +200,8 @@ impl Pair {
         self.until("the channel opens", |pair| {
             pair.a.log(near).is_established && pair.b.log(far).is_established
         });
+        self.a.link.heed_acknowledgements(near, true);
+        self.b.link.heed_acknowledgements(far, true);
     }
 
     pub fn join(&mut self) -> (ChannelId, ChannelId) {

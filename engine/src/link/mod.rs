@@ -141,6 +141,9 @@ pub trait Link: Send {
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy>;
     /// Tells the peer a number that only grows. Values may be merged; the last always arrives.
     fn acknowledge(&mut self, channel: ChannelId, value: u64);
+    /// A link that must look for acknowledgements does so only on the channels named here, so that
+    /// idle ones cost a `poll` nothing.
+    fn heed_acknowledgements(&mut self, _: ChannelId, _is_heeding: bool) {}
     /// Tests the path with something the peer's adapter or kernel answers even while its process is
     /// stopped. A dead path ends the channel with [`Ending::PathFailed`].
     fn heartbeat(&mut self, channel: ChannelId);
@@ -149,6 +152,9 @@ pub trait Link: Send {
     /// Reports packets, acknowledgements and free space. Cheap enough to spin on. An
     /// acknowledgement alone may not make `data_fd` readable.
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>));
+    /// For a spin, after `poll`: watches for packets alone, for a fraction of a microsecond or until
+    /// one comes. A link that would need a system call does nothing.
+    fn linger(&mut self, _: &mut dyn FnMut(Event<'_>)) {}
     /// Asks for `data_fd` to turn readable at the next packet. `poll` once more before sleeping.
     fn arm(&mut self);
     fn data_fd(&self) -> BorrowedFd<'_>;

@@ -26,6 +26,15 @@ impl Coalescer {
         self.streak >= PROMPT_SENDS && now - *self.held_since.get_or_insert(now) < HOLD
     }
 
+    /// Whether the program has sent since it last received.
+    pub fn has_just_sent(&self) -> bool {
+        self.last_send.is_some()
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.held_since.is_some()
+    }
+
     /// A send has spent the time until `now` writing, which is no gap in its stream.
     pub fn wrote(&mut self, now: Instant) {
         self.last_send = Some(now);

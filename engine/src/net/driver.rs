@@ -173,9 +173,9 @@ impl Driver {
         Ok(driver)
     }
 
-    pub fn read_clock(&mut self) {
-        self.now = Instant::now();
-        self.engine.set_time(self.now);
+    pub fn set_time(&mut self, now: Instant) {
+        self.engine.set_time(now);
+        self.now = self.engine.now();
     }
 
     pub fn send(
@@ -190,12 +190,15 @@ impl Driver {
             result = self.engine.send(origin, envelope, payload);
         }
         self.engine.host.has_news = true;
+        let may_be_stream = self.coalescer.has_just_sent();
         if self.coalescer.holds(self.now) {
             self.engine.transmit(&mut self.links);
             self.wake_in_time();
         } else {
             self.settle();
-            self.coalescer.wrote(Instant::now());
+            if may_be_stream {
+                self.coalescer.wrote(Instant::now());
+            }
         }
         result
     }
@@ -208,16 +211,25 @@ impl Driver {
 
     fn poll_links(&mut self) {
         let must_arm = self.watch.has_sleeper();
-        for (kind, link) in &mut self.links.0 {
+        self.hear_links(|_, link, sink| {
             if must_arm {
                 link.arm();
             }
-            if self.engine.uses(*kind) {
-                link.poll(&mut |event| {
-                    self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
-                    self.engine.handle_link_event(*kind, event);
-                });
-            }
+            link.poll(sink);
+        });
+    }
+
+    /// Gives the engine the events that `listen` draws from each link.
+    #[inline(always)]
+    fn hear_links(
+        &mut self,
+        mut listen: impl FnMut(LinkKind, &mut dyn Link, &mut dyn FnMut(Event<'_>)),
+    ) {
+        for (kind, link) in &mut self.links.0 {
+            listen(*kind, &mut **link, &mut |event| {
+                self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
+                self.engine.handle_link_event(*kind, event);
+            });
         }
     }
 
@@ -231,9 +243,11 @@ impl Driver {
         if std::mem::take(&mut self.have_listeners_changed) {
             self.announce_listeners();
         }
-        self.engine.transmit(&mut self.links);
-        self.links.0.iter_mut().for_each(|(_, link)| link.flush());
-        self.coalescer.flushed();
+        if self.engine.has_output() || self.coalescer.is_holding() {
+            self.engine.transmit(&mut self.links);
+            self.links.0.iter_mut().for_each(|(_, link)| link.flush());
+            self.coalescer.flushed();
+        }
     }
 
     fn deadline(&mut self) -> Option<Instant> {
@@ -256,6 +270,18 @@ impl Driver {
         self.poll_links();
         self.engine.handle_timers();
         self.settle();
+    }
+
+    /// One turn of a spin. A packet that comes during it waits for little but its own delivery.
+    pub fn spin_for_program(&mut self) {
+        let link_events = self.engine.link_events();
+        self.poll_for_program();
+        if self.engine.link_events() == link_events {
+            self.hear_links(|_, link, sink| link.linger(sink));
+            if self.engine.link_events() != link_events {
+                self.settle();
+            }
+        }
     }
 
     pub fn attend(&mut self) -> RawFd {
@@ -286,9 +312,11 @@ impl Driver {
     }
 
     pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
-        let next = self.links.get(kind)?.service(self.now, &mut |event| {
-            self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
-            self.engine.handle_link_event(kind, event);
+        let (now, mut next) = (self.now, None);
+        self.hear_links(|each, link, sink| {
+            if each == kind {
+                next = link.service(now, sink);
+            }
         });
         // A device or channel that is new since the last arming must wake the sleepers too.
         self.poll_links();
@@ -352,6 +380,7 @@ impl Driver {
         Ok(())
     }
 
+    #[cold]
     fn announce_listeners(&mut self) {
         let listeners = self.links.0.iter().flat_map(|&(link, ref open)| {
             open.listeners().into_iter().map(move |address| Listener { link, address })

@@ -74,15 +74,16 @@ impl Host for Process {
     fn deliver(
         &mut self,
         inlet: &mut Inlet,
-        envelope: &Envelope,
+        tos_and_ttl: [u8; 2],
         mark: Mark,
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
         self.has_news = true;
-        inlet.deliver(envelope, mark, link, payload)
+        inlet.deliver(tos_and_ttl, mark, link, payload)
     }
 
+    #[inline(always)]
     fn count(&mut self, counter: Counter, amount: u64) {
         self.has_news |= counter != Counter::HeartbeatsSent;
         stats::add(counter, amount);

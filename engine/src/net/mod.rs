@@ -14,9 +14,9 @@ mod watch;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use self::driver::Driver;
@@ -41,6 +41,8 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct Net {
     state: Lock<State>,
+    /// Threads that wait for the lock, which one that spins would take again before they woke.
+    queued: AtomicU32,
     is_running: AtomicBool,
     is_active: AtomicBool,
 }
@@ -54,9 +56,36 @@ struct State {
 static NET: PerProcess<Net> = PerProcess::new();
 
 impl Net {
-    fn run<R>(&self, state: &mut State, work: impl FnOnce(&mut Driver) -> R) -> Option<R> {
+    #[inline(always)]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.try_lock().unwrap_or_else(|| self.queue_for_lock())
+    }
+
+    #[cold]
+    fn queue_for_lock(&self) -> MutexGuard<'_, State> {
+        self.queued.fetch_add(1, Relaxed);
+        let state = self.state.lock();
+        self.queued.fetch_sub(1, Relaxed);
+        state
+    }
+
+    /// Does `work` unless another thread has the engine or wants it.
+    fn run_if_free(&self, now: Instant, work: fn(&mut Driver)) {
+        if self.queued.load(Relaxed) == 0
+            && let Some(mut state) = self.state.try_lock()
+        {
+            self.run(&mut state, now, work);
+        }
+    }
+
+    fn run<R>(
+        &self,
+        state: &mut State,
+        now: Instant,
+        work: impl FnOnce(&mut Driver) -> R,
+    ) -> Option<R> {
         let driver = state.driver.as_mut()?;
-        driver.read_clock();
+        driver.set_time(now);
         let result = work(driver);
         self.is_active.store(driver.engine.has_sessions() || !driver.engine.is_drained(), Relaxed);
         Some(result)
@@ -66,7 +95,7 @@ impl Net {
 /// `None` if this process has no engine.
 fn with_driver<R>(work: impl FnOnce(&mut Driver) -> R) -> Option<R> {
     let net = NET.get()?;
-    net.run(&mut net.state.lock(), work)
+    net.run(&mut net.lock(), Instant::now(), work)
 }
 
 #[cold]
@@ -188,11 +217,12 @@ pub fn is_active() -> bool {
 
 /// Polls the links from one of the program's threads, unless another thread is at it.
 pub fn progress() {
-    if let Some(net) = NET.get()
-        && let Some(mut state) = net.state.try_lock()
-    {
-        net.run(&mut state, Driver::poll_for_program);
-    }
+    NET.get().inspect(|net| net.run_if_free(Instant::now(), Driver::poll_for_program));
+}
+
+/// The same for a thread that is spinning, and has just read the clock.
+pub fn spin(now: Instant) {
+    NET.get().inspect(|net| net.run_if_free(now, Driver::spin_for_program));
 }
 
 /// A thread's promise to call [`Attendance::take_packets`] when [`Attendance::fd`] turns readable.

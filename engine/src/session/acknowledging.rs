@@ -16,7 +16,7 @@ const DELAY: Duration = Duration::from_millis(2);
 
 impl<H: Host> Engine<H> {
     pub(super) fn owe_acknowledgement(&mut self, id: SessionId, is_urgent: bool) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let Some(connection) = &mut session.connection else { return };
         if is_urgent {
             connection.acknowledgement = Urgency::Now;
@@ -34,7 +34,7 @@ impl<H: Host> Engine<H> {
     /// Sends the acknowledgements that have waited long enough.
     pub(super) fn release_acknowledgements(&mut self) {
         self.owing.retain(|id| {
-            let Some(session) = self.sessions.get_mut(id) else { return false };
+            let Some(session) = self.sessions.get_mut(*id) else { return false };
             session.is_owing = false;
             let connection = session.connection.as_mut();
             let Some(connection) = connection.filter(|own| own.acknowledgement == Urgency::Delayed)
@@ -86,7 +86,7 @@ impl<H: Host> Engine<H> {
             if settled.peek().is_some_and(|next| next.flow == sent.flow) {
                 continue;
             }
-            let flow = self.flows.get_mut(&sent.flow);
+            let flow = self.flows.get_mut(sent.flow);
             let Some(flow) = flow.filter(|flow| flow.session() == Some(id)) else { continue };
             flow.setbacks = 0;
             let is_finished = flow.origin.is_none() && sent.sequence == flow.queue.last();
@@ -102,7 +102,7 @@ impl<H: Host> Engine<H> {
         self.host.count(counter, datagrams);
         let charged = (queued_bytes - self.queued_bytes) as u64;
         self.host.count(Counter::TxBytes, charged - datagrams * OVERHEAD_BYTES as u64);
-        if let Some(session) = self.sessions.get_mut(&id) {
+        if let Some(session) = self.sessions.get_mut(id) {
             session.totals.sent += datagrams;
         }
     }

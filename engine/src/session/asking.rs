@@ -38,7 +38,7 @@ pub struct Absence {
 impl<H: Host> Engine<H> {
     /// Starts an inquiry if the flow has no route, or one whose far end may have gone.
     pub(super) fn seek_route(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         if flow.fallback.is_some() {
             flow.progressed_at = self.now;
         }
@@ -51,7 +51,7 @@ impl<H: Host> Engine<H> {
                 return;
             }
         }
-        let Some(flow) = self.flows.get(&id) else { return };
+        let Some(flow) = self.flows.get(id) else { return };
         if self.now < flow.ask_at {
             let at = flow.ask_at;
             return self.schedule(Target::Flow(id), at);
@@ -65,7 +65,7 @@ impl<H: Host> Engine<H> {
         }
         // A session that is just now leaving a dead rail will soon offer a detour.
         let is_known = self.sessions_along(flow.ends).next().is_some();
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let nonce = self.secrets.random();
         let timeouts = if flow.was_carried || is_known { PATIENCE } else { 1 };
         flow.inquiry = Some(Box::new(Inquiry {
@@ -85,17 +85,17 @@ impl<H: Host> Engine<H> {
 
     /// The flow that is asking with this nonce.
     pub(super) fn inquirer(&self, nonce: u64) -> Option<Ends> {
-        Some(self.flows.get(self.flows_by_nonce.get(&nonce)?)?.ends)
+        Some(self.flows.get(*self.flows_by_nonce.get(&nonce)?)?.ends)
     }
 
     pub(super) fn end_inquiry(&mut self, id: FlowId) -> Option<Box<Inquiry>> {
-        let inquiry = self.flows.get_mut(&id)?.inquiry.take()?;
+        let inquiry = self.flows.get_mut(id)?.inquiry.take()?;
         self.flows_by_nonce.remove(&inquiry.nonce);
         Some(inquiry)
     }
 
     pub(super) fn tend_inquiry(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let Some(inquiry) = &mut flow.inquiry else { return };
         if self.now >= inquiry.gives_up_at {
             return self.give_up_inquiry(id);
@@ -108,7 +108,7 @@ impl<H: Host> Engine<H> {
             }
             self.ask(id);
         }
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let Some(inquiry) = &mut flow.inquiry else { return };
         if self.now >= inquiry.sends_at {
             inquiry.sends += 1;
@@ -123,7 +123,7 @@ impl<H: Host> Engine<H> {
 
     /// Sends the inquiry's next query or proof.
     fn ask(&mut self, id: FlowId) -> Option<()> {
-        let flow = self.flows.get(&id)?;
+        let flow = self.flows.get(id)?;
         let inquiry = flow.inquiry.as_ref()?;
         let Inquiry { nonce, sends, heard, .. } = **inquiry;
         let Flow { ends, name, voucher, .. } = **flow;
@@ -179,7 +179,7 @@ impl<H: Host> Engine<H> {
 
     fn give_up_inquiry(&mut self, id: FlowId) {
         let Some(inquiry) = self.end_inquiry(id) else { return };
-        let Some(flow) = self.flows.get(&id) else { return };
+        let Some(flow) = self.flows.get(id) else { return };
         let is_trustworthy = inquiry.was_refused && self.is_forsaken(flow);
         if flow.route.is_some() && !is_trustworthy {
             // Silence while the session is down is only the same outage.
@@ -207,7 +207,7 @@ impl<H: Host> Engine<H> {
             return;
         }
         for id in self.flows_by_nonce.values().copied().collect::<Vec<_>>() {
-            let Some(flow) = self.flows.get_mut(&id) else { continue };
+            let Some(flow) = self.flows.get_mut(id) else { continue };
             let is_concerned = flow.ends.destination.ip() == destination.ip();
             let Some(inquiry) = flow.inquiry.as_mut().filter(|_| is_concerned) else { continue };
             if flow.ends.kind == Kind::Rds {
@@ -224,7 +224,7 @@ impl<H: Host> Engine<H> {
 
     pub(super) fn handle_reply(&mut self, from: SocketAddr, heard: Heard, reply: Discovery) {
         let Some(&id) = self.flows_by_nonce.get(&reply.nonce) else { return };
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let Some(inquiry) = &mut flow.inquiry else { return };
         let ends = flow.ends;
         if from.ip() != ends.destination.ip() {
@@ -262,7 +262,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn handle_answer(&mut self, id: FlowId, holder: Holder) {
-        let Some(flow) = self.flows.get(&id) else { return };
+        let Some(flow) = self.flows.get(id) else { return };
         let address = flow.ends.destination.ip();
         if self.absences.get(&address).is_some_and(|old| old.reason == Counter::FallbackNoEngine) {
             self.absences.remove(&address);
@@ -274,7 +274,7 @@ impl<H: Host> Engine<H> {
             self.ask_later(id);
             return self.learn_listeners(session, holder.listeners);
         }
-        let flow = self.flows.get_mut(&id);
+        let flow = self.flows.get_mut(id);
         let Some(inquiry) = flow.and_then(|flow| flow.inquiry.as_mut()) else { return };
         if inquiry.holder.replace(holder).is_none() || std::mem::take(&mut inquiry.was_refused) {
             inquiry.gives_up_at = self.now + self.config.discovery_timeout * PATIENCE;
@@ -288,7 +288,7 @@ impl<H: Host> Engine<H> {
     fn handle_grant(&mut self, id: FlowId, pass: u64, voucher: u64) {
         let Some(holder) = self.end_inquiry(id).and_then(|inquiry| inquiry.holder) else { return };
         self.detach(id, Fate::Unknown);
-        let Some(flow) = self.flows.get(&id) else { return };
+        let Some(flow) = self.flows.get(id) else { return };
         let (key, peer) = self.session_for(flow, &holder);
         let address = flow.ends.source.ip();
         if flow.inbox != holder.inbox {
@@ -299,7 +299,7 @@ impl<H: Host> Engine<H> {
             return self.fall_back(id, Counter::FallbackResources);
         };
         let (Some(flow), Some(session)) =
-            (self.flows.get_mut(&id), self.sessions.get_mut(&session_id))
+            (self.flows.get_mut(id), self.sessions.get_mut(session_id))
         else {
             return;
         };
@@ -319,7 +319,7 @@ impl<H: Host> Engine<H> {
     /// The flow's session is ready for it.
     pub(super) fn carry(&mut self, id: FlowId) {
         self.end_inquiry(id);
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         flow.fallback = None;
         flow.was_carried = true;
         self.absences.remove(&flow.ends.destination.ip());
@@ -332,7 +332,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn handle_denial(&mut self, id: FlowId, denial: Denial) {
-        let Some(flow) = self.flows.get(&id).filter(|flow| self.is_forsaken(flow)) else { return };
+        let Some(flow) = self.flows.get(id).filter(|flow| self.is_forsaken(flow)) else { return };
         let (ends, doubtful) = (flow.ends, flow.doubtful);
         let Some(inquiry) = self.end_inquiry(id) else { return };
         self.absences.remove(&ends.destination.ip());
@@ -353,7 +353,7 @@ impl<H: Host> Engine<H> {
     /// The flow has lost its route, and the destination's host is within reach.
     pub(super) fn reroute(&mut self, id: FlowId, fate: Fate) {
         self.detach(id, fate);
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         flow.ask_at = self.now;
         if flow.queue.is_empty() && flow.was_carried {
             return;
@@ -367,7 +367,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn ask_later(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let rest = (FIRST_PAUSE * (1 << flow.setbacks.min(8))).min(LONGEST_REST);
         flow.setbacks = flow.setbacks.saturating_add(1);
         flow.ask_at = self.now + rest;
@@ -381,7 +381,7 @@ impl<H: Host> Engine<H> {
         self.end_inquiry(id);
         self.detach(id, Fate::Unknown);
         self.ask_later(id);
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         if flow.ends.kind == Kind::Rds {
             flow.ask_at = flow.ask_at.min(self.now + LONGEST_PAUSE);
             let at = flow.ask_at;
@@ -407,7 +407,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn send_queue_through_kernel(&mut self, id: FlowId, reason: Counter) {
-        let Some(flow) = self.flows.get(&id).filter(|_| self.config.fallback) else { return };
+        let Some(flow) = self.flows.get(id).filter(|_| self.config.fallback) else { return };
         let (Some(origin), ends) = (&flow.origin, flow.ends) else { return };
         let mut sent = 0;
         let sequences = flow.queue.first()..=flow.queue.last();

@@ -15,7 +15,7 @@ const SMALLEST_SEGMENT_BYTES: usize = 256;
 
 impl<H: Host> Engine<H> {
     pub(super) fn connection(&mut self, id: SessionId) -> Result<&mut Connection, Violation> {
-        self.sessions.get_mut(&id).and_then(|session| session.connection.as_mut()).ok_or(Violation)
+        self.sessions.get_mut(id).and_then(|session| session.connection.as_mut()).ok_or(Violation)
     }
 
     pub(super) fn handle_control(&mut self, id: SessionId, bytes: &[u8]) -> Result<(), Violation> {
@@ -69,7 +69,7 @@ impl<H: Host> Engine<H> {
         let connection = self.connection(id)?;
         let stalls = connection.replay.take().ok_or(Violation)?;
         connection.peer_segment_bytes = segment_bytes.max(SMALLEST_SEGMENT_BYTES);
-        let session = self.sessions.get_mut(&id).ok_or(Violation)?;
+        let session = self.sessions.get_mut(id).ok_or(Violation)?;
         session.remote_stalls.retain(|port, _| stalls.contains(port));
         for port in stalls {
             session.remote_stalls.entry(port).or_insert(self.now);
@@ -83,7 +83,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn handle_stall(&mut self, id: SessionId, port: Port) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         self.host.count(Counter::StallsRecvd, 1);
         match session.connection.as_mut().and_then(|connection| connection.replay.as_mut()) {
             Some(replay) => _ = replay.insert(port),
@@ -95,11 +95,11 @@ impl<H: Host> Engine<H> {
     }
 
     fn handle_unstall(&mut self, id: SessionId, port: Port) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         self.host.count(Counter::UnstallsRecvd, 1);
         session.remote_stalls.remove(&port);
         for flow_id in self.flows_of(id) {
-            if let Some(flow) = self.flows.get_mut(&flow_id).filter(|flow| flow.ends.port() == port)
+            if let Some(flow) = self.flows.get_mut(flow_id).filter(|flow| flow.ends.port() == port)
             {
                 flow.cursor.is_paused = false;
                 flow.progressed_at = self.now;
@@ -118,12 +118,12 @@ impl<H: Host> Engine<H> {
         self.handle_acknowledgement(id, packet.checked_sub(1).ok_or(Violation)?)?;
         self.say(id, Control::Noted);
         let Some(&flow_id) = self.flows_by_name.get(&name) else { return Ok(()) };
-        if self.flows.get(&flow_id).is_none_or(|flow| flow.session() != Some(id)) {
+        if self.flows.get(flow_id).is_none_or(|flow| flow.session() != Some(id)) {
             return Ok(());
         }
         self.connection(id)?.in_flight.retain(|sent| sent.flow != flow_id);
         self.abandon_partial(flow_id);
-        let (Some(flow), Some(session)) = (self.flows.get_mut(&flow_id), self.sessions.get(&id))
+        let (Some(flow), Some(session)) = (self.flows.get_mut(flow_id), self.sessions.get(id))
         else {
             return Ok(());
         };

@@ -54,12 +54,12 @@ impl<H: Host> Engine<H> {
         &self,
         ends: Ends,
     ) -> impl Iterator<Item = (SessionId, &Session<H>)> {
-        let sessions = self.sessions.iter().map(|(id, session)| (*id, &**session));
+        let sessions = self.sessions.iter().map(|(id, session)| (id, &**session));
         sessions.filter(move |(_, session)| session.joins(ends.source.ip(), ends.destination.ip()))
     }
 
     pub(super) fn session_with(&self, asker: Asker) -> Option<SessionId> {
-        self.sessions.iter().find(|(_, session)| session.vouches_for(asker)).map(|(id, _)| *id)
+        self.sessions.iter().find(|(_, session)| session.vouches_for(asker)).map(|(id, _)| id)
     }
 
     pub(super) fn send_detour(&mut self, id: SessionId, Discovery { nonce, body }: Discovery) {
@@ -79,7 +79,7 @@ impl<H: Host> Engine<H> {
         id: SessionId,
         message: &Discovery,
     ) {
-        let Some(session) = self.sessions.get(&id) else { return };
+        let Some(session) = self.sessions.get(id) else { return };
         let Some(connection) = &session.connection else { return };
         let destination = SocketAddr::new(connection.path.remote, session.peer.port);
         if source.is_ipv4() == destination.is_ipv4() {
@@ -90,7 +90,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn handle_detour(&mut self, id: SessionId, nonce: u64, body: Body) {
-        let Some(session) = self.sessions.get(&id) else { return };
+        let Some(session) = self.sessions.get(id) else { return };
         let is_vouched = |asker: Asker| asker.is_detoured && session.vouches_for(asker);
         match body {
             Body::Query { asker, is_repeat } if is_vouched(asker) => {

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use slotmap::SlotMap;
+
 use super::answering::Allowance;
 use super::asking::Absence;
 use super::config::{Config, Locality};
@@ -23,7 +25,7 @@ use crate::link::{ChannelId, Event, LinkKind};
 
 /// All of one process's flows and sessions.
 ///
-/// The tables are ordered maps: peers choose some of the keys, and a seed must replay exactly.
+/// No table is hashed: peers choose some of the keys, and a seed must replay exactly.
 pub struct Engine<H: Host> {
     pub host: H,
     pub(super) config: Config,
@@ -33,11 +35,12 @@ pub struct Engine<H: Host> {
     pub(super) incarnation: u64,
     pub(super) now: Instant,
     epoch: Instant,
-    last_id: u64,
     link_events: u64,
     pub(super) timers: Timers,
 
-    pub(super) flows: BTreeMap<FlowId, Box<Flow<H::Socket>>>,
+    pub(super) flows: SlotMap<FlowId, Box<Flow<H::Socket>>>,
+    /// Most likely the next to be sent on.
+    pub(super) last_flow: FlowId,
     pub(super) flows_by_owner: BTreeMap<u64, Owner>,
     pub(super) flows_by_name: BTreeMap<u64, FlowId>,
     pub(super) flows_by_nonce: BTreeMap<u64, FlowId>,
@@ -47,13 +50,13 @@ pub struct Engine<H: Host> {
     pub(super) absences: BTreeMap<IpAddr, Absence>,
     pub(super) allowance: Allowance,
 
-    pub(super) sessions: BTreeMap<SessionId, Box<Session<H>>>,
+    pub(super) sessions: SlotMap<SessionId, Box<Session<H>>>,
     pub(super) sessions_by_key: BTreeMap<SessionKey, SessionId>,
     pub(super) handshakes: BTreeMap<ConnectionId, Handshake>,
     pub(super) half_open: usize,
     pub(super) channels: BTreeMap<(LinkKind, ChannelId), (User, Role)>,
-    /// Socket cookie, session and flow name.
-    pub(super) inbound_by_socket: BTreeSet<(u64, SessionId, u64)>,
+    /// Socket cookie, flow name and session.
+    pub(super) inbound_by_socket: BTreeSet<(u64, u64, SessionId)>,
     pub(super) reassembly: Reassembly,
     pub(super) pressure: Pressure,
 
@@ -95,10 +98,10 @@ impl<H: Host> Engine<H> {
             secrets,
             now,
             epoch: now,
-            last_id: 0,
             link_events: 0,
             timers: Timers::default(),
-            flows: BTreeMap::new(),
+            flows: SlotMap::default(),
+            last_flow: FlowId::default(),
             flows_by_owner: BTreeMap::new(),
             flows_by_name: BTreeMap::new(),
             flows_by_nonce: BTreeMap::new(),
@@ -106,7 +109,7 @@ impl<H: Host> Engine<H> {
             exhausted_at: now,
             absences: BTreeMap::new(),
             allowance: Allowance::new(now),
-            sessions: BTreeMap::new(),
+            sessions: SlotMap::default(),
             sessions_by_key: BTreeMap::new(),
             handshakes: BTreeMap::new(),
             half_open: 0,
@@ -128,12 +131,24 @@ impl<H: Host> Engine<H> {
         self.now = self.now.max(now);
     }
 
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
     /// When [`Self::handle_timers`] next has work.
     pub fn deadline(&self) -> Option<Instant> {
         self.timers.next()
     }
 
+    #[inline]
     pub fn handle_timers(&mut self) {
+        if self.timers.next().is_some_and(|at| at <= self.now) {
+            self.ring_alarms();
+        }
+    }
+
+    #[inline(never)]
+    fn ring_alarms(&mut self) {
         while let Some((at, target)) = self.timers.pop_due(self.now) {
             if !self.alarm(target).is_some_and(|alarm| alarm.rings(at)) {
                 continue;
@@ -150,8 +165,8 @@ impl<H: Host> Engine<H> {
 
     fn alarm(&mut self, target: Target) -> Option<&mut Alarm> {
         Some(match target {
-            Target::Flow(id) => &mut self.flows.get_mut(&id)?.alarm,
-            Target::Session(id) => &mut self.sessions.get_mut(&id)?.alarm,
+            Target::Flow(id) => &mut self.flows.get_mut(id)?.alarm,
+            Target::Session(id) => &mut self.sessions.get_mut(id)?.alarm,
             Target::Handshake(id) => &mut self.handshakes.get_mut(&id)?.alarm,
             Target::Acknowledgements => &mut self.owing_alarm,
             Target::Stalls => &mut self.stalling_alarm,
@@ -222,7 +237,7 @@ impl<H: Host> Engine<H> {
         }
         let old = std::mem::replace(&mut self.locality, locality);
         for id in self.session_ids() {
-            let Some(peer) = self.sessions.get(&id).map(|session| session.peer.address) else {
+            let Some(peer) = self.sessions.get(id).map(|session| session.peer.address) else {
                 continue;
             };
             let listeners = self.locality.listeners_for(peer);
@@ -233,26 +248,16 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    /// Whether a link has any channel, and so is worth polling.
-    pub fn uses(&self, link: LinkKind) -> bool {
-        self.channels.range((link, ChannelId(0))..=(link, ChannelId(u64::MAX))).next().is_some()
-    }
-
     pub(super) fn session_ids(&self) -> Vec<SessionId> {
-        self.sessions.keys().copied().collect()
+        self.sessions.keys().collect()
     }
 
     pub(super) fn flows_of(&self, id: SessionId) -> Vec<FlowId> {
-        self.sessions.get(&id).into_iter().flat_map(|session| &session.flows).copied().collect()
-    }
-
-    pub(super) fn new_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
+        self.sessions.get(id).into_iter().flat_map(|session| &session.flows).copied().collect()
     }
 
     pub(super) fn say(&mut self, id: SessionId, control: Control) {
-        if let Some(session) = self.sessions.get_mut(&id) {
+        if let Some(session) = self.sessions.get_mut(id) {
             session.say(control);
             session.mark_dirty(id, &mut self.dirty);
         }

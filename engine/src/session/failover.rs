@@ -48,7 +48,7 @@ pub struct Repair {
 impl<H: Host> Engine<H> {
     pub(super) fn handle_connection_loss(&mut self, id: SessionId) {
         let Some((path, served)) = self.drop_connection(id) else { return };
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let attempts = session.attempts.clone();
         let is_returning = attempts.iter().any(|id| {
             self.handshakes.get(id).and_then(|attempt| attempt.call()?.hello.as_ref()).is_some()
@@ -68,7 +68,7 @@ impl<H: Host> Engine<H> {
         attempts.into_iter().for_each(|attempt| self.tend_handshake(attempt));
         if self
             .sessions
-            .get(&id)
+            .get(id)
             .is_some_and(|session| session.has_flows() || session.could_be_detour())
         {
             self.start_repair(id, Some(path));
@@ -78,12 +78,12 @@ impl<H: Host> Engine<H> {
     /// Closes the connection, rewinds the flows, and returns its path and age.
     pub(super) fn drop_connection(&mut self, id: SessionId) -> Option<(Path, Duration)> {
         self.close_inbound(id);
-        let session = self.sessions.get_mut(&id)?;
+        let session = self.sessions.get_mut(id)?;
         let connection = session.connection.take()?;
         let Connection { path, control, data, .. } = connection;
         let served = self.now - connection.adopted_at;
         for flow in &session.flows {
-            self.flows.get_mut(flow).into_iter().for_each(|flow| flow.rewind(Fate::Unknown));
+            self.flows.get_mut(*flow).into_iter().for_each(|flow| flow.rewind(Fate::Unknown));
         }
         session.previous = Previous {
             number: connection.id.number,
@@ -97,7 +97,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn start_repair(&mut self, id: SessionId, failed: Option<Path>) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         if session.connection.is_some() || session.repair.is_some() || session.key.is_mirror {
             return;
         }
@@ -117,7 +117,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn advance_repair(&mut self, id: SessionId) {
-        while let Some(session) = self.sessions.get_mut(&id) {
+        while let Some(session) = self.sessions.get_mut(id) {
             let Some(repair) = &mut session.repair else { return };
             let next = repair.untried.front().copied();
             let mut due = repair.not_before;
@@ -145,12 +145,12 @@ impl<H: Host> Engine<H> {
     }
 
     fn is_attempting(&self, id: SessionId, path: Path) -> bool {
-        let attempts = self.sessions.get(&id).into_iter().flat_map(|session| &session.attempts);
+        let attempts = self.sessions.get(id).into_iter().flat_map(|session| &session.attempts);
         attempts.filter_map(|id| self.handshakes.get(id)).any(|attempt| attempt.path == path)
     }
 
     fn finish_round(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let Some(repair) = &mut session.repair else { return };
         let pause = (FIRST_PAUSE * (1 << repair.failed_rounds.min(8))).min(LONGEST_PAUSE);
         let is_long = self.now - repair.started_at >= LONG_OUTAGE;
@@ -162,7 +162,7 @@ impl<H: Host> Engine<H> {
         let was_slow = self.now - repair.started_at >= STEP_TIMEOUT;
         let is_spared = session.could_be_detour() && !was_slow;
         for flow_id in self.flows_of(id) {
-            let Some(flow) = self.flows.get(&flow_id) else { continue };
+            let Some(flow) = self.flows.get(flow_id) else { continue };
             if has_never_connected && !flow.was_carried {
                 if was_slow {
                     self.note_unreachable_engine(flow.ends.destination);
@@ -170,7 +170,7 @@ impl<H: Host> Engine<H> {
                 self.fall_back(flow_id, Counter::FallbackNoLink);
             }
         }
-        if !is_spared && self.sessions.get(&id).is_some_and(|session| !session.has_flows()) {
+        if !is_spared && self.sessions.get(id).is_some_and(|session| !session.has_flows()) {
             return self.end_session(id, Fate::Unknown);
         }
         self.question_routes(id);
@@ -179,14 +179,14 @@ impl<H: Host> Engine<H> {
     /// Has the session's waiting flows ask whether another engine serves them now.
     fn question_routes(&mut self, id: SessionId) {
         for flow in self.flows_of(id) {
-            if self.flows.get(&flow).is_some_and(|flow| !flow.queue.is_empty()) {
+            if self.flows.get(flow).is_some_and(|flow| !flow.queue.is_empty()) {
                 self.seek_route(flow);
             }
         }
     }
 
     fn repair_of(&self, id: SessionId) -> Option<&Repair> {
-        self.sessions.get(&id)?.repair.as_ref()
+        self.sessions.get(id)?.repair.as_ref()
     }
 
     pub(super) fn has_lost_listener(&self, id: SessionId) -> bool {
@@ -202,7 +202,7 @@ impl<H: Host> Engine<H> {
         if let Failure::Refused(cause) = failure {
             self.report_refusal_by(path.remote, cause);
         }
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let Some(repair) = &mut session.repair else {
             return session.paths.note_failed_trial(path, self.now);
         };
@@ -232,7 +232,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn learn_listeners(&mut self, id: SessionId, listeners: Vec<Listener>) {
-        if let Some(session) = self.sessions.get_mut(&id) {
+        if let Some(session) = self.sessions.get_mut(id) {
             session.paths.set_listeners(listeners);
             self.review_paths(id);
         }
@@ -240,7 +240,7 @@ impl<H: Host> Engine<H> {
 
     /// Brings the path map up to date. New paths are tried at once if the session is down.
     pub(super) fn review_paths(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let before: Vec<Path> = session.paths.offered().collect();
         session.paths.rebuild(&self.config, &self.locality, session.address, session.peer.address);
         if let Some(repair) = &mut session.repair {
@@ -257,7 +257,7 @@ impl<H: Host> Engine<H> {
 
     /// Opens connections on better paths, which take over if they stay up.
     pub(super) fn try_better_paths(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.get(&id).filter(|session| session.leads) else { return };
+        let Some(session) = self.sessions.get(id).filter(|session| session.leads) else { return };
         let Some(connection) = &session.connection else { return };
         let better = session.paths.worth_returning_to(connection.path, self.now);
         let room = MAX_TRIALS.saturating_sub(session.attempts.len());
@@ -279,7 +279,7 @@ impl<H: Host> Engine<H> {
         self.drop_connection(id);
         self.abandon_attempts(id);
         self.assign_channels(path.link, channels, User::Session(id));
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         if session.generation == 0 {
             self.host.count(Counter::SessionsOpened, 1);
         } else if hello.is_return {
@@ -310,7 +310,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn abandon_attempts(&mut self, id: SessionId) {
-        let attempts = self.sessions.get(&id).map(|session| session.attempts.clone());
+        let attempts = self.sessions.get(id).map(|session| session.attempts.clone());
         for attempt in attempts.unwrap_or_default() {
             self.abandon_handshake(attempt);
         }

@@ -88,8 +88,7 @@ impl<H: Host> Engine<H> {
     fn take_handshake(&mut self, id: ConnectionId) -> Option<Handshake> {
         let handshake = self.handshakes.remove(&id)?;
         self.half_open -= usize::from(!id.is_ours);
-        if let Some(session) =
-            handshake.call().and_then(|call| self.sessions.get_mut(&call.session))
+        if let Some(session) = handshake.call().and_then(|call| self.sessions.get_mut(call.session))
         {
             session.attempts.retain(|attempt| *attempt != id);
         }
@@ -134,7 +133,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn place_call(&mut self, session_id: SessionId, path: Path) {
-        let Some(session) = self.sessions.get_mut(&session_id) else { return };
+        let Some(session) = self.sessions.get_mut(session_id) else { return };
         let Some(to) = session.paths.listener(path) else { return };
         let id = ConnectionId { number: self.secrets.random(), is_ours: true };
         session.attempts.push(id);
@@ -242,7 +241,7 @@ impl<H: Host> Engine<H> {
         let handshake = self.handshakes.get_mut(&id).ok_or(Failure::Path)?;
         handshake.established[role as usize] = true;
         let Side::Caller(call) = &mut handshake.side else { return self.consider_hello(id) };
-        let session = self.sessions.get(&call.session).ok_or(Failure::Path)?;
+        let session = self.sessions.get(call.session).ok_or(Failure::Path)?;
         match Greeting::from_bytes(greeting) {
             Ok(Greeting::Accept { seal, challenge }) if seal == session.peer.ticket.seal => {
                 handshake.challenge = challenge;
@@ -265,7 +264,7 @@ impl<H: Host> Engine<H> {
             return self.fail_handshake(id, Failure::Path);
         }
         if let Side::Caller(Call { session, up_since: Some(since), hello: None }) = handshake.side {
-            let is_trial = self.sessions.get(&session).is_some_and(|own| own.connection.is_some());
+            let is_trial = self.sessions.get(session).is_some_and(|own| own.connection.is_some());
             if (is_trial && self.now < since + STEADY) || self.has_said_hello(session) {
                 let control = handshake.channels[Role::Control as usize];
                 self.commands
@@ -280,14 +279,14 @@ impl<H: Host> Engine<H> {
 
     /// A session has one `Hello` out at a time, so that both ends adopt the same connection.
     fn has_said_hello(&self, id: SessionId) -> bool {
-        let attempts = self.sessions.get(&id).into_iter().flat_map(|session| &session.attempts);
+        let attempts = self.sessions.get(id).into_iter().flat_map(|session| &session.attempts);
         attempts.filter_map(|id| self.handshakes.get(id)?.call()).any(|call| call.hello.is_some())
     }
 
     fn say_hello(&mut self, id: ConnectionId, is_return: bool) -> Option<()> {
         let handshake = self.handshakes.get_mut(&id)?;
         let Side::Caller(call) = &mut handshake.side else { return None };
-        let session = self.sessions.get(&call.session)?;
+        let session = self.sessions.get(call.session)?;
         let hello = Hello {
             caller: SocketAddr::new(session.address, self.config.private_port),
             callee: session.peer.address,
@@ -327,7 +326,7 @@ impl<H: Host> Engine<H> {
                 Some(Control::Welcome { signature }),
             ) => {
                 let (session, hello) = (*session, hello.clone());
-                let key = self.sessions.get(&session).ok_or(Failure::Path)?.key;
+                let key = self.sessions.get(session).ok_or(Failure::Path)?.key;
                 let transcript = Transcript::of(id, handshake.challenge, key, &hello);
                 if !self.secrets.verify(Purpose::Welcome, &transcript, &signature) {
                     return Err(Failure::Refused(Cause::Key));
@@ -398,7 +397,7 @@ impl<H: Host> Engine<H> {
         let (address, port) = (hello.caller.ip(), hello.caller.port());
         let peer = Peer { engine: request.caller, address, port, ticket: request.caller_ticket };
         let id = self.find_or_create_session(key, hello.callee, peer).ok_or(Cause::SessionLimit)?;
-        let has_won_already = self.sessions.get(&id).is_some_and(|session| {
+        let has_won_already = self.sessions.get(id).is_some_and(|session| {
             session.generation == hello.generation
                 && session.connection.as_ref().is_some_and(|connection| connection.id.is_ours)
         });

@@ -40,7 +40,7 @@ pub trait Host {
     fn deliver(
         &mut self,
         inlet: &mut Self::Inlet,
-        envelope: &Envelope,
+        tos_and_ttl: [u8; 2],
         mark: Mark,
         link: LinkKind,
         payload: &[u8],

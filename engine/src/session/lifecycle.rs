@@ -42,7 +42,7 @@ impl<H: Host> Engine<H> {
 
     /// Gives up what is unacknowledged, and closes every session in good order.
     pub fn close_all(&mut self) {
-        for id in self.flows.keys().copied().collect::<Vec<_>>() {
+        for id in self.flows.keys().collect::<Vec<_>>() {
             self.lose(id, u64::MAX, Counter::LostLinger);
             self.remove_flow(id);
         }
@@ -63,19 +63,18 @@ impl<H: Host> Engine<H> {
         }
         if self.sessions.len() >= self.config.limits.sessions {
             let mut sessions = self.sessions.iter();
-            let (&spare, _) = sessions
+            let (spare, _) = sessions
                 .find(|(_, session)| session.connection.is_none() && session.flows.is_empty())?;
             self.end_session(spare, Fate::Unknown);
         }
-        let id = SessionId(self.new_id());
-        self.sessions.insert(id, Box::new(Session::new(key, address, peer, self.now)));
+        let id = self.sessions.insert(Box::new(Session::new(key, address, peer, self.now)));
         self.sessions_by_key.insert(key, id);
         Some(id)
     }
 
     pub(super) fn tend_session(&mut self, id: SessionId) {
         self.advance_repair(id);
-        let Some(session) = self.sessions.get(&id) else { return };
+        let Some(session) = self.sessions.get(id) else { return };
         let lifetime = match session.connection {
             Some(_) => self.config.idle_timeout,
             None if !session.has_flows() => {
@@ -86,7 +85,7 @@ impl<H: Host> Engine<H> {
         };
         let idle_at = lifetime.map(|lifetime| session.used_at + lifetime);
         let expires_at = idle_at.filter(|at| self.now < *at);
-        let mut flows = session.flows.iter().filter_map(|id| self.flows.get(id));
+        let mut flows = session.flows.iter().filter_map(|id| self.flows.get(*id));
         if idle_at.is_some_and(|at| self.now >= at)
             && (session.connection.is_none()
                 || session.remote_stalls.is_empty() && session.local_stalls.is_empty())
@@ -105,7 +104,7 @@ impl<H: Host> Engine<H> {
         let crowd = self.sessions.len().next_power_of_two() as u32;
         let pace = (IDLE_HEARTBEAT_SPACING * crowd).min(SLOWEST_PACE);
         let pace = if crowd > FEW_SESSIONS { pace } else { Duration::ZERO };
-        let session = self.sessions.get(&id)?;
+        let session = self.sessions.get(id)?;
         let connection = session.connection.as_ref()?;
         let is_busy = self.now - session.used_at < BUSY_FOR || !connection.in_flight.is_empty();
         let idle_pace = if is_busy { Duration::ZERO } else { pace.max(connection.peer_pace) };
@@ -113,7 +112,7 @@ impl<H: Host> Engine<H> {
         let batch = if idle_pace.is_zero() { 0 } else { session.key.issued as u32 % BATCHES };
         let next = self.next_beat(period) - period / BATCHES * batch;
         let next = if next > self.now { next } else { next + period };
-        let connection = self.sessions.get_mut(&id)?.connection.as_mut()?;
+        let connection = self.sessions.get_mut(id)?.connection.as_mut()?;
         if self.now >= connection.beats_at {
             // Whatever is sent tests the path as well as a heartbeat would.
             if !std::mem::take(&mut connection.has_spoken) {
@@ -122,6 +121,9 @@ impl<H: Host> Engine<H> {
             }
         }
         connection.beats_at = next;
+        if connection.in_flight.is_empty() && std::mem::take(&mut connection.is_heeding) {
+            self.commands.push_back(Command::StopHeeding(connection.path.link, connection.control));
+        }
         if std::mem::replace(&mut connection.own_pace, pace) != pace {
             self.say(id, Control::Pace { milliseconds: pace.as_millis() as u32 });
         }
@@ -131,12 +133,12 @@ impl<H: Host> Engine<H> {
     /// Ends a session, telling the peer exactly what arrived.
     fn close_session(&mut self, id: SessionId) {
         self.close_inbound(id);
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         // With a bounce unsent, the count would acknowledge what was not delivered.
         if let Some(connection) = session.connection.take_if(|own| own.outbox.is_empty()) {
             let close = Control::Close { packets: connection.packets_received };
             for flow in &session.flows {
-                self.flows.get_mut(flow).into_iter().for_each(|flow| flow.rewind(Fate::Unknown));
+                self.flows.get_mut(*flow).into_iter().for_each(|flow| flow.rewind(Fate::Unknown));
             }
             self.part(connection.id, connection.path, [connection.control, connection.data], close);
         }
@@ -145,7 +147,7 @@ impl<H: Host> Engine<H> {
 
     /// Ends the session of a peer that broke the protocol.
     pub(super) fn expel(&mut self, id: SessionId) {
-        if let Some(session) = self.sessions.get(&id) {
+        if let Some(session) = self.sessions.get(id) {
             self.host.count(Counter::RxErrors, 1);
             self.host.notify(Notice::BrokeProtocol { peer: session.peer.address });
             self.end_session(id, Fate::Unknown);
@@ -155,7 +157,7 @@ impl<H: Host> Engine<H> {
     /// Forgets a session. Its flows look for their sockets again.
     pub(super) fn end_session(&mut self, id: SessionId, fate: Fate) {
         let flows = self.flows_of(id);
-        if let Some(session) = self.sessions.get_mut(&id) {
+        if let Some(session) = self.sessions.get_mut(id) {
             session.in_flight().for_each(VecDeque::clear);
         }
         flows.iter().for_each(|flow| self.detach(*flow, fate));
@@ -163,7 +165,7 @@ impl<H: Host> Engine<H> {
         self.abandon_attempts(id);
         self.forget_inbound(id, |_| true);
         self.stalling.remove(&id);
-        let Some(session) = self.sessions.remove(&id) else { return };
+        let Some(session) = self.sessions.remove(id) else { return };
         self.sessions_by_key.remove(&session.key);
         self.host.count(Counter::SessionsClosed, u64::from(session.generation > 0));
         flows.into_iter().for_each(|flow| self.reroute(flow, fate));

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use slotmap::KeyData;
+
 use super::engine::{Engine, Violation};
 use super::host::Host;
 use super::sending::HOST_COOKIE;
@@ -31,7 +33,7 @@ pub struct Inbound<H: Host> {
     /// Whether segments count. They do not between a bounce and the next `Open`.
     is_open: bool,
     pub partial: Option<Partial>,
-    checked_at: Instant,
+    checks_at: Instant,
 }
 
 pub struct Partial {
@@ -99,7 +101,7 @@ impl<H: Host> Engine<H> {
         inbox: u64,
         pass: u64,
     ) -> Result<Option<Bounce>, Violation> {
-        let session = self.sessions.get_mut(&id).ok_or(Violation)?;
+        let session = self.sessions.get_mut(id).ok_or(Violation)?;
         if pass != self.secrets.pass(session.key.issued, name, ends) {
             return Err(Violation);
         }
@@ -132,10 +134,10 @@ impl<H: Host> Engine<H> {
             delivered: 0,
             is_open: true,
             partial: None,
-            checked_at: self.now,
+            checks_at: self.now + HEARD_CHECK_INTERVAL,
         };
-        self.sessions.get_mut(&id).ok_or(Violation)?.inbound.insert(name, inbound);
-        self.inbound_by_socket.insert((cookie, id, name));
+        self.sessions.get_mut(id).ok_or(Violation)?.inbound.insert(name, inbound);
+        self.inbound_by_socket.insert((cookie, name, id));
         Ok(None)
     }
 
@@ -145,7 +147,7 @@ impl<H: Host> Engine<H> {
         segment: Segment,
         payload: &[u8],
     ) -> Result<Option<Bounce>, Violation> {
-        let session = self.sessions.get_mut(&id).ok_or(Violation)?;
+        let session = self.sessions.get_mut(id).ok_or(Violation)?;
         let connection = session.connection.as_mut().ok_or(Violation)?;
         session.used_at = self.now;
         let inbound = session.inbound.get_mut(&segment.flow);
@@ -193,27 +195,27 @@ impl<H: Host> Engine<H> {
     }
 
     fn deliver(&mut self, id: SessionId, segment: Segment, payload: &[u8]) -> Option<Bounce> {
-        let session = self.sessions.get_mut(&id)?;
+        let session = self.sessions.get_mut(id)?;
         let link = session.connection.as_ref()?.path.link;
         let inbound = session.inbound.get_mut(&segment.flow)?;
         if segment.sequence <= inbound.delivered {
             self.host.count(Counter::Duplicates, 1);
             return None;
         }
-        let envelope = inbound.ends.envelope(segment.tos, segment.ttl);
         let Some((inlet, socket)) = &mut inbound.target else {
             inbound.delivered = segment.sequence;
-            self.answer_ping(&envelope);
+            let ping = inbound.ends.envelope(segment.tos, segment.ttl);
+            self.answer_ping(&ping);
             return None;
         };
-        if self.now - inbound.checked_at >= HEARD_CHECK_INTERVAL {
-            inbound.checked_at = self.now;
-            if envelope.kind == Kind::Udp && H::is_unheard(socket) {
+        if self.now >= inbound.checks_at {
+            inbound.checks_at = self.now + HEARD_CHECK_INTERVAL;
+            if inbound.ends.kind == Kind::Udp && H::is_unheard(socket) {
                 return Some(Bounce::Moved);
             }
         }
         let mark = Mark { flow: segment.flow, sequence: segment.sequence };
-        let delivery = self.host.deliver(inlet, &envelope, mark, link, payload);
+        let delivery = self.host.deliver(inlet, [segment.tos, segment.ttl], mark, link, payload);
         match delivery {
             Delivery::Accepted { .. } => session.totals.received += 1,
             Delivery::Duplicate => self.host.count(Counter::Duplicates, 1),
@@ -229,7 +231,7 @@ impl<H: Host> Engine<H> {
 
     /// Sends a flow back to its sender, from this data packet on.
     pub(super) fn bounce(&mut self, id: SessionId, name: u64, packet: u64, cause: Bounce) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         if session.inbound.get(&name).is_none_or(|inbound| inbound.is_open) {
             if let Some(connection) = &mut session.connection {
                 connection.bounces.push_back(packet);
@@ -254,15 +256,16 @@ impl<H: Host> Engine<H> {
 
     /// Lets go of a socket that this process no longer holds.
     pub(super) fn bounce_flows_into(&mut self, cookie: u64) {
-        let range = (cookie, SessionId(0), 0)..=(cookie, SessionId(u64::MAX), u64::MAX);
-        for (_, id, name) in self.inbound_by_socket.range(range).copied().collect::<Vec<_>>() {
+        let first = (cookie, 0, KeyData::from_ffi(0).into());
+        let flows = self.inbound_by_socket.range(first..).take_while(|flow| flow.0 == cookie);
+        for (_, name, id) in flows.copied().collect::<Vec<_>>() {
             self.bounce_unprompted(id, name, Bounce::Moved);
         }
         self.review_stalls(Some(cookie));
     }
 
     fn close_flow(&mut self, id: SessionId, name: u64) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let Some(inbound) = session.inbound.get_mut(&name) else { return };
         inbound.is_open = false;
         if let Some(partial) = inbound.partial.take() {
@@ -275,9 +278,9 @@ impl<H: Host> Engine<H> {
 
     fn forget_flow(&mut self, id: SessionId, name: u64) {
         self.close_flow(id, name);
-        let session = self.sessions.get_mut(&id);
+        let session = self.sessions.get_mut(id);
         if let Some(inbound) = session.and_then(|session| session.inbound.remove(&name)) {
-            self.inbound_by_socket.remove(&(inbound.cookie, id, name));
+            self.inbound_by_socket.remove(&(inbound.cookie, name, id));
         }
     }
 
@@ -286,7 +289,7 @@ impl<H: Host> Engine<H> {
         id: SessionId,
         wanted: impl Fn(&Inbound<H>) -> bool,
     ) -> Vec<u64> {
-        let flows = self.sessions.get(&id).into_iter().flat_map(|session| &session.inbound);
+        let flows = self.sessions.get(id).into_iter().flat_map(|session| &session.inbound);
         flows.filter(|(_, inbound)| wanted(inbound)).map(|(name, _)| *name).collect()
     }
 

@@ -47,7 +47,12 @@ impl<H: Host> Engine<H> {
         payload: &[IoSlice<'_>],
     ) -> Result<(), Hindrance> {
         let (owner, ends) = (H::cookie(origin), Ends::of(envelope));
-        let id = self.find_or_create_flow(owner, ends, Some(origin))?;
+        let is_same =
+            |flow: &Flow<_>| flow.owner == owner && flow.ends == ends && flow.origin.is_some();
+        if !self.flows.get(self.last_flow).is_some_and(|flow| is_same(flow)) {
+            self.last_flow = self.find_or_create_flow(owner, ends, Some(origin))?;
+        }
+        let id = self.last_flow;
         match self.admission(id, H::send_limit(origin)) {
             Admission::Queue => self.enqueue(id, envelope, payload),
             Admission::Drop => self.report_loss(ends, 1, Counter::LostStallTimeout),
@@ -78,7 +83,7 @@ impl<H: Host> Engine<H> {
     /// Forgets a socket's unacknowledged messages to one destination.
     pub fn cancel(&mut self, owner: u64, destination: SocketAddr) {
         for id in self.flows_from(owner) {
-            if self.flows.get(&id).is_some_and(|flow| flow.ends.destination == destination) {
+            if self.flows.get(id).is_some_and(|flow| flow.ends.destination == destination) {
                 let datagrams = self.release(id, u64::MAX);
                 self.host.count(Counter::LostCancelled, datagrams);
                 self.remove_flow(id);
@@ -89,7 +94,7 @@ impl<H: Host> Engine<H> {
     /// Whether a socket has datagrams whose way is not yet known. Until it is, they need the
     /// kernel socket, to prove their source or to fall back.
     pub fn is_resolving(&self, owner: u64) -> bool {
-        self.flows_from(owner).iter().filter_map(|id| self.flows.get(id)).any(|flow| {
+        self.flows_from(owner).iter().filter_map(|id| self.flows.get(*id)).any(|flow| {
             let is_settled = flow.route.is_some() && flow.was_carried && flow.inquiry.is_none();
             flow.ends.kind == Kind::Udp && !flow.queue.is_empty() && !is_settled
         })
@@ -101,14 +106,14 @@ impl<H: Host> Engine<H> {
             return false;
         };
         self.seek_route(id);
-        self.flows.get(&id).is_some_and(|flow| !flow.was_carried && flow.fallback.is_none())
+        self.flows.get(id).is_some_and(|flow| !flow.was_carried && flow.fallback.is_none())
     }
 
     /// This process has closed the socket. What it sent still goes to the socket that granted the
     /// flow, whoever comes to hold that, but to no other and not through the kernel.
     pub fn handle_socket_closed(&mut self, cookie: u64) {
         for id in self.flows_from(cookie) {
-            if let Some(flow) = self.flows.get_mut(&id) {
+            if let Some(flow) = self.flows.get_mut(id) {
                 flow.origin = None;
                 flow.progressed_at = self.now;
             }
@@ -125,7 +130,7 @@ impl<H: Host> Engine<H> {
         }
         let Ok(id) = self.find_or_create_flow(HOST_COOKIE, Ends::of(&pong), None) else { return };
         let window = self.config.limits.window_bytes;
-        if self.flows.get(&id).is_some_and(|flow| flow.queue.charged_bytes() < window) {
+        if self.flows.get(id).is_some_and(|flow| flow.queue.charged_bytes() < window) {
             self.host.count(Counter::RdsPings, 1);
             self.enqueue(id, &pong, &[]);
         } else {
@@ -154,7 +159,7 @@ impl<H: Host> Engine<H> {
     ) -> Result<FlowId, Hindrance> {
         if let Some(id) = self.find_flow(owner, ends) {
             // A process that closed a socket can be handed it again.
-            if let Some(flow) = self.flows.get_mut(&id).filter(|flow| flow.origin.is_none()) {
+            if let Some(flow) = self.flows.get_mut(id).filter(|flow| flow.origin.is_none()) {
                 flow.origin = origin.cloned();
             }
             return Ok(id);
@@ -173,18 +178,18 @@ impl<H: Host> Engine<H> {
                 Kind::Rds => Hindrance::QueueFull,
             });
         }
-        let id = FlowId(self.new_id());
         let mut flow = Flow::new(self.secrets.random(), ends, owner, origin.cloned(), self.now);
         self.recall_absence(&mut flow);
+        let name = flow.name;
+        let id = self.flows.insert(Box::new(flow));
         self.flows_by_owner.entry(owner).or_default().flows.insert(ends, id);
-        self.flows_by_name.insert(flow.name, id);
-        self.flows.insert(id, Box::new(flow));
+        self.flows_by_name.insert(name, id);
         self.schedule(Target::Flow(id), self.next_beat(FLOW_REVIEW));
         Ok(id)
     }
 
     fn admission(&self, id: FlowId, send_limit: usize) -> Admission {
-        let Some(flow) = self.flows.get(&id) else { return Admission::Drop };
+        let Some(flow) = self.flows.get(id) else { return Admission::Drop };
         if let Some(reason) = flow.fallback {
             return Admission::Refuse(Hindrance::Kernel(reason));
         }
@@ -201,7 +206,7 @@ impl<H: Host> Engine<H> {
     fn obstacle(&self, flow: &Flow<H::Socket>, send_limit: usize) -> Option<(Hindrance, Instant)> {
         let stall = |session: &Session<H>| session.remote_stalls.get(&flow.ends.port()).copied();
         let stalled_since = match (flow.session(), flow.ends.kind) {
-            (Some(id), _) => self.sessions.get(&id).and_then(|session| stall(session)),
+            (Some(id), _) => self.sessions.get(id).and_then(|session| stall(session)),
             // An RDS port has one socket, so what others have heard of it holds for a new sender.
             (None, Kind::Rds) => (self.sessions.values())
                 .filter(|session| session.peer.address == flow.ends.destination.ip())
@@ -226,7 +231,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn enqueue(&mut self, id: FlowId, envelope: &Envelope, payload: &[IoSlice<'_>]) {
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         if flow.queue.is_empty() {
             flow.progressed_at = self.now;
         }
@@ -244,9 +249,9 @@ impl<H: Host> Engine<H> {
 
     /// Puts a flow in line on its session, and says whether that is up.
     pub(super) fn make_ready(&mut self, id: FlowId) -> bool {
-        let Some(flow) = self.flows.get_mut(&id) else { return false };
+        let Some(flow) = self.flows.get_mut(id) else { return false };
         let Some(session_id) = flow.session() else { return false };
-        let Some(session) = self.sessions.get_mut(&session_id) else { return false };
+        let Some(session) = self.sessions.get_mut(session_id) else { return false };
         if flow.has_unsent() {
             if !std::mem::replace(&mut flow.is_ready, true) {
                 session.ready.push_back(id);
@@ -259,10 +264,10 @@ impl<H: Host> Engine<H> {
 
     /// Frees a flow's datagrams up to `sequence`, and returns how many there were.
     pub(super) fn release(&mut self, id: FlowId, sequence: u64) -> u64 {
-        if self.flows.get(&id).is_some_and(|flow| sequence >= flow.next_sequence()) {
+        if self.flows.get(id).is_some_and(|flow| sequence >= flow.next_sequence()) {
             self.abandon_partial(id);
         }
-        let Some(flow) = self.flows.get_mut(&id) else { return 0 };
+        let Some(flow) = self.flows.get_mut(id) else { return 0 };
         let (charged, payload_bytes) = (flow.queue.charged_bytes(), flow.queue.payload_bytes());
         let datagrams = flow.queue.release(sequence);
         self.queued_bytes -= charged - flow.queue.charged_bytes();
@@ -275,8 +280,8 @@ impl<H: Host> Engine<H> {
 
     /// Returns the share of its connection's interleaving that a half-sent datagram holds.
     pub(super) fn abandon_partial(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get_mut(&id) else { return };
-        let session = flow.session().and_then(|id| self.sessions.get_mut(&id));
+        let Some(flow) = self.flows.get_mut(id) else { return };
+        let session = flow.session().and_then(|id| self.sessions.get_mut(id));
         if let Some(connection) = session.and_then(|session| session.connection.as_mut()) {
             connection.partial_bytes_sent -= flow.partial_bytes();
         }
@@ -285,7 +290,7 @@ impl<H: Host> Engine<H> {
 
     /// Gives up a flow's datagrams up to `sequence`.
     pub(super) fn lose(&mut self, id: FlowId, sequence: u64, reason: Counter) {
-        let Some(ends) = self.flows.get(&id).map(|flow| flow.ends) else { return };
+        let Some(ends) = self.flows.get(id).map(|flow| flow.ends) else { return };
         let datagrams = self.release(id, sequence);
         self.report_loss(ends, datagrams, reason);
     }
@@ -300,11 +305,11 @@ impl<H: Host> Engine<H> {
     /// Takes a flow off its session.
     pub(super) fn detach(&mut self, id: FlowId, fate: Fate) {
         self.abandon_partial(id);
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let Some(route) = flow.route.take() else { return };
         let was_open = flow.cursor.is_open;
         flow.rewind(fate);
-        let Some(session) = self.sessions.get_mut(&route.session) else { return };
+        let Some(session) = self.sessions.get_mut(route.session) else { return };
         session.flows.remove(&id);
         if !flow.queue.is_empty() {
             session.in_flight().for_each(|in_flight| in_flight.retain(|sent| sent.flow != id));
@@ -321,7 +326,7 @@ impl<H: Host> Engine<H> {
     /// Numbers an empty, detached flow from 1 again, under a new name. That tells its receiver to
     /// read first what has gone through the kernel.
     pub(super) fn begin_afresh(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get_mut(&id).filter(|flow| flow.queue.last() > 0) else {
+        let Some(flow) = self.flows.get_mut(id).filter(|flow| flow.queue.last() > 0) else {
             return;
         };
         self.flows_by_name.remove(&flow.name);
@@ -332,7 +337,7 @@ impl<H: Host> Engine<H> {
     pub(super) fn remove_flow(&mut self, id: FlowId) {
         self.end_inquiry(id);
         self.detach(id, Fate::Unknown);
-        let Some(flow) = self.flows.remove(&id) else { return };
+        let Some(flow) = self.flows.remove(id) else { return };
         self.flows_by_name.remove(&flow.name);
         if let Some(owner) = self.flows_by_owner.get_mut(&flow.owner) {
             owner.flows.remove(&flow.ends);
@@ -345,7 +350,7 @@ impl<H: Host> Engine<H> {
     pub(super) fn tend_flow(&mut self, id: FlowId) {
         self.tend_inquiry(id);
         let is_crowded = self.flows.len() > self.config.limits.flows / 2;
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let Some(flow) = self.flows.get_mut(id) else { return };
         let unused_for = self.now - flow.progressed_at;
         if !flow.queue.is_empty() {
             if flow.origin.is_none() && unused_for >= FLOW_LIFETIME {

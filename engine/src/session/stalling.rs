@@ -31,7 +31,7 @@ pub struct Pressure {
 impl<H: Host> Engine<H> {
     /// Stalls the port of an inbound flow, until its socket has room.
     pub(super) fn stall(&mut self, id: SessionId, name: u64) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         let Some(inbound) = session.inbound.get(&name) else { return };
         let Some((_, socket)) = &inbound.target else { return };
         let port = inbound.ends.port();
@@ -57,7 +57,7 @@ impl<H: Host> Engine<H> {
 
     /// Tells a new connection what the old one knew.
     pub(super) fn replay_stalls(&mut self, id: SessionId) {
-        let stalls = self.sessions.get(&id).into_iter().flat_map(|session| &session.local_stalls);
+        let stalls = self.sessions.get(id).into_iter().flat_map(|session| &session.local_stalls);
         for port in stalls.map(|(port, _)| *port).collect::<BTreeSet<Port>>() {
             self.say(id, Control::Stall { port });
         }
@@ -67,8 +67,11 @@ impl<H: Host> Engine<H> {
     }
 
     /// A reader may have drained a stalled socket.
+    #[inline]
     pub fn handle_reading(&mut self) {
-        self.review_stalls(None);
+        if !self.stalling.is_empty() {
+            self.review_stalls(None);
+        }
     }
 
     /// Releases the ports whose sockets have drained, and that of the socket just `closed`.
@@ -80,7 +83,7 @@ impl<H: Host> Engine<H> {
                 || (port.kind == Kind::Udp && H::is_unheard(socket))
         };
         self.stalling.retain(|id| {
-            let Some(session) = self.sessions.get_mut(id) else { return false };
+            let Some(session) = self.sessions.get_mut(*id) else { return false };
             while let Some(index) = session.local_stalls.iter().position(has_recovered) {
                 let (port, _) = session.local_stalls.swap_remove(index);
                 if session.local_stalls.iter().all(|(other, _)| *other != port) {

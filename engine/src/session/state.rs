@@ -16,11 +16,10 @@ use crate::link::{ChannelId, LinkKind};
 /// The most bytes of datagrams that one connection may have sent in part.
 pub const INTERLEAVED_BYTES: usize = 4 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FlowId(pub u64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SessionId(pub u64);
+slotmap::new_key_type! {
+    pub struct FlowId;
+    pub struct SessionId;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ConnectionId {
@@ -131,6 +130,8 @@ pub struct Connection {
     pub unasked_bytes: usize,
     pub is_blocked: bool,
     pub is_all_stalled: bool,
+    /// Whether the link has been told to look out for acknowledgements.
+    pub is_heeding: bool,
 
     pub packets_received: u64,
     /// Packets bounced and not yet noted. Acknowledgements stop short of the first.
@@ -179,6 +180,7 @@ impl Connection {
             unasked_bytes: 0,
             is_blocked: false,
             is_all_stalled: false,
+            is_heeding: false,
             packets_received: 0,
             bounces: VecDeque::new(),
             partial_bytes_received: 0,

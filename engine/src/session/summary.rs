@@ -26,7 +26,7 @@ pub struct Summary {
 impl<H: Host> Engine<H> {
     pub fn summaries(&self) -> impl Iterator<Item = Summary> {
         self.sessions.values().map(|session| {
-            let flows = session.flows.iter().filter_map(|id| self.flows.get(id));
+            let flows = session.flows.iter().filter_map(|id| self.flows.get(*id));
             Summary {
                 address: session.address,
                 peer: session.peer.address,

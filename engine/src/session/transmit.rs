@@ -27,6 +27,7 @@ pub enum Command {
     /// A packet on a channel that has no session to queue it. Lost if the channel is full.
     Say(LinkKind, ChannelId, Control),
     Beat(LinkKind, ChannelId),
+    StopHeeding(LinkKind, ChannelId),
     Close(LinkKind, ChannelId),
 }
 
@@ -38,6 +39,11 @@ enum Turn {
 }
 
 impl<H: Host> Engine<H> {
+    /// Whether [`Self::transmit`] has anything to do.
+    pub fn has_output(&self) -> bool {
+        !self.commands.is_empty() || !self.dirty.is_empty()
+    }
+
     /// Hands the links all that they will take. The caller flushes them.
     pub fn transmit(&mut self, links: &mut impl Links) {
         loop {
@@ -52,11 +58,12 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn unblock(&mut self, id: SessionId) {
-        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let Some(session) = self.sessions.get_mut(id) else { return };
         session.connection.iter_mut().for_each(|connection| connection.is_blocked = false);
         session.mark_dirty(id, &mut self.dirty);
     }
 
+    #[inline(never)]
     fn execute(&mut self, command: Command, links: &mut impl Links) -> Option<()> {
         match command {
             Command::Connect(id, to, request) => {
@@ -84,13 +91,16 @@ impl<H: Host> Engine<H> {
                 links.get(link)?.send(channel, &[IoSlice::new(&control.encode())]).ok()?;
             }
             Command::Beat(link, channel) => links.get(link)?.heartbeat(channel),
+            Command::StopHeeding(link, channel) => {
+                links.get(link)?.heed_acknowledgements(channel, false);
+            }
             Command::Close(link, channel) => links.get(link)?.close(channel),
         }
         Some(())
     }
 
     fn transmit_session(&mut self, id: SessionId, links: &mut impl Links) -> Option<()> {
-        let session = self.sessions.get_mut(&id)?;
+        let session = self.sessions.get_mut(id)?;
         session.is_dirty = false;
         let connection = session.connection.as_mut()?;
         let link = links.get(connection.path.link)?;
@@ -114,7 +124,7 @@ impl<H: Host> Engine<H> {
                 && passes < session.ready.len()
                 && let Some(flow_id) = session.ready.pop_front()
             {
-                let Some(flow) = self.flows.get_mut(&flow_id) else { continue };
+                let Some(flow) = self.flows.get_mut(flow_id) else { continue };
                 let limit = flow.origin.as_ref().filter(|_| flow.ends.kind == Kind::Rds);
                 let window = limit.map_or(self.config.limits.window_bytes, H::send_limit);
                 match sender.take_turn(flow_id, flow, window) {
@@ -150,8 +160,12 @@ impl<H: Host> Engine<H> {
             connection.has_spoken = true;
         }
         if was_quiet && !connection.in_flight.is_empty() {
-            // An acknowledgement may arrive without waking anyone.
-            self.schedule(Target::Session(id), self.now + self.config.heartbeat);
+            // While it heeds, the session is tended at each heartbeat.
+            if !std::mem::replace(&mut connection.is_heeding, true) {
+                link.heed_acknowledgements(connection.control, true);
+                // An acknowledgement may arrive without waking anyone.
+                self.schedule(Target::Session(id), self.now + self.config.heartbeat);
+            }
         }
         Some(())
     }
@@ -166,16 +180,20 @@ struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    fn send(&mut self, header: &Data, [front, back]: [&[u8]; 2]) -> Result<(), Busy> {
-        let header = header.encode();
-        self.link.send(self.connection.data, &[&*header, front, back].map(IoSlice::new))?;
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
+        self.link.send(self.connection.data, parts)?;
         self.connection.packets_sent += 1;
         Ok(())
     }
 
+    #[inline(never)]
+    fn announce(&mut self, news: &Data) -> Result<(), Busy> {
+        self.send(&[IoSlice::new(&news.encode())])
+    }
+
     fn retire_flows(&mut self) -> Result<(), Busy> {
         while let Some(&flow) = self.connection.retired.front() {
-            self.send(&Data::Retire { flow }, [&[], &[]])?;
+            self.announce(&Data::Retire { flow })?;
             self.connection.retired.pop_front();
         }
         Ok(())
@@ -202,7 +220,7 @@ impl Sender<'_> {
         }
         if !flow.cursor.is_open {
             let Flow { name, ends, inbox, .. } = *flow;
-            self.send(&Data::Open { flow: name, ends, inbox, pass: route.pass }, [&[], &[]])?;
+            self.announce(&Data::Open { flow: name, ends, inbox, pass: route.pass })?;
             flow.cursor.is_open = true;
         }
 
@@ -219,7 +237,9 @@ impl Sender<'_> {
             sequence,
             acknowledged: self.connection.acknowledgeable(),
         };
-        self.send(&Data::Segment { segment }, flow.queue.read(entry, offset, piece))?;
+        let (header, [front, back]) = (segment.header(), flow.queue.read(entry, offset, piece));
+        let parts = [&*header, front, back].map(IoSlice::new);
+        self.send(&parts[..if back.is_empty() { 2 } else { 3 }])?;
 
         let connection = &mut *self.connection;
         connection.acknowledged = segment.acknowledged;

@@ -77,7 +77,8 @@ pub fn unread_bytes() -> usize {
 /// The way from one remote source into one socket.
 pub struct Inlet {
     socket: Arc<Socket>,
-    interface: u32,
+    envelope: Envelope,
+    record: Record,
     /// When the kernel last confirmed the way, and what would have it asked again sooner.
     checked: (Tick, u32, u32),
 }
@@ -87,7 +88,16 @@ impl Inlet {
         let (now, bindings) = (Tick::now(), routes::bindings());
         let (door, interface) = find_door(envelope)?;
         let socket = held_here(door)?;
-        Some(Self { checked: (now, bindings, socket.inbox.epoch()), socket, interface })
+        let record = Record::new(envelope, interface);
+        let checked = (now, bindings, socket.inbox.epoch());
+        Some(Self { socket, envelope: *envelope, record, checked })
+    }
+
+    /// Whether the way still leads to the same socket.
+    #[cold]
+    fn reopen(&mut self) -> bool {
+        let same = Self::open(&self.envelope).filter(|it| Arc::ptr_eq(&it.socket, &self.socket));
+        same.map(|inlet| *self = inlet).is_some()
     }
 
     pub fn socket(&self) -> &Arc<Socket> {
@@ -96,24 +106,20 @@ impl Inlet {
 
     pub fn deliver(
         &mut self,
-        envelope: &Envelope,
+        [tos, ttl]: [u8; 2],
         mark: Mark,
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
         let now = Tick::now();
-        if self.checked != (now, routes::bindings(), self.socket.inbox.epoch()) {
-            match Self::open(envelope).filter(|inlet| Arc::ptr_eq(&inlet.socket, &self.socket)) {
-                Some(inlet) => *self = inlet,
-                None => return Delivery::Moved,
-            }
+        if self.checked != (now, routes::bindings(), self.socket.inbox.epoch()) && !self.reopen() {
+            return Delivery::Moved;
         }
         let inbox = &self.socket.inbox;
         // The peer may have used kernel UDP until it found this engine.
         let first = if mark.sequence == 1 { Record::AFTER_KERNEL } else { 0 };
-        let record =
-            Record { flags: Record::REMOTE | first, ..Record::new(envelope, self.interface) };
-        match inbox.push_once(mark, now, &record, payload) {
+        (self.record.flags, self.record.tos, self.record.ttl) = (Record::REMOTE | first, tos, ttl);
+        match inbox.push_once(mark, now, &self.record, payload) {
             Err(Rejected::Unwanted) => Delivery::Duplicate,
             Err(Rejected::Full) => Delivery::Full,
             Err(Rejected::Corrupt) => {
@@ -121,12 +127,10 @@ impl Inlet {
                 Delivery::Moved
             }
             Ok(()) => {
-                stats::add(
-                    if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp },
-                    1,
-                );
-                stats::add(Counter::RxBytes, payload.len() as u64);
-                if envelope.kind == Kind::Rds {
+                let by_link =
+                    if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp };
+                stats::add_all([(by_link, 1), (Counter::RxBytes, payload.len() as u64)]);
+                if self.envelope.kind == Kind::Rds {
                     stats::add(Counter::RdsRecvQueued, 1);
                 }
                 Delivery::Accepted { stalled: inbox.stalled_since().is_some() }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::door::approach::Outcome;
 use super::routes::{Path, Route, Routes, Target};
-use super::shortcut::{Precedent, Shortcut};
+use super::shortcut::{Precedent, Shortcut, Way};
 use super::{Opt, Socket, udp};
 use crate::envelope::{Envelope, Kind};
 use crate::inbox::{Flag, Inbox, Record, Rejected};
@@ -83,14 +83,8 @@ impl Socket {
         {
             let record = self.record(route, datagram);
             self.write_to(inbox, &record, datagram)?;
-            sending.shortcut = datagram.precedent.map(|precedent| Shortcut {
-                precedent,
-                record,
-                inbox: Arc::clone(inbox),
-                epoch: *epoch,
-                checked_at: route.checked_at,
-                bindings: route.bindings,
-            });
+            let way = || Way::Inbox { record, inbox: Arc::clone(inbox), epoch: *epoch };
+            sending.shortcut = datagram.precedent.map(|it| Shortcut::new(it, route, way()));
             return Ok(());
         }
         sending.shortcut = None;
@@ -122,7 +116,10 @@ impl Socket {
             Path::Net => {
                 self.serve_other_hosts();
                 let envelope = self.envelope(&route, datagram);
-                Ok(uncancellable(|| net::send(self, &envelope, datagram.parts))?)
+                self.send_far(&envelope, datagram.parts).map_err(Declined::from).inspect(|()| {
+                    let shortcut = |it| Shortcut::new(it, &route, Way::Net(envelope));
+                    self.sending.lock().shortcut = datagram.precedent.map(shortcut);
+                })
             }
             Path::Door(door) => {
                 record.arrived_at = clock::wall_time();
@@ -139,6 +136,15 @@ impl Socket {
         };
         self.remember(&route, result, now);
         result
+    }
+
+    #[inline(never)]
+    pub(super) fn send_far(
+        self: &Arc<Self>,
+        envelope: &Envelope,
+        parts: &[IoSlice<'_>],
+    ) -> Result<(), Refusal> {
+        uncancellable(|| net::send(self, envelope, parts))
     }
 
     fn remember(&self, route: &Route, result: Result<(), Declined>, now: Tick) {

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use super::{Opt, Socket, routes};
+use super::routes::{self, Route};
+use super::{Opt, Socket};
+use crate::envelope::Envelope;
 use crate::inbox::{Inbox, Record};
 use crate::rhythm;
 use crate::sys::clock::Tick;
@@ -29,11 +31,21 @@ pub(super) struct Precedent {
 /// Holds for as long as the route that it was made from is fresh.
 pub(super) struct Shortcut {
     pub precedent: Precedent,
-    pub record: Record,
-    pub inbox: Arc<Inbox>,
-    pub epoch: u32,
+    pub way: Way,
     pub checked_at: Tick,
     pub bindings: u32,
+}
+
+pub(super) enum Way {
+    Inbox { record: Record, inbox: Arc<Inbox>, epoch: u32 },
+    Net(Envelope),
+}
+
+impl Shortcut {
+    #[inline(always)]
+    pub fn new(precedent: Precedent, route: &Route, way: Way) -> Self {
+        Self { precedent, way, checked_at: route.checked_at, bindings: route.bindings }
+    }
 }
 
 impl Likeness {
@@ -57,19 +69,31 @@ impl Socket {
 
     /// Returns the datagram's length if it was sent.
     #[inline(always)]
-    pub(super) fn send_by_shortcut(&self, message: &Outgoing<'_>, now: Tick) -> Option<usize> {
+    pub(super) fn send_by_shortcut(
+        self: &Arc<Self>,
+        message: &Outgoing<'_>,
+        now: Tick,
+    ) -> Option<usize> {
         let (likeness, bytes) = (self.likeness(message)?, message.bytes());
         let sending = self.sending.lock();
-        let Shortcut { precedent, record, inbox, epoch, checked_at, bindings } =
-            sending.shortcut.as_ref()?;
+        let Shortcut { precedent, way, checked_at, bindings } = sending.shortcut.as_ref()?;
         let holds = precedent.likeness.matches(&likeness)
             && bytes <= precedent.most_bytes
             && *checked_at == now
             && *bindings == routes::bindings()
-            && *epoch == inbox.epoch()
-            && inbox.stalled_since().is_none()
             && sending.cork.is_none();
-        if !holds || inbox.push(record, message.parts, bytes).is_err() {
+        let (record, inbox, epoch) = match way {
+            _ if !holds => return None,
+            Way::Inbox { record, inbox, epoch } => (record, inbox, *epoch),
+            Way::Net(envelope) => {
+                let envelope = *envelope;
+                drop(sending);
+                rhythm::note_send();
+                return self.send_far(&envelope, message.parts).ok().map(|()| bytes);
+            }
+        };
+        let is_open = epoch == inbox.epoch() && inbox.stalled_since().is_none();
+        if !is_open || inbox.push(record, message.parts, bytes).is_err() {
             return None;
         }
         inbox.expect_more(rhythm::note_send(), bytes);

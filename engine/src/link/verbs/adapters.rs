@@ -18,6 +18,7 @@ use crate::log::Throttle;
 const POOL_LINGER: Duration = Duration::from_secs(10);
 
 pub struct Adapter {
+    token: u64,
     /// Made for the first channel, so that a process that only listens locks no memory.
     pub pool: Option<Pool>,
     pub device: Arc<Device>,
@@ -37,7 +38,7 @@ pub struct Listener {
 #[derive(Default)]
 pub struct Adapters {
     pub listeners: Vec<Listener>,
-    pub open: BTreeMap<u64, Adapter>,
+    open: Vec<Adapter>,
     pub events: Option<Arc<EventChannel>>,
     /// Each rail's last port, so that it returns where peers remember it.
     ports: BTreeMap<IpAddr, u16>,
@@ -89,7 +90,7 @@ impl Adapters {
         id.listen()?;
         let address = id.source().ok_or(io::ErrorKind::AddrNotAvailable)?;
         self.ports.insert(rail, address.port());
-        let is_active = self.open[&adapter].device.is_port_active(id.device_port());
+        let is_active = is_port_active(&self.open, adapter, &id);
         self.listeners.push(Listener { address, adapter, is_active, token, id });
         Ok(())
     }
@@ -104,13 +105,13 @@ impl Adapters {
         let token = agenda.new_token();
         let probe = Id::bind(events, SocketAddr::new(rail, 0), token);
         let Some(probe) = probe.ok().filter(Id::has_device) else { return Ok(None) };
-        if let Some((known, _)) = self.open.iter().find(|(_, it)| it.device.owns(&probe)) {
-            return Ok(Some(*known));
+        if let Some(known) = self.open.iter().find(|it| it.device.owns(&probe)) {
+            return Ok(Some(known.token));
         }
         let context = SharedContext::new(probe)?;
         let device = Device::open(context.id())?;
         agenda.poller.add(&device, token, EventFlags::IN)?;
-        self.open.insert(token, Adapter { pool: None, device, context, idle_since: None });
+        self.open.push(Adapter { token, pool: None, device, context, idle_since: None });
         Ok(Some(token))
     }
 
@@ -120,16 +121,14 @@ impl Adapters {
 
     pub fn read_port_states(&mut self) {
         for listener in &mut self.listeners {
-            let port = listener.id.device_port();
-            let adapter = self.open.get(&listener.adapter);
-            listener.is_active = adapter.is_some_and(|it| it.device.is_port_active(port));
+            listener.is_active = is_port_active(&self.open, listener.adapter, &listener.id);
         }
     }
 
     /// Closes everything of a device whose connections are gone, so that its removal can finish.
     pub fn remove(&mut self, token: u64, agenda: &Agenda, data: &Poller) {
         self.listeners.retain(|listener| listener.adapter != token);
-        if let Some(mut adapter) = self.open.remove(&token) {
+        for mut adapter in self.open.extract_if(.., |it| it.token == token) {
             tracing::info!("{} was removed", adapter.device.name);
             adapter.drop_pool(data);
             agenda.poller.remove(&adapter.device);
@@ -137,17 +136,21 @@ impl Adapters {
         }
     }
 
+    pub fn get(&mut self, token: u64) -> Option<&mut Adapter> {
+        self.open.iter_mut().find(|it| it.token == token)
+    }
+
     pub fn pool(&mut self, adapter: u64) -> Option<&mut Pool> {
-        self.open.get_mut(&adapter)?.pool.as_mut()
+        self.get(adapter)?.pool.as_mut()
     }
 
     pub fn pools(&mut self) -> impl Iterator<Item = &mut Pool> {
-        self.open.values_mut().filter_map(|adapter| adapter.pool.as_mut())
+        self.open.iter_mut().filter_map(|adapter| adapter.pool.as_mut())
     }
 
     pub fn make_pool(&mut self, token: u64, data: &Poller) -> io::Result<&mut Pool> {
         let devices = self.open.len();
-        let adapter = self.open.get_mut(&token).ok_or(io::ErrorKind::NotFound)?;
+        let adapter = self.get(token).ok_or(io::ErrorKind::NotFound)?;
         adapter.idle_since = None;
         let pool = match adapter.pool.take() {
             Some(pool) => pool,
@@ -162,7 +165,7 @@ impl Adapters {
 
     /// Frees pools that have long been empty, and says when the next one will have been.
     pub fn free_idle_pools(&mut self, now: Instant, data: &Poller) -> Option<Instant> {
-        let idle = self.open.values_mut().filter(|it| it.pool.as_ref().is_some_and(Pool::is_empty));
+        let idle = self.open.iter_mut().filter(|it| it.pool.as_ref().is_some_and(Pool::is_empty));
         let deadlines = idle.filter_map(|adapter| {
             let deadline = *adapter.idle_since.get_or_insert(now) + POOL_LINGER;
             if deadline <= now {
@@ -180,6 +183,10 @@ impl Adapter {
             data.remove(&pool);
         }
     }
+}
+
+fn is_port_active(open: &[Adapter], token: u64, id: &Id) -> bool {
+    open.iter().any(|it| it.token == token && it.device.is_port_active(id.device_port()))
 }
 
 /// The program may have locked memory of its own, so a refusal halves the pool.

@@ -72,7 +72,7 @@ impl VerbsLink {
         let channel = ChannelId(token);
         match event {
             CmEvent::Requested(id, greeting) => self.offer(token, id, &greeting, sink),
-            CmEvent::DeviceRemoved if self.adapters.open.contains_key(&token) => {
+            CmEvent::DeviceRemoved if self.adapters.get(token).is_some() => {
                 self.remove_adapter(token, sink);
             }
             // A bond moved the address to another device, or the listener's device is going.
@@ -185,7 +185,7 @@ impl VerbsLink {
     fn pair(&mut self, channel: ChannelId) -> io::Result<()> {
         static THROTTLE: Throttle = Throttle::new();
         let connection = self.connections.get_mut(&channel).ok_or(io::ErrorKind::NotFound)?;
-        let adapter = self.adapters.open.get(&connection.adapter);
+        let adapter = self.adapters.get(connection.adapter);
         if !adapter.is_some_and(|adapter| adapter.device.owns(&connection.id)) {
             return Err(io::Error::other("the route leaves by another device"));
         }

@@ -31,6 +31,7 @@ use super::{Busy, ChannelId, Ending, Event, Link, Sink, padded};
 const CONNECTION_EVENTS: u64 = u64::MAX;
 const KERNEL_ANNOUNCEMENTS: u64 = u64::MAX - 1;
 const EVENTS_PER_SERVICE: usize = 64;
+const LINGERING_POLLS: usize = 16;
 
 /// A device's files and addresses appear some time after it is announced, so rails that have none
 /// are tried again, at intervals that double.
@@ -87,9 +88,11 @@ impl VerbsLink {
         self.adapters.pools().for_each(|pool| pool.poll(sink));
     }
 
-    /// Asks for `service` if the data path has left it something to do.
-    fn review_pools(&mut self) {
+    /// Runs `work` on each pool, and asks for `service` if that leaves it something to do.
+    #[inline(always)]
+    fn on_data_path(&mut self, mut work: impl FnMut(&mut Pool)) {
         for pool in self.adapters.pools() {
+            work(pool);
             if mem::take(&mut pool.has_posted) {
                 self.agenda.watch();
             }
@@ -128,7 +131,7 @@ impl VerbsLink {
         self.poll_pools(sink);
         self.end_where(|connection| connection.adapter == token);
         self.remnants.retain(|remnant| remnant.adapter != token);
-        if let Some(adapter) = self.adapters.open.get_mut(&token) {
+        if let Some(adapter) = self.adapters.get(token) {
             adapter.drop_pool(&self.data);
         }
     }
@@ -149,8 +152,7 @@ impl VerbsLink {
     }
 
     fn read_device_events(&mut self, token: u64, flags: EventFlags, sink: Sink<'_>) {
-        while let Some(event) = self.adapters.open.get(&token).and_then(|it| it.device.next_event())
-        {
+        while let Some(event) = self.adapters.get(token).and_then(|it| it.device.next_event()) {
             match event {
                 DeviceEvent::PortChanged => self.adapters.read_port_states(),
                 DeviceEvent::QueuePairFailed(number) => {
@@ -225,6 +227,12 @@ impl Link for VerbsLink {
         }
     }
 
+    fn heed_acknowledgements(&mut self, channel: ChannelId, is_heeding: bool) {
+        if let Some((pool, number)) = self.endpoint(channel) {
+            pool.heed(number, is_heeding);
+        }
+    }
+
     fn heartbeat(&mut self, channel: ChannelId) {
         if let Some(endpoint) = self.touch(channel) {
             endpoint.wants_heartbeat = true;
@@ -232,13 +240,21 @@ impl Link for VerbsLink {
     }
 
     fn flush(&mut self) {
-        self.adapters.pools().for_each(Pool::flush);
-        self.review_pools();
+        self.on_data_path(Pool::flush);
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
-        self.poll_pools(sink);
-        self.review_pools();
+        self.on_data_path(|pool| pool.poll(sink));
+    }
+
+    fn linger(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+        let mut has_come = self.connections.is_empty();
+        for _ in 0..LINGERING_POLLS {
+            if has_come {
+                return;
+            }
+            self.on_data_path(|pool| has_come |= pool.receive(sink));
+        }
     }
 
     fn arm(&mut self) {

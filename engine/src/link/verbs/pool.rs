@@ -27,6 +27,8 @@ pub struct Pool {
     works: Vec<(Work, Option<u64>)>,
     dirty: Vec<u32>,
     blocked: Vec<u32>,
+    /// Endpoints whose mailboxes are looked at.
+    heeded: Vec<u32>,
     /// Channels that have broken, for the link to end.
     pub failed: Vec<ChannelId>,
     /// Something was posted since the link last looked.
@@ -50,6 +52,7 @@ impl Pool {
             works: Vec::with_capacity(SEND_QUEUE_DEPTH),
             dirty: Vec::new(),
             blocked: Vec::new(),
+            heeded: Vec::new(),
             failed: Vec::new(),
             has_posted: false,
         })
@@ -104,6 +107,12 @@ impl Pool {
     /// would go with it.
     pub fn remove(&mut self, number: u32) {
         self.endpoints.remove(&number);
+        self.heed(number, false);
+    }
+
+    pub fn heed(&mut self, number: u32, is_heeding: bool) {
+        self.heeded.retain(|heeded| *heeded != number);
+        self.heeded.extend(is_heeding.then_some(number));
     }
 
     pub fn fail(&mut self, number: u32) {
@@ -120,9 +129,11 @@ impl Pool {
     }
 
     pub fn send(&mut self, number: u32, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
-        if self.stage(number, parts) {
-            return Ok(());
-        }
+        if self.stage(number, parts) { Ok(()) } else { self.make_room_and_send(number, parts) }
+    }
+
+    #[inline(never)]
+    fn make_room_and_send(&mut self, number: u32, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
         self.flush();
         self.reap();
         if self.stage(number, parts) || (self.await_sends() && self.stage(number, parts)) {
@@ -137,8 +148,11 @@ impl Pool {
     }
 
     fn stage(&mut self, number: u32, parts: &[IoSlice<'_>]) -> bool {
-        self.touch(number).is_some()
-            && self.endpoints.get_mut(&number).is_some_and(|it| it.stage(parts, &mut self.slots))
+        let endpoint = self.endpoints.get_mut(&number).filter(|it| it.phase == Phase::Open);
+        endpoint.is_some_and(|endpoint| {
+            mark_dirty(endpoint, &mut self.dirty);
+            endpoint.stage(parts, &mut self.slots)
+        })
     }
 
     /// Asks to be woken by a send completion. Says whether it had to, and so has looked again.
@@ -150,23 +164,31 @@ impl Pool {
         is_new
     }
 
+    #[inline(always)]
     pub fn flush(&mut self) {
         while let Some(number) = self.dirty.pop() {
-            if self.endpoints.get(&number).is_some_and(Endpoint::holds_acknowledgement) {
-                self.reap();
-                if self.endpoints.get(&number).is_some_and(Endpoint::holds_acknowledgement) {
-                    self.await_sends();
-                }
+            self.post(number);
+        }
+    }
+
+    #[inline(never)]
+    fn post(&mut self, number: u32) -> Option<()> {
+        let mut endpoint = self.endpoints.get_mut(&number)?;
+        if endpoint.holds_acknowledgement() {
+            self.reap();
+            if self.endpoints.get(&number)?.holds_acknowledgement() {
+                self.await_sends();
             }
-            let Some(endpoint) = self.endpoints.get_mut(&number) else { continue };
-            endpoint.is_dirty = false;
-            if endpoint.phase == Phase::Open {
-                self.has_posted = true;
-                if endpoint.post(&mut self.slots, &mut self.works).is_err() {
-                    fail(endpoint, &mut self.slots, &mut self.failed);
-                }
+            endpoint = self.endpoints.get_mut(&number)?;
+        }
+        endpoint.is_dirty = false;
+        if endpoint.phase == Phase::Open {
+            self.has_posted = true;
+            if endpoint.post(&mut self.slots, &mut self.works).is_err() {
+                fail(endpoint, &mut self.slots, &mut self.failed);
             }
         }
+        Some(())
     }
 
     fn reap(&mut self) {
@@ -182,7 +204,18 @@ impl Pool {
         });
     }
 
-    pub fn poll(&mut self, sink: Sink<'_>) {
+    /// Says whether any message had come.
+    #[inline(always)]
+    pub fn receive(&mut self, sink: Sink<'_>) -> bool {
+        let has_come = self.receiver.has_arrivals();
+        if has_come {
+            self.take_arrivals(sink);
+        }
+        has_come
+    }
+
+    #[inline(never)]
+    fn take_arrivals(&mut self, sink: Sink<'_>) {
         let refilled = self.receiver.drain(|number, received| {
             let Some(endpoint) = self.endpoints.get_mut(&number).filter(|it| it.is_live()) else {
                 return;
@@ -195,16 +228,31 @@ impl Pool {
                 fail(endpoint, &mut self.slots, &mut self.failed);
             }
         });
-        for endpoint in self.endpoints.values_mut().filter(|it| it.phase == Phase::Open) {
-            if let Some(value) = endpoint.take_acknowledged() {
+        if refilled.is_err() {
+            let open = self.endpoints.values_mut().filter(|it| it.phase == Phase::Open);
+            open.for_each(|endpoint| fail(endpoint, &mut self.slots, &mut self.failed));
+        }
+        self.flush();
+    }
+
+    pub fn poll(&mut self, sink: Sink<'_>) {
+        self.receive(sink);
+        for number in &self.heeded {
+            if let Some(endpoint) =
+                self.endpoints.get_mut(number).filter(|it| it.phase == Phase::Open)
+                && let Some(value) = endpoint.take_acknowledged()
+            {
                 sink(Event::Acknowledged { channel: endpoint.channel, value });
-            }
-            if refilled.is_err() {
-                fail(endpoint, &mut self.slots, &mut self.failed);
             }
         }
         self.reap();
         self.flush();
+        if !self.blocked.is_empty() {
+            self.unblock(sink);
+        }
+    }
+
+    fn unblock(&mut self, sink: Sink<'_>) {
         self.blocked.retain(|number| {
             let endpoint = self.endpoints.get_mut(number).filter(|it| it.phase == Phase::Open);
             let Some(endpoint) = endpoint else { return false };

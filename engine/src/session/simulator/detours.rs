@@ -136,11 +136,11 @@ fn a_session_cannot_answer_for_a_udp_port() {
         let (&nonce, &flow) = engine.flows_by_nonce.first_key_value().unwrap();
         let session = engine.session_ids()[0];
         // As if the port had been the peer's private one before this socket took it.
-        let peer = &mut engine.sessions.get_mut(&session).unwrap().peer;
+        let peer = &mut engine.sessions.get_mut(session).unwrap().peer;
         peer.port = socket.address.port();
         let (port, ticket) = (peer.port, peer.ticket);
         let holder = Holder { engine: peer.engine, port, inbox: 1, ticket, listeners: Vec::new() };
         engine.handle_detour(session, nonce, Body::Answer { holder });
-        assert_eq!(engine.flows[&flow].inquiry.as_ref().unwrap().holder, None);
+        assert_eq!(engine.flows[flow].inquiry.as_ref().unwrap().holder, None);
     });
 }

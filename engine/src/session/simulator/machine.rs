@@ -175,7 +175,7 @@ impl Host for Process {
     fn deliver(
         &mut self,
         socket: &mut Rc<Socket>,
-        _: &Envelope,
+        _: [u8; 2],
         mark: Mark,
         _: LinkKind,
         payload: &[u8],

@@ -46,6 +46,9 @@ pub struct End {
     /// Packet bytes that the other process has not read.
     unread_bytes: usize,
     is_blocked: bool,
+    is_heeding: bool,
+    /// The acknowledgement that has come while nobody heeded it.
+    unheeded: Option<u64>,
     is_watched: bool,
     has_failed: bool,
 }
@@ -198,8 +201,13 @@ impl Network {
     }
 
     fn hand_over(&mut self, channel: ChannelId, item: Item) {
-        if let Some(end) = self.ends.get(&channel).filter(|_| !matches!(item, Item::Heartbeat)) {
-            self.arrived.entry(end.process).or_default().push_back((channel, item));
+        let Some(end) = self.ends.get_mut(&channel) else { return };
+        match item {
+            Item::Heartbeat => {}
+            Item::Acknowledgement(value) if end.link == LinkKind::Verbs && !end.is_heeding => {
+                end.unheeded = Some(value);
+            }
+            _ => self.arrived.entry(end.process).or_default().push_back((channel, item)),
         }
     }
 
@@ -218,6 +226,8 @@ impl Network {
             remote,
             unread_bytes: 0,
             is_blocked: false,
+            is_heeding: false,
+            unheeded: None,
             is_watched: false,
             has_failed: false,
         };
@@ -325,6 +335,14 @@ impl Link for Adapter<'_> {
 
     fn acknowledge(&mut self, channel: ChannelId, value: u64) {
         self.network.post(channel, Item::Acknowledgement(value));
+    }
+
+    fn heed_acknowledgements(&mut self, channel: ChannelId, is_heeding: bool) {
+        let Some(end) = self.network.ends.get_mut(&channel) else { return };
+        end.is_heeding = is_heeding;
+        if let Some(value) = end.unheeded.take() {
+            self.network.hand_over(channel, Item::Acknowledgement(value));
+        }
     }
 
     fn heartbeat(&mut self, channel: ChannelId) {

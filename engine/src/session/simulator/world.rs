@@ -415,7 +415,7 @@ impl World {
         let User::Session(session) = user else { return Some(()) };
         match (self.sabotage, control) {
             (Sabotage::StallReplay, Some(Control::Stall { .. }))
-                if !engine.sessions[session].is_up() =>
+                if !engine.sessions[*session].is_up() =>
             {
                 return None;
             }

@@ -1,6 +1,6 @@
 //! The packets of a data channel. Each side numbers them from 1 by counting.
 
-use super::{Ends, record, tagged};
+use super::{Encoded, Ends, Field, record, tagged};
 
 /// Room for the longest header that precedes a payload.
 pub const HEADER_BYTES: usize = 32;
@@ -18,6 +18,14 @@ record! {
         sequence: u64,
         /// Data packets dealt with in the other direction.
         acknowledged: u64,
+    }
+}
+
+impl Segment {
+    /// The same as `Data::encode`, in a few stores.
+    #[inline(always)]
+    pub fn header(self) -> Encoded<HEADER_BYTES> {
+        Data::Segment { segment: self }.encode_within()
     }
 }
 

@@ -10,7 +10,6 @@ pub mod greeting;
 #[cfg(test)]
 mod tests;
 
-use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::envelope::Kind;
@@ -25,11 +24,16 @@ const MAX_ENCODED_BYTES: usize = 512;
 
 /// A value with one encoding.
 pub trait Field: Sized {
-    fn put(&self, out: &mut Encoded);
+    fn put<const N: usize>(&self, out: &mut Encoded<N>);
     fn take(input: &mut &[u8]) -> Option<Self>;
 
     fn encode(&self) -> Encoded {
-        let mut out = Encoded { bytes: [0; MAX_ENCODED_BYTES], length: 0 };
+        self.encode_within()
+    }
+
+    #[inline(always)]
+    fn encode_within<const N: usize>(&self) -> Encoded<N> {
+        let mut out = Encoded { bytes: [0; N], length: 0 };
         self.put(&mut out);
         out
     }
@@ -40,18 +44,22 @@ pub trait Field: Sized {
 }
 
 /// A message or header, on the stack.
-pub struct Encoded {
-    bytes: [u8; MAX_ENCODED_BYTES],
+pub struct Encoded<const N: usize = MAX_ENCODED_BYTES> {
+    bytes: [u8; N],
     length: usize,
 }
 
-impl Encoded {
+impl<const N: usize> Encoded<N> {
+    #[inline(always)]
     fn append(&mut self, bytes: &[u8]) {
-        self.length += (&mut self.bytes[self.length..]).write(bytes).unwrap_or(0);
+        if let Some(room) = self.bytes[self.length..].get_mut(..bytes.len()) {
+            room.copy_from_slice(bytes);
+            self.length += bytes.len();
+        }
     }
 }
 
-impl std::ops::Deref for Encoded {
+impl<const N: usize> std::ops::Deref for Encoded<N> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -67,7 +75,8 @@ macro_rules! record {
         pub struct $name { $($(#[$doc])* pub $field: $kind,)* }
 
         impl $crate::session::wire::Field for $name {
-            fn put(&self, out: &mut $crate::session::wire::Encoded) {
+            #[inline(always)]
+            fn put<const N: usize>(&self, out: &mut $crate::session::wire::Encoded<N>) {
                 $(self.$field.put(out);)*
             }
 
@@ -91,7 +100,8 @@ macro_rules! tagged {
     };
     (@field $name:ident { $($tag:literal => $variant:ident $({ $($field:ident),* })?,)* }) => {
         impl $crate::session::wire::Field for $name {
-            fn put(&self, out: &mut $crate::session::wire::Encoded) {
+            #[inline(always)]
+            fn put<const N: usize>(&self, out: &mut $crate::session::wire::Encoded<N>) {
                 match self {
                     $(Self::$variant $({ $($field),* })? => {
                         out.append(&[$tag]);
@@ -116,7 +126,7 @@ use {record, tagged};
 macro_rules! integers {
     ($($kind:ty),*) => {$(
         impl Field for $kind {
-            fn put(&self, out: &mut Encoded) {
+            fn put<const N: usize>(&self, out: &mut Encoded<N>) {
                 out.append(&self.to_be_bytes());
             }
 
@@ -131,8 +141,8 @@ integers!(u8, u16, u32, u64);
 tagged!(@field Kind { 1 => Udp, 2 => Rds, });
 tagged!(@field LinkKind { 1 => Verbs, 2 => Tcp, });
 
-impl<const N: usize> Field for [u8; N] {
-    fn put(&self, out: &mut Encoded) {
+impl<const LENGTH: usize> Field for [u8; LENGTH] {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
         out.append(self);
     }
 
@@ -144,7 +154,7 @@ impl<const N: usize> Field for [u8; N] {
 }
 
 impl Field for bool {
-    fn put(&self, out: &mut Encoded) {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
         u8::from(*self).put(out);
     }
 
@@ -154,7 +164,7 @@ impl Field for bool {
 }
 
 impl Field for IpAddr {
-    fn put(&self, out: &mut Encoded) {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
         match self {
             Self::V4(address) => (4u8, address.octets()).put(out),
             Self::V6(address) => (6u8, address.octets()).put(out),
@@ -174,7 +184,7 @@ impl Field for IpAddr {
 }
 
 impl Field for SocketAddr {
-    fn put(&self, out: &mut Encoded) {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
         (self.ip(), self.port()).put(out);
     }
 
@@ -184,7 +194,7 @@ impl Field for SocketAddr {
 }
 
 impl<A: Field, B: Field> Field for (A, B) {
-    fn put(&self, out: &mut Encoded) {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
         self.0.put(out);
         self.1.put(out);
     }
@@ -204,7 +214,7 @@ record! {
 }
 
 impl Field for Vec<Listener> {
-    fn put(&self, out: &mut Encoded) {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
         let listeners = &self[..self.len().min(MAX_LISTENERS)];
         (listeners.len() as u8).put(out);
         listeners.iter().for_each(|listener| listener.put(out));

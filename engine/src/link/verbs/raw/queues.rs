@@ -68,6 +68,9 @@ pub struct CompletionQueue {
     capacity: usize,
     /// The channel will turn readable at the next completion, or already has.
     is_armed: bool,
+    /// The first `fetched` have been taken from the device, and not yet visited.
+    completions: Box<MaybeUninit<[ibv_wc; COMPLETIONS_PER_CALL]>>,
+    fetched: usize,
 }
 
 impl CompletionQueue {
@@ -80,7 +83,7 @@ impl CompletionQueue {
         };
         let queue = Handle::new(queue, library.ibv_destroy_cq)?;
         let shared = Arc::new(SharedCompletions { queue, channel: channel.clone() });
-        Ok(Self { shared, capacity, is_armed: false })
+        Ok(Self { shared, capacity, is_armed: false, completions: Box::new_uninit(), fetched: 0 })
     }
 
     fn get(&self) -> *mut ibv_cq {
@@ -107,25 +110,34 @@ impl CompletionQueue {
         self.is_armed && !was_armed
     }
 
+    /// Says whether `drain` has anything to visit.
+    #[inline(always)]
+    fn fetch(&mut self) -> bool {
+        if self.fetched == 0 {
+            let room = self.completions.as_mut_ptr().cast();
+            // SAFETY: the queue is alive, and there is room for this many.
+            let count = unsafe { ibv_poll_cq(self.get(), COMPLETIONS_PER_CALL as c_int, room) };
+            self.fetched = count.max(0) as usize;
+        }
+        self.fetched != 0
+    }
+
     /// Visits every completion that is there now.
-    fn drain(&self, mut visit: impl FnMut(&ibv_wc)) {
-        let mut room = MaybeUninit::<[ibv_wc; COMPLETIONS_PER_CALL]>::uninit();
-        let first = room.as_mut_ptr().cast();
+    #[inline(always)]
+    fn drain(&mut self, mut visit: impl FnMut(&ibv_wc)) {
         for _ in 0..=self.capacity / COMPLETIONS_PER_CALL {
-            // SAFETY: the queue is alive, and fills in as many entries as it says.
-            let completions = unsafe {
-                let count = ibv_poll_cq(self.get(), COMPLETIONS_PER_CALL as c_int, first);
-                slice::from_raw_parts(first, count.max(0) as usize)
-            };
-            completions.iter().for_each(&mut visit);
-            if completions.len() < COMPLETIONS_PER_CALL {
+            self.fetch();
+            let (first, count) = (self.completions.as_ptr().cast(), mem::take(&mut self.fetched));
+            // SAFETY: the queue filled in as many entries as it said.
+            unsafe { slice::from_raw_parts(first, count) }.iter().for_each(&mut visit);
+            if count < COMPLETIONS_PER_CALL {
                 return;
             }
         }
     }
 
     /// Visits finished sends: the queue pair's number, and the request's if it succeeded.
-    pub fn drain_sends(&self, mut visit: impl FnMut(u32, Option<u64>)) {
+    pub fn drain_sends(&mut self, mut visit: impl FnMut(u32, Option<u64>)) {
         self.drain(|done| {
             visit(done.qp_num, (done.status == ibv_wc_status::IBV_WC_SUCCESS).then_some(done.wr_id))
         });
@@ -178,6 +190,12 @@ impl Receiver {
         &self.shared.1
     }
 
+    /// If so, call `drain`.
+    #[inline(always)]
+    pub fn has_arrivals(&mut self) -> bool {
+        self.completions.fetch()
+    }
+
     /// Visits what has arrived, with the number of its queue pair.
     pub fn drain(&mut self, mut visit: impl FnMut(u32, Received<'_>)) -> io::Result<()> {
         self.completions.drain(|done| {
@@ -209,6 +227,7 @@ impl Receiver {
         Ok(())
     }
 
+    #[inline(never)]
     fn refill(&mut self) -> io::Result<()> {
         stats::add(Counter::PostRecvBufCalled, 1);
         for batch in self.spent.chunks(REFILL_BATCH) {
