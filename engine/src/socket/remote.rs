@@ -35,18 +35,25 @@ pub enum Delivery {
     Moved,
 }
 
-/// The kernel's own demultiplexing, and the interface that has the destination address.
-fn find_door(envelope: &Envelope) -> Option<(Door, u32)> {
+/// The interface that has the destination address.
+fn find_interface(Envelope { destination, .. }: &Envelope) -> Option<u32> {
+    route::local_interface(destination.ip(), sockaddr::scope(*destination))
+}
+
+fn find_door(envelope: &Envelope) -> Option<Door> {
+    door_on(find_interface(envelope)?, envelope)
+}
+
+/// The kernel's own demultiplexing.
+fn door_on(interface: u32, envelope: &Envelope) -> Option<Door> {
     let Envelope { source, destination, .. } = *envelope;
-    let interface = route::local_interface(destination.ip(), sockaddr::scope(destination))?;
-    let door = match envelope.kind {
+    Some(match envelope.kind {
         Kind::Rds => Door { name: DoorName::Rds(destination), owner: None },
         Kind::Udp => {
             let found = diag::udp_receiver(source, destination, interface).ok()??;
             Door { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
         }
-    };
-    Some((door, interface))
+    })
 }
 
 fn held_here(door: Door) -> Option<Arc<Socket>> {
@@ -54,7 +61,7 @@ fn held_here(door: Door) -> Option<Arc<Socket>> {
 }
 
 pub fn holder(envelope: &Envelope) -> Holder {
-    let Some((door, _)) = find_door(envelope) else { return Holder::Nobody };
+    let Some(door) = find_door(envelope) else { return Holder::Nobody };
     match held_here(door) {
         Some(socket) => Holder::Here(socket),
         None if envelope.kind == Kind::Udp || door.name.connect().is_ok() => Holder::Elsewhere,
@@ -65,7 +72,7 @@ pub fn holder(envelope: &Envelope) -> Holder {
 /// Hands a query to the holders of the socket that would receive `envelope`, whoever they are.
 /// Returns false if that socket is not routed.
 pub fn relay(envelope: &Envelope, query: &[u8]) -> bool {
-    find_door(envelope).is_some_and(|(door, _)| door.relay(query))
+    find_door(envelope).is_some_and(|door| door.relay(query))
 }
 
 /// What all of this process's sockets hold unread.
@@ -81,22 +88,31 @@ pub struct Inlet {
     record: Record,
     /// When the kernel last confirmed the way, and what would have it asked again sooner.
     checked: (Tick, u32, u32),
+    found_interface_at: Tick,
 }
 
 impl Inlet {
     pub fn open(envelope: &Envelope) -> Option<Self> {
+        Self::open_on(find_interface(envelope)?, Tick::now(), envelope)
+    }
+
+    fn open_on(interface: u32, found_interface_at: Tick, envelope: &Envelope) -> Option<Self> {
         let (now, bindings) = (Tick::now(), routes::bindings());
-        let (door, interface) = find_door(envelope)?;
-        let socket = held_here(door)?;
+        let socket = held_here(door_on(interface, envelope)?)?;
         let record = Record::new(envelope, interface);
         let checked = (now, bindings, socket.inbox.epoch());
-        Some(Self { socket, envelope: *envelope, record, checked })
+        Some(Self { socket, envelope: *envelope, record, checked, found_interface_at })
     }
 
     /// Whether the way still leads to the same socket.
     #[cold]
     fn reopen(&mut self) -> bool {
-        let same = Self::open(&self.envelope).filter(|it| Arc::ptr_eq(&it.socket, &self.socket));
+        let inlet = if Tick::now().since(self.found_interface_at) < routes::ROUTING_TABLE_LIFE {
+            Self::open_on(self.record.interface, self.found_interface_at, &self.envelope)
+        } else {
+            Self::open(&self.envelope)
+        };
+        let same = inlet.filter(|inlet| Arc::ptr_eq(&inlet.socket, &self.socket));
         same.map(|inlet| *self = inlet).is_some()
     }
 

@@ -21,7 +21,7 @@ use crate::sys::route::{self, RouteKind};
 use crate::sys::{diag, sockaddr};
 
 /// Addresses and routing tables change far less often than sockets do.
-const ROUTING_TABLE_LIFE: Duration = Duration::from_millis(500);
+pub(super) const ROUTING_TABLE_LIFE: Duration = Duration::from_millis(500);
 /// How long an unused route still vouches for a host that the routing table has lost.
 const REMOTE_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_SWEEP: usize = 32;

@@ -216,7 +216,7 @@ impl Pool {
 
     #[inline(never)]
     fn take_arrivals(&mut self, sink: Sink<'_>) {
-        let refilled = self.receiver.drain(|number, received| {
+        self.receiver.drain(|number, received| {
             let Some(endpoint) = self.endpoints.get_mut(&number).filter(|it| it.is_live()) else {
                 return;
             };
@@ -228,15 +228,25 @@ impl Pool {
                 fail(endpoint, &mut self.slots, &mut self.failed);
             }
         });
-        if refilled.is_err() {
-            let open = self.endpoints.values_mut().filter(|it| it.phase == Phase::Open);
-            open.for_each(|endpoint| fail(endpoint, &mut self.slots, &mut self.failed));
+        if self.receiver.is_low() {
+            self.refill();
         }
         self.flush();
     }
 
+    #[inline(never)]
+    fn refill(&mut self) {
+        if self.receiver.refill().is_err() {
+            let open = self.endpoints.values_mut().filter(|it| it.phase == Phase::Open);
+            open.for_each(|endpoint| fail(endpoint, &mut self.slots, &mut self.failed));
+        }
+    }
+
     pub fn poll(&mut self, sink: Sink<'_>) {
-        self.receive(sink);
+        // A message that has just come should not wait for this.
+        if !self.receive(sink) && self.receiver.has_batch() {
+            self.refill();
+        }
         for number in &self.heeded {
             if let Some(endpoint) =
                 self.endpoints.get_mut(number).filter(|it| it.phase == Phase::Open)

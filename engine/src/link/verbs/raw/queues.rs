@@ -197,7 +197,7 @@ impl Receiver {
     }
 
     /// Visits what has arrived, with the number of its queue pair.
-    pub fn drain(&mut self, mut visit: impl FnMut(u32, Received<'_>)) -> io::Result<()> {
+    pub fn drain(&mut self, mut visit: impl FnMut(u32, Received<'_>)) {
         self.completions.drain(|done| {
             let (index, length) = (done.wr_id as usize, done.byte_len as usize);
             if index >= self.count {
@@ -221,14 +221,18 @@ impl Receiver {
                 _ => visit(done.qp_num, Received::Tagged(tag, bytes)),
             }
         });
-        if self.spent.len() >= REFILL_BATCH.min(self.count / 4) {
-            self.refill()?;
-        }
-        Ok(())
     }
 
-    #[inline(never)]
-    fn refill(&mut self) -> io::Result<()> {
+    /// Whether enough buffers are spent to be worth posting.
+    pub fn has_batch(&self) -> bool {
+        self.spent.len() >= REFILL_BATCH.min(self.count / 4)
+    }
+
+    pub fn is_low(&self) -> bool {
+        self.spent.len() >= self.count / 4
+    }
+
+    pub fn refill(&mut self) -> io::Result<()> {
         stats::add(Counter::PostRecvBufCalled, 1);
         for batch in self.spent.chunks(REFILL_BATCH) {
             // SAFETY: zero is valid for every field.
