@@ -13,9 +13,10 @@ pub type Entries = SmallVec<[libc::pollfd; 16]>;
 
 /// After this many failures in a row, one wait in 2^this still spins, in case things have changed.
 const MOST_FAILURES: u8 = 10;
-/// Sleeping and waking take about this long, so a sleep that outlasts a spin by less might have been
-/// spared.
+/// Waking a processor can take this long.
 const WAKE_UP: Duration = Duration::from_micros(100);
+/// How many short sleeps a near miss counts for.
+const NEAR_MISS: u16 = 16;
 const SHORTEST_BACKOFF: Duration = Duration::from_micros(50);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
 const POLLS_PER_CLOCK: u32 = 32;
@@ -31,8 +32,31 @@ struct Luck {
     sleeps_left: u16,
 }
 
+impl Luck {
+    const FRESH: Self = Self { failures: 0, sleeps_left: 0 };
+
+    /// One failure is forgiven: the peer may just have lost its processor.
+    fn after_failure(self) -> Self {
+        Self {
+            failures: MOST_FAILURES.min(self.failures + 1),
+            sleeps_left: (1 << self.failures) - 1,
+        }
+    }
+
+    fn after_sleep(self, waited: Duration, budget: Duration) -> Self {
+        let credit = match waited.checked_sub(budget) {
+            // A spin would have been long enough, yet spins fail: the peer needs this processor.
+            None => 1,
+            // Both ends sleep, and one lucky spin would keep both awake.
+            Some(excess) if excess < 2 * WAKE_UP => NEAR_MISS,
+            Some(_) => 0,
+        };
+        Self { sleeps_left: self.sleeps_left.saturating_sub(credit), ..self }
+    }
+}
+
 thread_local! {
-    static LUCK: Cell<Luck> = const { Cell::new(Luck { failures: 0, sleeps_left: 0 }) };
+    static LUCK: Cell<Luck> = const { Cell::new(Luck::FRESH) };
 }
 
 /// One blocking call's wait.
@@ -93,7 +117,7 @@ impl Wait {
         let budget = settings::get().spin;
         let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
         LUCK.with(|luck| {
-            let failures = luck.replace(Luck { failures: 0, sleeps_left: 0 }).failures;
+            let earlier = luck.replace(Luck::FRESH);
             let (has_links, mut now) = (net::is_active(), self.started);
             loop {
                 for _ in 0..if has_links { 1 } else { POLLS_PER_CLOCK } {
@@ -116,9 +140,7 @@ impl Wait {
                     return true;
                 }
                 if spent >= limit || interruption().is_some() {
-                    // One failure is forgiven: the peer may just have lost its processor.
-                    let sleeps_left = (1 << failures) - 1;
-                    luck.set(Luck { failures: MOST_FAILURES.min(failures + 1), sleeps_left });
+                    luck.set(earlier.after_failure());
                     return is_ready();
                 }
             }
@@ -162,10 +184,8 @@ impl Wait {
         sleep: impl FnOnce(Option<Duration>) -> R,
     ) -> R {
         let result = sleep(longest.map(|longest| self.at_most(longest)).or(self.remaining()));
-        let mut luck = LUCK.get();
-        if luck.sleeps_left > 0 && self.started.elapsed() < settings::get().spin + WAKE_UP {
-            luck.sleeps_left -= 1;
-            LUCK.set(luck);
+        if LUCK.get().sleeps_left > 0 {
+            LUCK.set(LUCK.get().after_sleep(self.started.elapsed(), settings::get().spin));
         }
         result
     }
@@ -186,5 +206,23 @@ pub fn is_spinning() -> bool {
 pub fn progress() {
     if net::is_active() {
         uncancellable(net::progress);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sleeps_between_spins(waited_us: u64) -> Option<usize> {
+        let (waited, budget) = (Duration::from_micros(waited_us), Duration::from_micros(50));
+        let worst = (0..20).fold(Luck::FRESH, |luck, _| luck.after_failure());
+        let lucks = std::iter::successors(Some(worst), |it| Some(it.after_sleep(waited, budget)));
+        lucks.take(5000).position(|luck| luck.sleeps_left == 0)
+    }
+
+    #[test]
+    fn spinning_is_tried_soonest_where_both_ends_only_just_miss() {
+        let waits = [10, 90, 200, 1000].map(sleeps_between_spins);
+        assert_eq!(waits, [Some(1023), Some(64), Some(64), None]);
     }
 }

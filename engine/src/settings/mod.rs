@@ -116,7 +116,7 @@ impl Default for Settings {
             key: None,
             discovery_port: 6556,
             listen_ports: None,
-            segment_bytes: 16 << 10,
+            segment_bytes: 32 << 10,
             heartbeat: Duration::from_millis(50),
             idle_timeout: Some(Duration::from_secs(60)),
             max_sessions: 4096,

@@ -10,7 +10,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::pool::Pool;
 use super::raw::{Device, EventChannel, Id, SLOT_BYTES, SharedContext};
-use super::survey::{self, FEWEST_SLOTS, MOST_SLOTS};
+use super::survey::{self, FEWEST_SLOTS, USUAL_SLOTS};
 use crate::link::poller::{Agenda, Poller};
 use crate::log::Throttle;
 
@@ -199,14 +199,14 @@ fn largest_pool(device: &Arc<Device>, devices: usize) -> io::Result<Pool> {
             result => break result?,
         }
     };
-    if slots < MOST_SLOTS && THROTTLE.allow() {
-        let [size, full] = [slots, MOST_SLOTS].map(|slots| 2 * slots * SLOT_BYTES / 1024);
+    if slots < USUAL_SLOTS && THROTTLE.allow() {
+        let [size, full] = [slots, USUAL_SLOTS].map(|slots| 2 * slots * SLOT_BYTES / 1024);
         let message = format!(
             "the locked-memory limit (ulimit -l) shrinks {}'s buffers from {full} to {size} KiB",
             device.name
         );
         // The usual limit over two to four devices is no cause for alarm.
-        match slots < MOST_SLOTS / 4 {
+        match slots < USUAL_SLOTS / 4 {
             true => tracing::warn!("{message}"),
             false => tracing::info!("{message}"),
         }

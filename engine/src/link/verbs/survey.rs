@@ -13,8 +13,10 @@ const DEVICES: &str = "/sys/class/infiniband";
 const CONNECTION_MANAGER: &str = "/dev/infiniband/rdma_cm";
 
 /// Buffers in each direction, for each device.
-pub(super) const MOST_SLOTS: usize = 128;
-pub(super) const FEWEST_SLOTS: usize = 8;
+const MOST_SLOTS: usize = 128;
+/// What the usual limit allows.
+pub(super) const USUAL_SLOTS: usize = 64;
+pub(super) const FEWEST_SLOTS: usize = 4;
 /// The limit that a slot in each direction calls for. Pools take half of the limit, and leave the
 /// rest to queues, mailboxes and the program.
 const LIMIT_PER_SLOT: u64 = 4 * SLOT_BYTES as u64;
@@ -97,7 +99,7 @@ pub fn locked_memory() -> LockedMemory {
     LockedMemory {
         limit: getrlimit(Resource::Memlock).current.filter(|_| !is_exempt),
         needed: FEWEST_SLOTS as u64 * LIMIT_PER_SLOT,
-        wanted: MOST_SLOTS as u64 * LIMIT_PER_SLOT,
+        wanted: USUAL_SLOTS as u64 * LIMIT_PER_SLOT,
     }
 }
 
@@ -114,7 +116,7 @@ mod tests {
     #[test]
     fn devices_share_half_of_the_limit() {
         assert_eq!(slots_within(None, 4), MOST_SLOTS);
-        assert_eq!(slots_within(Some(8 << 20), 1), MOST_SLOTS);
+        assert_eq!(slots_within(Some(8 << 20), 1), USUAL_SLOTS);
         assert_eq!(4 * 2 * slots_within(Some(8 << 20), 4) * SLOT_BYTES, 4 << 20);
         assert_eq!(slots_within(Some(512 << 10), 2), FEWEST_SLOTS);
     }

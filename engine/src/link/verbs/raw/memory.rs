@@ -12,7 +12,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::{Device, Handle};
 
 /// The size of every send and receive buffer, on every host.
-pub const SLOT_BYTES: usize = 16 << 10;
+pub const SLOT_BYTES: usize = 32 << 10;
 
 struct Mapping {
     start: NonNull<u8>,
