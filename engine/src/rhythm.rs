@@ -8,7 +8,7 @@ const STREAMING_SENDS: u8 = 8;
 /// Waits with no send in between, after which a reader tries giving its writer a head start.
 const CHASING_WAITS: u16 = 1024;
 /// It goes on doing so while each brings this many datagrams.
-const WORTHWHILE_BATCH: u64 = 8;
+const WORTHWHILE_BATCH: u64 = 32;
 
 struct Rhythm {
     sends: Cell<u8>,

@@ -22,7 +22,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
 const POLLS_PER_CLOCK: u32 = 32;
 /// By now the packet may be with a thread that waits for this processor: ours, or the kernel's.
 const LONG_SPIN: Duration = Duration::from_micros(300);
-const HEAD_START: Duration = Duration::from_micros(4);
+const HEAD_START: Duration = Duration::from_micros(16);
 
 /// How spinning has been going on this thread.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Getting records from one processor's cache to another's.
 //!
-//! A line's crossing costs more than all the rest of a send, and an atomic instruction waits for every
-//! crossing begun before it. So lines are asked for many at a time, to share one wait.
+//! A line's crossing costs more than all the rest of a send, and publishing waits for the lines just
+//! written. So lines are asked for early, and many at a time.
 
 use std::io::IoSlice;
 use std::sync::atomic::Ordering::Relaxed;
@@ -71,7 +71,8 @@ impl Store {
         if is_streaming && bytes < LONG_BYTES {
             let (size, next) = (size_with_header(bytes), self.next_space());
             if next.wrapping_sub(size) % BURST_BYTES < size {
-                self.claim_records(RECORDS_AT + next, size);
+                // The burst after next, so that its lines have crossed before they are needed.
+                self.claim_records(RECORDS_AT + next + BURST_BYTES.next_multiple_of(size), size);
             }
         }
     }
