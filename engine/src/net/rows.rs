@@ -9,6 +9,8 @@ use crate::stats::{self, Counter, messages};
 
 /// How far the rows may lag while traffic flows.
 const LAG: Duration = Duration::from_millis(100);
+/// Or this for each row, so that publishing takes a fixed share of the time however many there are.
+const LAG_PER_ROW: Duration = Duration::from_micros(400);
 
 #[derive(Default)]
 pub struct Rows {
@@ -20,7 +22,7 @@ impl Rows {
     /// When the rows should next be published.
     pub fn deadline(&mut self, engine: &mut Engine<Process>, now: Instant) -> Option<Instant> {
         if std::mem::take(&mut engine.host.has_news) {
-            self.due.get_or_insert(now + LAG);
+            self.due.get_or_insert_with(|| now + LAG.max(LAG_PER_ROW * self.shown as u32));
         }
         self.due
     }

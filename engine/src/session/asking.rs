@@ -64,7 +64,7 @@ impl<H: Host> Engine<H> {
             absence.ask_at = self.now + LONGEST_REST;
         }
         // A session that is just now leaving a dead rail will soon offer a detour.
-        let is_known = self.sessions_along(flow.ends).next().is_some();
+        let is_known = self.has_session_along(flow.ends);
         let Some(flow) = self.flows.get_mut(id) else { return };
         let nonce = self.secrets.random();
         let timeouts = if flow.was_carried || is_known { PATIENCE } else { 1 };
@@ -141,16 +141,14 @@ impl<H: Host> Engine<H> {
         };
         let port = holder.map(|holder| holder.port).unwrap_or_else(|| {
             // The engine on the discovery port may be stopped, and any other can relay.
-            let mut peers = self.sessions.values().filter(|own| own.is_up()).map(|own| own.peer);
-            let relay =
-                (sends % 4 == 1).then(|| peers.find(|peer| peer.address == ends.destination.ip()));
-            relay.flatten().map_or(self.config.discovery_port, |peer| peer.port)
+            let mut sessions = self.sessions_to(ends.destination.ip());
+            let relay = (sends % 4 == 1).then(|| sessions.find(|(_, session)| session.is_up()));
+            relay.flatten().map_or(self.config.discovery_port, |(_, session)| session.peer.port)
         });
 
         let is_cut_off = heard == Heard::OnlyByDetour;
-        let detours = self.sessions_along(ends).filter(|(_, session)| {
-            session.is_detour()
-                && (sends > 0 || is_cut_off || session.totals.failovers > 0)
+        let detours = self.detours_along(ends).filter(|(_, session)| {
+            (sends > 0 || is_cut_off || session.totals.failovers > 0)
                 && holder.is_none_or(|holder| holder.engine == session.peer.engine)
         });
         let detours: Vec<_> = detours.map(|(id, _)| id).collect();

@@ -49,17 +49,26 @@ impl<H: Host> Session<H> {
 }
 
 impl<H: Host> Engine<H> {
-    /// The proved sessions between the addresses of a flow that this engine sends.
-    pub(super) fn sessions_along(
+    /// Whether a proved session joins the addresses of a flow that this engine sends.
+    pub(super) fn has_session_along(&self, ends: Ends) -> bool {
+        let (own, peer) = (ends.source.ip(), ends.destination.ip());
+        self.sessions_to(peer).any(|(_, session)| session.joins(own, peer))
+    }
+
+    /// Those of them that are connected by other addresses.
+    pub(super) fn detours_along(
         &self,
         ends: Ends,
     ) -> impl Iterator<Item = (SessionId, &Session<H>)> {
-        let sessions = self.sessions.iter().map(|(id, session)| (id, &**session));
-        sessions.filter(move |(_, session)| session.joins(ends.source.ip(), ends.destination.ip()))
+        let sessions = self.detours.iter().filter_map(|&id| Some((id, &**self.sessions.get(id)?)));
+        sessions.filter(move |(_, session)| {
+            session.is_detour() && session.joins(ends.source.ip(), ends.destination.ip())
+        })
     }
 
     pub(super) fn session_with(&self, asker: Asker) -> Option<SessionId> {
-        self.sessions.iter().find(|(_, session)| session.vouches_for(asker)).map(|(id, _)| id)
+        let mut sessions = self.sessions_to(asker.ends.source.ip());
+        sessions.find(|(_, session)| session.vouches_for(asker)).map(|(id, _)| id)
     }
 
     pub(super) fn send_detour(&mut self, id: SessionId, Discovery { nonce, body }: Discovery) {

@@ -52,6 +52,9 @@ pub struct Engine<H: Host> {
 
     pub(super) sessions: SlotMap<SessionId, Box<Session<H>>>,
     pub(super) sessions_by_key: BTreeMap<SessionKey, SessionId>,
+    pub(super) sessions_by_peer: BTreeMap<IpAddr, BTreeSet<SessionId>>,
+    /// Sessions that have been connected by other addresses than their own.
+    pub(super) detours: BTreeSet<SessionId>,
     pub(super) handshakes: BTreeMap<ConnectionId, Handshake>,
     pub(super) half_open: usize,
     pub(super) channels: BTreeMap<(LinkKind, ChannelId), (User, Role)>,
@@ -111,6 +114,8 @@ impl<H: Host> Engine<H> {
             allowance: Allowance::new(now),
             sessions: SlotMap::default(),
             sessions_by_key: BTreeMap::new(),
+            sessions_by_peer: BTreeMap::new(),
+            detours: BTreeSet::new(),
             handshakes: BTreeMap::new(),
             half_open: 0,
             channels: BTreeMap::new(),
@@ -250,6 +255,14 @@ impl<H: Host> Engine<H> {
 
     pub(super) fn session_ids(&self) -> Vec<SessionId> {
         self.sessions.keys().collect()
+    }
+
+    pub(super) fn sessions_to(
+        &self,
+        peer: IpAddr,
+    ) -> impl Iterator<Item = (SessionId, &Session<H>)> {
+        let ids = self.sessions_by_peer.get(&peer).into_iter().flatten();
+        ids.filter_map(|&id| Some((id, &**self.sessions.get(id)?)))
     }
 
     pub(super) fn flows_of(&self, id: SessionId) -> Vec<FlowId> {

@@ -290,6 +290,9 @@ impl<H: Host> Engine<H> {
         }
         self.host.notify(Notice::Connected { peer: session.peer.address, path });
         session.connection = Some(Connection::new(connection_id, path, channels, self.now));
+        if session.is_detour() {
+            self.detours.insert(id);
+        }
         session.repair = None;
         session.generation = hello.generation.max(1);
         session.leads = hello.leads == connection_id.is_ours;

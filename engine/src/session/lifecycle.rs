@@ -1,6 +1,7 @@
 //! Sessions from creation to close, and their heartbeats in between.
 
 use std::collections::VecDeque;
+use std::collections::btree_map::Entry;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -69,6 +70,7 @@ impl<H: Host> Engine<H> {
         }
         let id = self.sessions.insert(Box::new(Session::new(key, address, peer, self.now)));
         self.sessions_by_key.insert(key, id);
+        self.sessions_by_peer.entry(peer.address).or_default().insert(id);
         Some(id)
     }
 
@@ -167,6 +169,13 @@ impl<H: Host> Engine<H> {
         self.stalling.remove(&id);
         let Some(session) = self.sessions.remove(id) else { return };
         self.sessions_by_key.remove(&session.key);
+        self.detours.remove(&id);
+        if let Entry::Occupied(mut to_peer) = self.sessions_by_peer.entry(session.peer.address) {
+            to_peer.get_mut().remove(&id);
+            if to_peer.get().is_empty() {
+                to_peer.remove();
+            }
+        }
         self.host.count(Counter::SessionsClosed, u64::from(session.generation > 0));
         flows.into_iter().for_each(|flow| self.reroute(flow, fate));
     }

@@ -208,9 +208,8 @@ impl<H: Host> Engine<H> {
         let stalled_since = match (flow.session(), flow.ends.kind) {
             (Some(id), _) => self.sessions.get(id).and_then(|session| stall(session)),
             // An RDS port has one socket, so what others have heard of it holds for a new sender.
-            (None, Kind::Rds) => (self.sessions.values())
-                .filter(|session| session.peer.address == flow.ends.destination.ip())
-                .find_map(|session| stall(session).filter(|_| session.is_up())),
+            (None, Kind::Rds) => (self.sessions_to(flow.ends.destination.ip()))
+                .find_map(|(_, session)| stall(session).filter(|_| session.is_up())),
             (None, Kind::Udp) => None,
         };
         if let Some(since) = stalled_since {

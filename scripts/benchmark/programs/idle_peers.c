@@ -52,9 +52,10 @@ int main(int argc, char **argv)
     int64_t setup = -cpu_used(0);
     for (long i = 0; i < count; i++)
         answer(fd);
+    /* Every session's first heartbeats count, not only those that fall before the last greeting. */
+    usleep(SETTLE_US);
     setup += cpu_used(0);
 
-    usleep(SETTLE_US);
     int64_t cpu = -cpu_used(0), started = now();
     give_up_receiving_after(fd, option(argv, "milliseconds", 4000));
     if (recv(fd, message, sizeof message, 0) >= 0)
