@@ -256,6 +256,30 @@ static void every_wait_can_be_cancelled(void)
     printf("cleanups=%ld closed=%d\n", handled, recv(shared.client, NULL, 0, 0) < 0 && errno == ECONNREFUSED);
 }
 
+static void a_socket_routed_during_a_cancelled_wait_receives(void)
+{
+    struct pair pair = shared;
+    struct sockaddr_in listed, unlisted;
+    socklen_t length = sizeof listed;
+
+    getsockname(pair.server, (void *)&listed, &length);
+    /* The last way waits on another socket. */
+    for (int way = 0; way < WAYS_TO_WAIT - 1; way++) {
+        int fd = shared.server = socket(AF_INET, SOCK_DGRAM, 0);
+
+        unlisted = (struct sockaddr_in){ AF_INET, htons(5000 + way), listed.sin_addr, { 0 } };
+        CHECK(!bind(fd, (void *)&unlisted, length));
+        pthread_t waiter = start(wait_for_ever, way);
+
+        usleep(20000);
+        for (int turn = 0; turn < 2; turn++) {
+            CHECK(sendto(fd, "", 0, 0, (void *)&listed, length) == 0 && recv(pair.server, NULL, 0, 0) == 0);
+            CHECK(turn || (!pthread_cancel(waiter) && !pthread_join(waiter, NULL) && !usleep(20000)));
+        }
+        CHECK(sendto(pair.server, "", 0, 0, (void *)&unlisted, length) == 0 && recv(fd, NULL, 0, 0) == 0);
+    }
+}
+
 static void *pass_until_done(void *churning)
 {
     struct pair pair = make_pair();
@@ -454,6 +478,7 @@ static const struct {
     CASE(handlers_look_untouched, ""),
     CASE(no_hidden_thread_takes_a_signal, ""),
     CASE(every_wait_can_be_cancelled, ""),
+    CASE(a_socket_routed_during_a_cancelled_wait_receives, ""),
     CASE(a_busy_thread_can_be_cancelled, ""),
     CASE(fork_while_other_threads_send, ""),
     CASE(an_earlier_fork_handler_waits_for_a_sender, ""),

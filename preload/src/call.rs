@@ -91,7 +91,7 @@ pub fn on_socket<T: From<i8>>(
         let Some(file) = table::file(fd) else { return Ok(None) };
         let Some(socket) = file.socket.get() else { return Ok(None) };
         let now = Tick::now();
-        if socket.check_in(fd, now) { work(socket, now) } else { step_aside(fd) }
+        if files::check_in(socket, fd, now) { work(socket, now) } else { step_aside(fd) }
     })
 }
 

@@ -12,13 +12,14 @@ use keelgram_engine::log::Throttle;
 use keelgram_engine::settings;
 use keelgram_engine::socket::udp::{self, Changes, Receives};
 use keelgram_engine::socket::{Socket, handover, rds, registry};
+use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::lock::Lock;
 use keelgram_engine::sys::{Errno, raw};
 use smallvec::SmallVec;
 
 use crate::epoll::Epoll;
 use crate::signals;
-use crate::table::{self, Use};
+use crate::table::{self, Slot, Use};
 
 /// Held for every change of structure. `File::record` is taken only under it, so that `fork` need
 /// hold nothing else of this module.
@@ -45,8 +46,6 @@ pub struct Record {
     is_shared: bool,
     /// Routing it has failed.
     stays_with_kernel: bool,
-    /// It is routed, and waits for the last plain waiter to leave before it receives.
-    is_opening: bool,
 }
 
 /// Whether waits must look their descriptors up.
@@ -135,6 +134,7 @@ pub fn add_duplicate(old: RawFd, new: RawFd) {
         file.record.lock().descriptors.push(new);
         file.socket.get().inspect(|socket| socket.add_descriptor(new));
         table::replace(new, Some((file, table::usage(old))));
+        table::set_opening(new, is_opening(old));
     }
 }
 
@@ -233,10 +233,10 @@ pub fn route(fd: RawFd) -> Option<Arc<Socket>> {
         if other != fd {
             socket.add_descriptor(other);
         }
+        table::set_opening(other, true);
         table::set_usage(other, Use::Routed);
     }
-    record.is_opening = true;
-    open_unless_awaited(&socket, &mut record);
+    open_unless_awaited(&socket, &record);
     if record.is_shared && !is_plain {
         // The other holders will come for the inbox.
         socket.serve();
@@ -265,9 +265,9 @@ fn attach(fd: RawFd, record: &Record, is_plain: bool) -> Result<Arc<Socket>, Err
     }
 }
 
-fn open_unless_awaited(socket: &Socket, record: &mut Record) {
-    if record.is_opening && !record.descriptors.iter().any(|&fd| table::has_plain_waiter(fd)) {
-        record.is_opening = false;
+fn open_unless_awaited(socket: &Socket, record: &Record) {
+    if !record.descriptors.iter().any(|&fd| table::has_plain_waiter(fd)) {
+        record.descriptors.iter().for_each(|&fd| table::set_opening(fd, false));
         socket.start_receiving();
     }
 }
@@ -275,11 +275,30 @@ fn open_unless_awaited(socket: &Socket, record: &mut Record) {
 /// A thread has returned from the kernel to find that its socket became routed meanwhile.
 pub fn after_plain_wait(fd: RawFd) {
     let _structure = STRUCTURE.lock();
-    if let Some(file) = table::file(fd)
+    if let Some(file) = table::file(fd).filter(|_| is_opening(fd))
         && let Some(socket) = file.socket.get()
     {
-        open_unless_awaited(socket, &mut file.record.lock());
+        open_unless_awaited(socket, &file.record.lock());
     }
+}
+
+fn is_opening(fd: RawFd) -> bool {
+    table::slot(fd).is_some_and(Slot::is_opening)
+}
+
+/// Call on entering any hook. Returns false if `fd` was closed where no hook saw it, and no longer
+/// names this socket; that costs a system call, and is checked once a tick.
+#[inline(always)]
+pub fn check_in(socket: &Arc<Socket>, fd: RawFd, now: Tick) -> bool {
+    socket.was_verified_at(now) || verify(socket, fd, now)
+}
+
+#[cold]
+fn verify(socket: &Arc<Socket>, fd: RawFd, now: Tick) -> bool {
+    if is_opening(fd) {
+        after_plain_wait(fd);
+    }
+    socket.verify(fd, now)
 }
 
 fn warn_unrouted(error: Errno) {

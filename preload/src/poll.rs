@@ -87,8 +87,9 @@ impl<'a> Poll<'a> {
                 Use::Unbound => files::classify(fd, true),
                 Use::Plain => plain_waits.extend(PlainWait::begin(fd)),
             }
-            let is_live =
-                |file: &Arc<File>| file.socket.get().is_some_and(|socket| socket.check_in(fd, now));
+            let is_live = |file: &Arc<File>| {
+                file.socket.get().is_some_and(|socket| files::check_in(socket, fd, now))
+            };
             let file = table::file(fd).filter(is_live);
             watches.extend(file.map(|file| Watch { index, file, bell_was_heard: false, found: 0 }));
         }

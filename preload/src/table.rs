@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicI16, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI16, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use keelgram_engine::sys::table::FdTable;
@@ -26,12 +26,26 @@ pub enum Use {
     RoutedEpoll,
 }
 
+impl Use {
+    /// Far enough from zero that no count changes the sign.
+    const fn bias(self) -> i16 {
+        if matches!(self, Self::Plain) { i16::MIN / 2 } else { -(i16::MIN / 2) }
+    }
+}
+
+fn waiters(biased: i16) -> i16 {
+    biased - if biased < 0 { Use::Plain } else { Use::Routed }.bias()
+}
+
 #[derive(FromZeros)]
 #[repr(C)]
 pub struct Slot {
-    usage: AtomicU8,
-    /// Threads waiting in the kernel on a `Plain` socket.
+    /// Threads waiting in the kernel on a `Plain` socket, added to the `bias` of its use. So the
+    /// instruction that counts a waiter also tells whether the socket is still plain.
     plain_waiters: AtomicI16,
+    usage: AtomicU8,
+    /// It is routed, and waits for the last plain waiter to leave before it receives.
+    is_opening: AtomicBool,
     /// One more than the holder's process generation, so that a child ignores its parent's threads.
     lock: AtomicU32,
     /// From `Arc::into_raw`, or 0.
@@ -53,6 +67,22 @@ pub fn usage(fd: RawFd) -> Use {
     TABLE.get(fd).map_or(Use::Foreign, Slot::usage)
 }
 
+pub enum Lookup {
+    Foreign,
+    Plain(&'static Slot),
+    Other,
+}
+
+#[inline(always)]
+pub fn look_up(fd: RawFd) -> Lookup {
+    let Some(slot) = TABLE.get(fd) else { return Lookup::Foreign };
+    match slot.usage() {
+        Use::Foreign => Lookup::Foreign,
+        Use::Plain => Lookup::Plain(slot),
+        _ => Lookup::Other,
+    }
+}
+
 #[inline(always)]
 pub fn known_low() -> u64 {
     KNOWN_LOW.load(Relaxed)
@@ -61,6 +91,8 @@ pub fn known_low() -> u64 {
 pub fn set_usage(fd: RawFd, usage: Use) {
     if let Some(slot) = TABLE.get(fd) {
         slot.usage.store(usage as u8, SeqCst);
+        let rebias = |biased| Some(waiters(biased) + usage.bias());
+        let _ = slot.plain_waiters.fetch_update(SeqCst, SeqCst, rebias);
     }
 }
 
@@ -84,7 +116,8 @@ pub fn replace(fd: RawFd, new: Option<(Arc<File>, Use)>) -> Option<Arc<File>> {
     let (file, usage) =
         new.map_or((0, Use::Foreign), |(file, usage)| (Arc::into_raw(file) as usize, usage));
     let old = slot.locked(|| slot.file.swap(file, Relaxed)) as *const File;
-    slot.plain_waiters.store(0, SeqCst);
+    slot.plain_waiters.store(usage.bias(), SeqCst);
+    slot.is_opening.store(false, SeqCst);
     slot.usage.store(usage as u8, SeqCst);
     let bit = 1_u64.checked_shl(fd as u32).unwrap_or(0);
     if file == 0 {
@@ -101,14 +134,20 @@ pub fn known(first: RawFd, last: RawFd) -> impl Iterator<Item = RawFd> {
     TABLE.range(first, last).filter(|(_, slot)| slot.usage.load(Relaxed) != 0).map(|(fd, _)| fd)
 }
 
+pub fn set_opening(fd: RawFd, is_opening: bool) {
+    if let Some(slot) = TABLE.get(fd) {
+        slot.is_opening.store(is_opening, SeqCst);
+    }
+}
+
 pub fn has_plain_waiter(fd: RawFd) -> bool {
-    TABLE.get(fd).is_some_and(|slot| slot.plain_waiters.load(SeqCst) > 0)
+    TABLE.get(fd).is_some_and(|slot| waiters(slot.plain_waiters.load(SeqCst)) > 0)
 }
 
 /// The waiters were the parent's threads.
 pub fn forget_plain_waiters(fd: RawFd) {
     if let Some(slot) = TABLE.get(fd) {
-        slot.plain_waiters.store(0, SeqCst);
+        slot.plain_waiters.store(slot.usage().bias(), SeqCst);
     }
 }
 
@@ -119,9 +158,19 @@ impl Slot {
         unsafe { std::mem::transmute(self.usage.load(SeqCst)) }
     }
 
+    pub fn is_opening(&self) -> bool {
+        self.is_opening.load(SeqCst)
+    }
+
+    /// Returns whether the socket is `Plain`.
     #[inline(always)]
-    pub fn count_plain_waiter(&self, change: i16) {
-        self.plain_waiters.fetch_add(change, SeqCst);
+    pub fn count_plain_waiter(&self, change: i16) -> bool {
+        self.plain_waiters.fetch_add(change, SeqCst).wrapping_add(change) < 0
+    }
+
+    /// Its descriptor, by a search.
+    pub fn number(&self) -> Option<RawFd> {
+        TABLE.range(0, RawFd::MAX).find(|(_, slot)| std::ptr::eq(*slot, self)).map(|(fd, _)| fd)
     }
 
     #[inline(always)]

@@ -63,15 +63,13 @@ impl Duties {
 }
 
 impl Socket {
-    /// Call on entering any hook. Returns false if `fd` was closed where no hook saw it, and no longer
-    /// names this socket; that costs a system call, and is checked once a tick.
     #[inline(always)]
-    pub fn check_in(self: &Arc<Self>, fd: RawFd, now: Tick) -> bool {
-        self.duties.verified_at.load(Relaxed) == now.0 || self.verify(fd, now)
+    pub fn was_verified_at(&self, now: Tick) -> bool {
+        self.duties.verified_at.load(Relaxed) == now.0
     }
 
-    #[cold]
-    fn verify(self: &Arc<Self>, fd: RawFd, now: Tick) -> bool {
+    /// Whether `fd` still names this socket. Call once a tick while it is in use.
+    pub fn verify(self: &Arc<Self>, fd: RawFd, now: Tick) -> bool {
         let is_ours = raw::cookie(fd) == Ok(self.cookie);
         if is_ours {
             self.duties.verified_at.store(now.0, Relaxed);

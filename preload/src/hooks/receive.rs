@@ -16,17 +16,20 @@ use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use super::check_fits;
 use super::send::socket_flags;
 use crate::abi::{self, Scatter};
-use crate::plain::PlainWait;
+use crate::plain::{PlainWait, wait_alone};
 use crate::real::{self, hooks};
-use crate::table::{self, Use};
+use crate::table::{self, Lookup, Use};
 use crate::{call, files};
 
 hooks! {
     fn read(fd: c_int, room: *mut c_void, length: usize) -> isize {
-        if table::usage(fd) == Use::Foreign {
-            return real::read(fd, room, length);
+        match table::look_up(fd) {
+            Lookup::Foreign => real::read(fd, room, length),
+            Lookup::Plain(slot) => {
+                wait_alone!(slot, read or read_known(fd: c_int, room: *mut c_void, length: usize) -> isize)
+            }
+            Lookup::Other => read_known(fd, room, length),
         }
-        read_known(fd, room, length)
     }
 
     fn __read(fd: c_int, room: *mut c_void, length: usize) -> isize {
@@ -39,10 +42,13 @@ hooks! {
     }
 
     fn recv(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize {
-        if table::usage(fd) == Use::Foreign {
-            return real::recv(fd, room, length, flags);
+        match table::look_up(fd) {
+            Lookup::Foreign => real::recv(fd, room, length, flags),
+            Lookup::Plain(slot) => {
+                wait_alone!(slot, recv or receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize)
+            }
+            Lookup::Other => receive_nameless(fd, room, length, flags),
         }
-        receive_known(fd, room, length, flags, null_mut(), null_mut())
     }
 
     fn __recv_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize, flags: c_int) -> isize {
@@ -51,10 +57,13 @@ hooks! {
     }
 
     fn recvfrom(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize {
-        if table::usage(fd) == Use::Foreign {
-            return real::recvfrom(fd, room, length, flags, name, name_length);
+        match table::look_up(fd) {
+            Lookup::Foreign => real::recvfrom(fd, room, length, flags, name, name_length),
+            Lookup::Plain(slot) => {
+                wait_alone!(slot, recvfrom or receive_known(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize)
+            }
+            Lookup::Other => receive_known(fd, room, length, flags, name, name_length),
         }
-        receive_known(fd, room, length, flags, name, name_length)
     }
 
     fn __recvfrom_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize {
@@ -177,6 +186,12 @@ unsafe fn read_known(fd: c_int, room: *mut c_void, length: usize) -> isize {
         };
         receive(fd, routed, || real::read(fd, room, length))
     }
+}
+
+#[inline(always)]
+unsafe fn receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe { receive_known(fd, room, length, flags, null_mut(), null_mut()) }
 }
 
 #[inline(never)]

@@ -8,6 +8,7 @@ use keelgram_engine::wait::Entries;
 use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
 
 use super::waiting::{Terms, terms};
+use crate::plain::wait_alone;
 use crate::reach::{self, within_sets};
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
@@ -15,8 +16,14 @@ use crate::{abi, call, files, plain};
 
 hooks! {
     fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
-        if is_surely_foreign(end, [read, write, except]) {
+        let known = perhaps_known(end, [read, write, except]);
+        if known == 0 {
             return real::select(end, read, write, except, timeout);
+        }
+        if known & (known - 1) == 0
+            && let Some(slot) = table::slot(known.trailing_zeros() as c_int)
+        {
+            return wait_alone!(slot, select or select_known(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int);
         }
         select_known(end, read, write, except, timeout)
     }
@@ -26,23 +33,25 @@ hooks! {
     }
 
     fn pselect(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        if is_surely_foreign(end, [read, write, except]) {
+        if perhaps_known(end, [read, write, except]) == 0 {
             return real::pselect(end, read, write, except, timeout, mask);
         }
         pselect_known(end, read, write, except, timeout, mask)
     }
 }
 
-/// A quick look, which suffices while the sets fit in one word.
+/// The members that may not be foreign, as bits. All of them, unless the sets fit in one word.
 #[inline(always)]
-unsafe fn is_surely_foreign(end: c_int, sets: [*mut fd_set; 3]) -> bool {
+unsafe fn perhaps_known(end: c_int, sets: [*mut fd_set; 3]) -> u64 {
     if !(1..=64).contains(&end) {
-        return !files::may_have_sockets();
+        return if files::may_have_sockets() { u64::MAX } else { 0 };
     }
-    let known = table::known_low();
     // SAFETY: the caller's contract.
-    sets.into_iter()
-        .all(|set| unsafe { abi::read(set.cast::<u64>()) }.map_or(true, |it| it & known == 0))
+    let word = |set: usize| unsafe { abi::read(sets[set].cast::<u64>()) }.unwrap_or(0);
+    if sets[1].addr() | sets[2].addr() == 0 {
+        return word(0) & table::known_low();
+    }
+    (word(0) | word(1) | word(2)) & table::known_low()
 }
 
 #[inline(never)]

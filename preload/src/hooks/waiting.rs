@@ -3,13 +3,15 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
+use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::{Errno, Result};
 use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
 
 use super::check_fits;
 use crate::epoll::Epoll;
+use crate::plain::wait_alone;
 use crate::real::{self, hooks};
-use crate::table::{self, Use};
+use crate::table::{self, Lookup, Use};
 use crate::{abi, call, files, plain};
 
 /// The timeout and signal mask of a wait, or what is wrong with them.
@@ -17,10 +19,19 @@ pub type Terms = Result<(Option<Duration>, Option<u64>)>;
 
 hooks! {
     fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
-        if !has_known_entry(entries, count) {
-            return real::poll(entries, count, timeout);
+        if count != 1 || abi::is_bad(entries) {
+            if !has_known_entry(entries, count) {
+                return real::poll(entries, count, timeout);
+            }
+            return poll_for_milliseconds(entries, count, timeout);
         }
-        poll_for_milliseconds(entries, count, timeout)
+        match table::look_up((*entries).fd) {
+            Lookup::Foreign => real::poll(entries, count, timeout),
+            Lookup::Plain(slot) => {
+                wait_alone!(slot, poll or poll_for_milliseconds(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int)
+            }
+            Lookup::Other => poll_for_milliseconds(entries, count, timeout),
+        }
     }
 
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
@@ -168,9 +179,7 @@ unsafe fn control_known(
         if table::usage(fd) == Use::Unbound {
             files::classify(fd, true);
         }
-        if files::socket(fd)
-            .is_some_and(|socket| !socket.check_in(fd, keelgram_engine::sys::clock::Tick::now()))
-        {
+        if files::socket(fd).is_some_and(|socket| !files::check_in(&socket, fd, Tick::now())) {
             files::forget(fd);
             return Ok(None);
         }
