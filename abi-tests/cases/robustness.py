@@ -161,6 +161,8 @@ def senders_killed_and_stopped_at_random_points_of_their_sessions():
     s, completed, arrived = server(), shared_counts(61), [0] * 61
     set_timeout(s, 0.001)
     steady = child(send_for_ever, 60, completed)
+    # Every child holds the server's socket, so a later one could come to serve this flow, and be stopped.
+    until(lambda: receive_for(0.002, s, arrived) or arrived[60] > 0)
     for number in range(60):
         sender = child(send_for_ever, number, completed)
         receive_for(rng.uniform(0, 0.03), s, arrived)

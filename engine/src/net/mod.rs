@@ -69,11 +69,8 @@ impl Net {
         state
     }
 
-    /// Does `work` unless another thread has the engine or wants it.
     fn run_if_free(&self, now: Instant, work: fn(&mut Driver)) {
-        if self.queued.load(Relaxed) == 0
-            && let Some(mut state) = self.state.try_lock()
-        {
+        if let Some(mut state) = self.state.try_lock() {
             self.run(&mut state, now, work);
         }
     }
@@ -222,7 +219,14 @@ pub fn progress() {
 
 /// The same for a thread that is spinning, and has just read the clock.
 pub fn spin(now: Instant) {
-    NET.get().inspect(|net| net.run_if_free(now, Driver::spin_for_program));
+    let net = NET.get().filter(|net| net.queued.load(Relaxed) == 0);
+    net.inspect(|net| net.run_if_free(now, Driver::spin_for_program));
+}
+
+/// A read has ended a socket's stall. Its senders are told before this returns.
+#[cold]
+pub fn announce_room() {
+    with_driver(Driver::poll_for_program);
 }
 
 /// A thread's promise to call [`Attendance::take_packets`] when [`Attendance::fd`] turns readable.

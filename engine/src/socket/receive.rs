@@ -210,8 +210,8 @@ impl Socket {
         if self.kind() == Kind::Rds {
             stats::add(Counter::RdsRecvDelivered, 1);
         }
-        if self.inbox.make_room() {
-            wait::progress();
+        if self.inbox.make_room() && net::is_active() {
+            uncancellable(net::announce_room);
         }
         if self.inbox.has(Flag::Mirror) && !self.has_input() {
             self.prepare_to_sleep(true);
