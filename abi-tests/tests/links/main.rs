@@ -90,7 +90,7 @@ fn guest_trials() -> Vec<Trial> {
 }
 
 fn run_in_guest(own_device: bool) -> bool {
-    if let Err(skip) = installed(&["qemu-system-x86_64", "busybox", "cpio", "rdma", "nft"]) {
+    if let Err(skip) = installed(&["busybox", "cpio", "rdma", "nft"]) {
         skip.report();
         return true;
     }
