@@ -11,8 +11,9 @@ import subprocess
 
 from suite import NOBODY, PATIENCE, Gate, become, case, kill, main, until
 from af_rds_probe import (AF_RDS, HOST_A, HOST_B, INFO_COUNTERS, INFO_RECV_MESSAGES, INFO_SOCKETS, POLLIN,
-                          RDS_CONG_MONITOR, SOL_RDS, bind, bound, call, congest, get_option, info, name_of, new_socket,
-                          pair, poll, recv, recvmsg, sendto, set_option, small_receiver)
+                          RDS_CONG_MONITOR, SOL_RDS, bind, bound, buffer, call, congest, congested_pair, get_option,
+                          info, name_of, new_socket, pair, poll, recv, recvmsg, sendto, set_option, small_receiver,
+                          take)
 from udp_probe import Batch, child, python
 
 ECHO_TWICE = "for _ in '12': s.sendto(*s.recvfrom(9))"
@@ -172,6 +173,16 @@ def relief_in_another_process_wakes_an_epoll():
         assert ep.poll(PATIENCE)
         assert recvmsg(sender).cmsgs == [(SOL_RDS, 5, struct.pack("Q", 1 << address[1] % 64))]
         assert reader() == "9"
+
+
+@case
+def a_failed_select_keeps_the_news_of_relief():
+    sender, receiver, address = congested_pair()
+    assert sendto(sender, b"x", address, socket.MSG_DONTWAIT) == "ENOBUFS"
+    take(receiver, 9)
+    members = buffer((1 << sender | 1 << 60).to_bytes(128, "little"))
+    assert call("select", 61, members, None, None, None) == "EBADF"
+    assert select.select([sender], [], [], 0)[0] == [sender]
 
 
 @case

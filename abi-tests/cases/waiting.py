@@ -272,6 +272,26 @@ def waits_sleep_and_wake_with_a_hard_limit_of_zero():
     return out, time.process_time() - before < 0.2, peer()
 
 
+@case("mixed")
+def a_reader_blocked_before_its_socket_is_routed_wakes():
+    listed = server()
+
+    def observe(port, *steps):
+        s = udp()
+        s.bind((LO, port))
+        reader = thread(os.read, fd := os.dup(s.fileno()), 9)
+        time.sleep(0.2)
+
+        def send():
+            time.sleep(0.02)
+            return s.sendto(b"a", at()), listed.recv(9)
+
+        actions = dict(send=send, fork=lambda: child(send)(), close=lambda: os.close(fd))
+        return [actions[step]() for step in steps], listed.sendto(b"reply", (LO, port)), reader()
+
+    return [observe(5000, "send", "fork"), observe(5001, "send", "close", "send"), observe(5002, "close", "send")]
+
+
 @case
 def closing_under_a_blocked_reader():
     """The blocked call keeps the socket alive."""

@@ -141,12 +141,18 @@ pub fn add_duplicate(old: RawFd, new: RawFd) {
 /// Runs `close`, which ends the descriptor `fd`.
 pub fn release<R>(fd: RawFd, close: impl FnOnce() -> R) -> R {
     let structure = STRUCTURE.lock();
+    let is_awaited = table::has_plain_waiter(fd);
     let Some(file) = table::replace(fd, None) else {
         drop(structure);
         return close();
     };
     let mut record = file.record.lock();
     record.descriptors.retain(|held| *held != fd);
+    if is_awaited {
+        // Like another process, the waiter now holds the socket where it cannot be counted.
+        record.is_shared = true;
+        record.descriptors.iter().for_each(|&fd| table::set_opening(fd, false));
+    }
     if record.descriptors.is_empty() {
         for watcher in record.watchers.drain(..).filter_map(|watcher| watcher.upgrade()) {
             Epoll::forget_socket(&watcher, &file);

@@ -67,17 +67,21 @@ fn within_large_sets(end: c_int) -> c_int {
     if LISTED_AT.swap(now, Relaxed) != now {
         note_all();
     }
-    // Numbers are given out in order, so a table that has grown since has its old end open.
+    table_size().max(USUAL).min(end as u32) as c_int
+}
+
+fn table_size() -> u32 {
+    // Numbers are given out in order, so a table that has grown unseen has its old end open.
     while is_open(TABLE_SIZE.load(Relaxed)) {
         note(TABLE_SIZE.load(Relaxed) as c_int);
     }
-    TABLE_SIZE.load(Relaxed).max(USUAL).min(end as u32) as c_int
+    TABLE_SIZE.load(Relaxed)
 }
 
 /// After a failure with `EBADF`: where the kernel would have stopped looking, if before `end`.
 #[cold]
 pub fn short_of(end: c_int) -> Option<c_int> {
-    let size = || Some(TABLE_SIZE.load(Relaxed)).filter(|&size| size < end as u32);
+    let size = || Some(table_size()).filter(|&size| size < end as u32);
     size().filter(|_| private::has_had_any())?;
     note_all();
     size().map(|size| size as c_int)

@@ -90,9 +90,10 @@ pub fn known_low() -> u64 {
 
 pub fn set_usage(fd: RawFd, usage: Use) {
     if let Some(slot) = TABLE.get(fd) {
-        slot.usage.store(usage as u8, SeqCst);
+        // First, so that whoever sees `Plain` can be counted.
         let rebias = |biased| Some(waiters(biased) + usage.bias());
         let _ = slot.plain_waiters.fetch_update(SeqCst, SeqCst, rebias);
+        slot.usage.store(usage as u8, SeqCst);
     }
 }
 
@@ -144,10 +145,11 @@ pub fn has_plain_waiter(fd: RawFd) -> bool {
     TABLE.get(fd).is_some_and(|slot| waiters(slot.plain_waiters.load(SeqCst)) > 0)
 }
 
-/// The waiters were the parent's threads.
+/// The waiters were the parent's threads, and only the parent learns when the socket may open.
 pub fn forget_plain_waiters(fd: RawFd) {
     if let Some(slot) = TABLE.get(fd) {
         slot.plain_waiters.store(slot.usage().bias(), SeqCst);
+        slot.is_opening.store(false, SeqCst);
     }
 }
 

@@ -62,6 +62,13 @@ impl Socket {
         }
     }
 
+    /// Call if `take_events` said readable and the program is not told.
+    pub fn return_news(&self) {
+        if self.kind() == Kind::Rds && !self.is_readable() {
+            self.notices.give_news();
+        }
+    }
+
     /// Whether the socket is not writable, whatever the kernel says.
     #[inline(always)]
     pub fn withholds_output(&self) -> bool {

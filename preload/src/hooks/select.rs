@@ -188,6 +188,10 @@ impl Sets {
             let wait = keelgram_engine::wait::Wait::new(timeout);
             while crate::poll::wait(&mut entries, wait.remaining(), mask)? > 0 {
                 if entries.iter().any(|entry| entry.revents & libc::POLLNVAL != 0) {
+                    let readable = entries.iter().filter(|entry| entry.revents & libc::POLLIN != 0);
+                    readable
+                        .filter_map(|entry| files::socket(entry.fd))
+                        .for_each(|it| it.return_news());
                     return Err(Errno::BADF);
                 }
                 if entries.iter().any(|entry| Self::answers(entry).next().is_some()) {

@@ -48,6 +48,10 @@ impl Notices {
         self.news.load(Relaxed) || self.is_pending()
     }
 
+    pub fn give_news(&self) {
+        self.news.store(true, Relaxed);
+    }
+
     #[inline]
     pub fn take_news(&self) -> bool {
         self.news.load(Relaxed) && self.news.swap(false, Relaxed)
@@ -193,7 +197,7 @@ impl Socket {
             if self.inbox.is(Opt::CongestionMonitor) {
                 self.notices.ports.fetch_or(1 << (port % 64), Relaxed);
             } else {
-                self.notices.news.store(true, Relaxed);
+                self.notices.give_news();
             }
         }
     }
