@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 
 /// The largest message any socket carries.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// The largest UDP payload, which is IPv6's.
+pub const MAX_UDP_BYTES: usize = 65_527;
 
 /// The entrance a socket was made through. Each has its own port space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

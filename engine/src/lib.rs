@@ -18,7 +18,7 @@ pub use api::{RdsSocket, flush};
 #[doc(hidden)]
 pub use inbox::fuzz;
 
-// Calls go one way: socket → (inbox | net → session → link).
+// Sends go socket → (inbox | net → session → link). Arrivals come back through `socket::remote`.
 #[doc(hidden)]
 pub mod background;
 #[doc(hidden)]

@@ -144,7 +144,7 @@ pub unsafe fn passed_descriptors<'a>(header: &msghdr) -> impl Iterator<Item = c_
     // SAFETY: the caller's contract.
     let control =
         unsafe { bytes::<c_void>(header.msg_control, header.msg_controllen) }.unwrap_or_default();
-    keelgram_engine::socket::udp::control_messages(control)
+    keelgram_engine::sys::cmsg::control_messages(control)
         .flatten()
         .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
         .flat_map(|(_, _, data)| data.as_chunks().0.iter().map(|&fd| c_int::from_ne_bytes(fd)))

@@ -9,6 +9,7 @@ pub mod rails;
 mod sockaddr;
 mod tcp;
 mod verbs;
+pub(crate) mod watcher;
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};

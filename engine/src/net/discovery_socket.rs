@@ -5,34 +5,24 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::link::ports;
 use crate::settings;
+use crate::sys::cmsg::{ControlWriter, control_messages};
 use crate::sys::fd::{Fork, PrivateFd};
 use crate::sys::raw::{self, Incoming, Outgoing, Received};
 use crate::sys::{Errno, sockaddr};
 
 /// Room for the burst of queries when a cluster starts.
 const RECEIVE_BUFFER_BYTES: usize = 2 << 20;
+const CONTROL_BYTES: usize = 256;
 
 pub struct DiscoverySocket {
     fd: PrivateFd,
     /// False on a kernel without IPv6.
     is_dual_stack: bool,
 }
-
-/// One control message, as long as the longer kind of packet information needs.
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct ControlMessage {
-    length: usize,
-    level: i32,
-    kind: i32,
-    data: [u8; 24],
-}
-
-const CONTROL_HEADER_BYTES: usize = 16;
 
 impl DiscoverySocket {
     /// The well-known port. Its newest binder gets the queries, and the one before resumes after.
@@ -72,24 +62,16 @@ impl DiscoverySocket {
 
     /// A failure is left to look like loss, which discovery must survive anyway.
     pub fn send(&self, from: IpAddr, to: SocketAddr, bytes: &[u8]) {
-        let mut control = ControlMessage::default();
-        let to = if self.is_dual_stack {
-            (control.level, control.kind) = (libc::SOL_IPV6, libc::IPV6_PKTINFO);
-            control.length = CONTROL_HEADER_BYTES + size_of::<libc::in6_pktinfo>();
-            control.data[..16].copy_from_slice(&sockaddr::octets(from));
-            sockaddr::mapped(to)
-        } else {
-            (control.level, control.kind) = (libc::SOL_IP, libc::IP_PKTINFO);
-            control.length = CONTROL_HEADER_BYTES + size_of::<libc::in_pktinfo>();
-            control.data[4..8].copy_from_slice(&sockaddr::octets(from)[12..]);
-            to
-        };
+        let (mut control, mut written) = ([0; CONTROL_BYTES], Received::default());
+        let [from, to] = [SocketAddr::new(from, 0), to]
+            .map(|end| if self.is_dual_stack { sockaddr::mapped(end) } else { end });
+        ControlWriter { room: &mut control, received: &mut written }.put_source(from.ip(), 0);
         let mut name = [0; sockaddr::V6_BYTES];
         let name_bytes = sockaddr::encode(to, &mut name);
         let message = Outgoing {
             name: Some(&name[..name_bytes]),
             parts: &[IoSlice::new(bytes)],
-            control: &control.as_bytes()[..control.length],
+            control: &control[..written.control_bytes],
             flags: libc::MSG_DONTWAIT,
         };
         // The first call may only report the ICMP error that an earlier datagram met.
@@ -98,32 +80,28 @@ impl DiscoverySocket {
 
     /// Returns the sender, the local address and the length of the next datagram.
     pub fn receive(&self, room: &mut [u8]) -> Option<(SocketAddr, IpAddr, usize)> {
-        let mut control = ControlMessage::default();
-        let (from, received) = self.read(room, control.as_mut_bytes(), 0)?;
+        let mut control = [0; CONTROL_BYTES];
+        let (from, received) = self.read(room, &mut control, 0)?;
+        let (_, _, info) = control_messages(&control[..received.control_bytes]).next()??;
         let to = match self.is_dual_stack {
-            true => sockaddr::from_octets(*control.data.first_chunk()?),
-            false => IpAddr::from(*control.data[8..].first_chunk::<4>()?),
+            true => sockaddr::from_octets(*info.first_chunk()?),
+            false => IpAddr::from(*info.last_chunk::<4>()?),
         };
         Some((from, to, received.bytes))
     }
 
     /// Returns where the next datagram that met an error was going, and whether it was refused.
     pub fn receive_error(&self) -> Option<(SocketAddr, bool)> {
-        let mut control = [0u8; 256];
+        let mut control = [0; CONTROL_BYTES];
         let (destination, received) = self.read(&mut [], &mut control, libc::MSG_ERRQUEUE)?;
-        let mut rest = &control[..received.control_bytes];
-        while let Ok((message, _)) = ControlMessage::read_from_prefix(rest) {
-            if let (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) =
-                (message.level, message.kind)
-            {
-                return Some((
-                    destination,
-                    message.data.starts_with(libc::ECONNREFUSED.as_bytes()),
-                ));
-            }
-            rest = rest.get(message.length.max(1).next_multiple_of(8)..)?;
-        }
-        Some((destination, false))
+        let mut messages = control_messages(&control[..received.control_bytes]).flatten();
+        let is_refused = messages.any(|(level, kind, error)| {
+            matches!(
+                (level, kind),
+                (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR)
+            ) && error.starts_with(libc::ECONNREFUSED.as_bytes())
+        });
+        Some((destination, is_refused))
     }
 
     fn read(

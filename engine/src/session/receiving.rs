@@ -11,11 +11,10 @@ use super::state::{INTERLEAVED_BYTES, SessionId};
 use super::wire::control::{Bounce, Control};
 use super::wire::data::{Data, Segment};
 use super::wire::{Ends, Field};
-use crate::envelope::{Kind, MAX_MESSAGE_BYTES};
+use crate::envelope::{Kind, MAX_MESSAGE_BYTES, MAX_UDP_BYTES};
 use crate::socket::remote::{Delivery, Mark};
 use crate::stats::Counter;
 
-const MAX_UDP_BYTES: usize = 65_527;
 const SPARE_BUFFERS: usize = 4;
 /// How long after a new connection a flow is remembered if the peer does not open it again.
 const UNOPENED_LIFETIME: Duration = Duration::from_secs(10);

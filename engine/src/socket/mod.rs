@@ -9,6 +9,7 @@ mod door;
 mod grants;
 pub mod handover;
 pub mod lifecycle;
+mod names;
 mod options;
 pub mod rds;
 mod readiness;
@@ -26,7 +27,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-pub use options::{Names, Opt};
+pub use names::Names;
+pub use options::Opt;
 pub use receive::RESTART;
 
 use crate::envelope::Kind;

@@ -1,9 +1,8 @@
-//! Names and options, kept in the inbox so that a change by one holder reaches the others.
+//! Options, kept in the inbox so that a change by one holder reaches the others.
 
 use std::ffi::c_int;
-use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 use super::Socket;
@@ -11,7 +10,7 @@ use crate::envelope::Kind;
 use crate::inbox::{Flag, Store};
 use crate::settings;
 use crate::stats::{self, Counter};
-use crate::sys::{raw, sockaddr};
+use crate::sys::raw;
 
 /// One word of shared state. The order is part of the inbox's format: add at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -193,13 +192,6 @@ impl Changes {
     }
 }
 
-/// A socket's addresses, with IPv4 never mapped.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Names {
-    pub local: Option<SocketAddr>,
-    pub peer: Option<SocketAddr>,
-}
-
 impl Store {
     #[inline(always)]
     pub fn option(&self, option: Opt) -> u64 {
@@ -216,53 +208,13 @@ impl Store {
         self.revise();
     }
 
-    fn revise(&self) {
+    pub(super) fn revise(&self) {
         self.header().socket.options[Opt::Revision as usize].fetch_add(1, Release);
     }
 
     pub(super) fn timeout(&self, option: Opt) -> Option<Duration> {
         Some(Duration::from_nanos(self.option(option))).filter(|timeout| !timeout.is_zero())
     }
-
-    #[inline(always)]
-    pub fn names(&self) -> Names {
-        let state = &self.header().socket;
-        let words = &state.names[state.names_version.load(Acquire) as usize % 2];
-        let name = |at: usize| {
-            let rest = words[at + 2].load(Relaxed);
-            (rest & 1 << 16 != 0).then(|| {
-                let ip =
-                    zerocopy::transmute!([words[at].load(Relaxed), words[at + 1].load(Relaxed)]);
-                sockaddr::scoped(sockaddr::from_octets(ip), rest as u16, (rest >> 32) as u32)
-            })
-        };
-        Names { local: name(0), peer: name(3) }
-    }
-
-    pub(super) fn set_names(&self, names: Names) {
-        let state = &self.header().socket;
-        let version = state.names_version.load(Relaxed).wrapping_add(1);
-        let values = [names.local, names.peer].map(|name| {
-            name.map_or([0; 3], |name| {
-                let [high, low] = ip_words(name.ip());
-                [
-                    high,
-                    low,
-                    u64::from(sockaddr::scope(name)) << 32 | 1 << 16 | u64::from(name.port()),
-                ]
-            })
-        });
-        for (word, &value) in state.names[version as usize % 2].iter().zip(values.as_flattened()) {
-            word.store(value, Relaxed);
-        }
-        state.names_version.store(version, Release);
-        self.revise();
-        self.unsettle_routes();
-    }
-}
-
-pub(super) fn ip_words(ip: IpAddr) -> [u64; 2] {
-    zerocopy::transmute!(sockaddr::octets(ip))
 }
 
 impl Socket {
@@ -342,9 +294,5 @@ impl Socket {
     #[inline]
     pub fn is_nonblocking(&self) -> bool {
         self.inbox.is(Opt::Nonblocking)
-    }
-
-    pub fn names(&self) -> Names {
-        self.inbox.names()
     }
 }

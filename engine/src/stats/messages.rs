@@ -27,11 +27,11 @@ pub fn publish(messages: impl Iterator<Item = MessageRow>) {
     let mut count = 0;
     for (row, message) in page.message_rows().iter().zip(messages) {
         let ends = [message.source, message.destination];
-        let addresses: [u64; 4] = zerocopy::transmute!(ends.map(|end| sockaddr::octets(end.ip())));
+        let addresses = ends.into_iter().flat_map(|end| sockaddr::ip_words(end.ip()));
         let ports: u32 = zerocopy::transmute!(ends.map(|end| end.port()));
         let sizes = zerocopy::transmute!([message.bytes, ports]);
         let figures = [sizes, message.sequence, message.was_sent.into()];
-        for (word, value) in row.iter().zip(addresses.into_iter().chain(figures)) {
+        for (word, value) in row.iter().zip(addresses.chain(figures)) {
             word.store(value, Relaxed);
         }
         count += 1;
@@ -47,10 +47,9 @@ pub(super) fn read(page: &Page) -> Vec<MessageRow> {
 fn decode([a, b, c, d, sizes, sequence, was_sent]: [u64; 7]) -> MessageRow {
     let [bytes, ports]: [u32; 2] = zerocopy::transmute!(sizes);
     let [source_port, destination_port]: [u16; 2] = zerocopy::transmute!(ports);
-    let address = |words: [u64; 2]| sockaddr::from_octets(zerocopy::transmute!(words));
     MessageRow {
-        source: SocketAddr::new(address([a, b]), source_port),
-        destination: SocketAddr::new(address([c, d]), destination_port),
+        source: SocketAddr::new(sockaddr::ip_from_words([a, b]), source_port),
+        destination: SocketAddr::new(sockaddr::ip_from_words([c, d]), destination_port),
         sequence,
         bytes,
         was_sent: was_sent != 0,

@@ -32,11 +32,11 @@ pub struct SessionRow {
 pub fn publish(index: usize, row: &SessionRow) {
     let Some(words) = super::page().and_then(|page| page.rows().get(index)) else { return };
     let addresses = [row.local, row.peer, row.hosts[0], row.hosts[1]];
-    let addresses: [u64; 8] = zerocopy::transmute!(addresses.map(sockaddr::octets));
+    let addresses = addresses.into_iter().flat_map(sockaddr::ip_words);
     let ports = u64::from(row.ports[0]) << 16 | u64::from(row.ports[1]);
     let figures =
         [row.sent, row.received, row.unacknowledged, row.stalled_ports, row.failovers, ports];
-    for (word, value) in words[1..].iter().zip(addresses.into_iter().chain(figures)) {
+    for (word, value) in words[1..].iter().zip(addresses.chain(figures)) {
         word.store(value, Relaxed);
     }
     words[0].store(row.link.map_or(1, |link| 2 + link as u64), Release);
@@ -57,7 +57,7 @@ pub(super) fn read(words: &Row) -> Option<SessionRow> {
         _ => return None,
     };
     let word = |index: usize| words[index].load(Relaxed);
-    let address = |at| sockaddr::from_octets(zerocopy::transmute!([word(at), word(at + 1)]));
+    let address = |at| sockaddr::ip_from_words([word(at), word(at + 1)]);
     Some(SessionRow {
         local: address(1),
         peer: address(3),

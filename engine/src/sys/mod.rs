@@ -1,6 +1,7 @@
 //! The thin, typed edge between the engine and Linux.
 
 pub mod clock;
+pub mod cmsg;
 pub mod diag;
 pub mod fd;
 pub mod lock;

@@ -136,6 +136,17 @@ pub fn from_octets(octets: [u8; 16]) -> IpAddr {
     Ipv6Addr::from(octets).to_canonical()
 }
 
+/// [`octets`], for atomic words in shared memory.
+#[inline]
+pub fn ip_words(ip: IpAddr) -> [u64; 2] {
+    zerocopy::transmute!(octets(ip))
+}
+
+#[inline]
+pub fn ip_from_words(words: [u64; 2]) -> IpAddr {
+    from_octets(zerocopy::transmute!(words))
+}
+
 /// The address family, and the address in its own length at the start of sixteen bytes.
 pub fn native(ip: IpAddr) -> (u8, [u8; 16], usize) {
     match ip {

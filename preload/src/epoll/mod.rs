@@ -205,15 +205,15 @@ impl State {
         self.departed.drain(..).for_each(|member| member.withdraw(epoll_fd));
     }
 
+    fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
+        self.members.iter().flatten().filter_map(Member::socket)
+    }
+
     /// If the parent lives, either process may be woken for a datagram while the other sleeps on.
     fn share_with_parent(&mut self) {
         if self.inherited_from.take().is_some_and(|parent| parent > 1 && !process::is_gone(parent))
         {
-            self.members
-                .iter()
-                .flatten()
-                .filter_map(Member::socket)
-                .for_each(|socket| socket.mirror_input());
+            self.sockets().for_each(|socket| socket.mirror_input());
         }
     }
 }

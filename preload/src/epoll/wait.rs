@@ -191,11 +191,7 @@ impl State {
         }
         if self.inherited_from.is_some() {
             self.share_with_parent();
-            self.members
-                .iter()
-                .flatten()
-                .filter_map(Member::socket)
-                .for_each(|socket| socket.take_up_duties());
+            self.sockets().for_each(|socket| socket.take_up_duties());
         }
         self.review(site);
         let mut has_idle = false;

@@ -25,7 +25,7 @@ use self::endpoint::{Endpoint, MAX_PACKET_BYTES};
 use self::pool::Pool;
 use self::raw::DeviceEvent;
 use super::poller::{Agenda, Poller, Readiness};
-use super::rails::Watcher;
+use super::watcher::Watcher;
 use super::{Busy, ChannelId, Ending, Event, Link, Sink, padded};
 
 const CONNECTION_EVENTS: u64 = u64::MAX;

@@ -10,12 +10,11 @@ use rustix::net::{Shutdown, SocketFlags};
 use smallvec::SmallVec;
 
 use super::{Letter, Purpose, send_grant};
-use crate::envelope::Kind;
+use crate::envelope::{Kind, MAX_UDP_BYTES};
 use crate::inbox::Record;
 use crate::log::Throttle;
 use crate::net;
 use crate::socket::Socket;
-use crate::socket::udp::MAX_PAYLOAD_BYTES;
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
 use crate::sys::fd::{self, borrow};
@@ -165,7 +164,7 @@ impl Socket {
     ) -> Option<Letter> {
         static FORGERIES: Throttle = Throttle::new();
         let proof = letter.proof.take();
-        if self.kind() == Kind::Udp && letter.payload.len() > MAX_PAYLOAD_BYTES {
+        if self.kind() == Kind::Udp && letter.payload.len() > MAX_UDP_BYTES {
             stats::add(Counter::RxErrors, 1);
             return None;
         }

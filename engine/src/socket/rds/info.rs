@@ -97,7 +97,7 @@ impl Table {
         for (inbox, local) in bound_sockets(engines) {
             let peer = [Opt::LastPeerHigh, Opt::LastPeerLow].map(|word| inbox.option(word));
             if peer != [0; 2] {
-                let peer = sockaddr::from_octets(zerocopy::transmute!(peer));
+                let peer = sockaddr::ip_from_words(peer);
                 rows.insert([local.ip(), peer], ([1u64; 2], "shm", CONNECTED));
             }
         }

@@ -11,14 +11,13 @@ use super::{SOL_RDS, decode, is_usable};
 use crate::envelope::{Envelope, Kind, MAX_MESSAGE_BYTES};
 use crate::inbox::Record;
 use crate::log::Throttle;
-use crate::socket::options::ip_words;
 use crate::socket::routes::{Path, Target};
 use crate::socket::send::{Datagram, Declined};
 use crate::socket::shortcut::Precedent;
-use crate::socket::udp::{ControlWriter, control_messages};
 use crate::socket::{Opt, RESTART, Socket};
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
+use crate::sys::cmsg::{ControlWriter, control_messages};
 use crate::sys::raw::{Incoming, Outgoing, Received};
 use crate::sys::section::{Interruption, interruption};
 use crate::sys::{Errno, Result, sockaddr};
@@ -217,7 +216,7 @@ impl Socket {
     }
 
     pub(in crate::socket) fn note_local_connection(&self, peer: IpAddr) {
-        let [high, low] = ip_words(peer);
+        let [high, low] = sockaddr::ip_words(peer);
         if [self.inbox.option(Opt::LastPeerHigh), self.inbox.option(Opt::LastPeerLow)]
             != [high, low]
         {

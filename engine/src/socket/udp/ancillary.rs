@@ -1,60 +1,16 @@
-//! Control messages, read and written as Linux does.
+//! UDP's control messages: what a receive reports, and what a send may ask for.
 
 use std::ffi::c_int;
 use std::net::IpAddr;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::inbox::Record;
 use crate::socket::options::Report;
+use crate::sys::cmsg::{ControlWriter, control_messages};
 use crate::sys::raw::Received;
 use crate::sys::{clock, sockaddr};
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    length: usize,
-    level: c_int,
-    kind: c_int,
-}
-
-const HEADER_BYTES: usize = size_of::<Header>();
-
-/// Each message's level, type and data, or `None` for a malformed one.
-pub fn control_messages(mut bytes: &[u8]) -> impl Iterator<Item = Option<(c_int, c_int, &[u8])>> {
-    std::iter::from_fn(move || {
-        let (header, _) = Header::read_from_prefix(bytes).ok()?;
-        let data = bytes.get(HEADER_BYTES..header.length);
-        let rest =
-            data.and_then(|_| bytes.get(header.length.next_multiple_of(size_of::<usize>())..));
-        bytes = rest.unwrap_or_default();
-        Some(data.map(|data| (header.level, header.kind, data)))
-    })
-}
-
-pub struct ControlWriter<'a> {
-    pub room: &'a mut [u8],
-    pub received: &'a mut Received,
-}
-
-impl ControlWriter<'_> {
-    /// A message that does not fit is cut, and flagged.
-    pub fn put(&mut self, level: c_int, kind: c_int, data: &(impl IntoBytes + Immutable + ?Sized)) {
-        let (data, room) = (data.as_bytes(), &mut self.room[self.received.control_bytes..]);
-        let whole = HEADER_BYTES + data.len();
-        if room.len() < whole {
-            self.received.flags |= libc::MSG_CTRUNC;
-        }
-        let length = whole.min(room.len());
-        if length >= HEADER_BYTES {
-            room[..HEADER_BYTES].copy_from_slice(Header { length, level, kind }.as_bytes());
-            room[HEADER_BYTES..length].copy_from_slice(&data[..length - HEADER_BYTES]);
-            self.received.control_bytes +=
-                whole.next_multiple_of(size_of::<usize>()).min(room.len());
-        }
-    }
-}
 
 /// Writes the messages in the set `reports`, in the kernel's order.
 #[inline(never)]

@@ -2,7 +2,9 @@
 //! naming and carries whatever is not routed.
 
 mod ancillary;
+mod cork;
 mod errors;
+mod kernel;
 mod send;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -10,11 +12,10 @@ use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use ancillary::control_messages;
-pub(super) use ancillary::{ControlWriter, write_reports};
+pub(super) use ancillary::write_reports;
+pub(super) use cork::Corked;
 use rustix::fs::OFlags;
 use rustix::net::{Shutdown, SocketFlags};
-pub(super) use send::Corked;
 pub use send::Sent;
 
 use super::door::{self, DoorName};
@@ -28,7 +29,6 @@ use crate::settings;
 use crate::sys::fd::{Fork, PrivateFd, borrow};
 use crate::sys::{Errno, Result, diag, netlink, raw, route, sockaddr};
 
-pub(super) const MAX_PAYLOAD_BYTES: usize = 65_527;
 const DEFAULT_TTL: u8 = 64;
 
 /// When a newly routed socket starts to receive over links.

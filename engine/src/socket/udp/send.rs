@@ -7,9 +7,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::MAX_PAYLOAD_BYTES;
-use super::ancillary::{ControlWriter, Overrides};
-use crate::envelope::Envelope;
+use super::ancillary::Overrides;
+use crate::envelope::MAX_UDP_BYTES;
 use crate::settings;
 use crate::socket::routes::Target;
 use crate::socket::send::{Datagram, Declined};
@@ -17,7 +16,7 @@ use crate::socket::shortcut::{Likeness, Precedent};
 use crate::socket::{Opt, RESTART, Socket};
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
-use crate::sys::raw::{self, Outgoing, Received};
+use crate::sys::raw::{self, Outgoing};
 use crate::sys::section::{Interruption, interruption};
 use crate::sys::{Errno, Result, sockaddr};
 use crate::wait::Wait;
@@ -38,29 +37,22 @@ pub enum Sent {
 }
 
 #[derive(Clone, Copy)]
-struct Plan {
-    target: Target,
-    tos: u8,
-    ttl: u8,
-    segment_bytes: u16,
+pub(super) struct Plan {
+    pub target: Target,
+    pub tos: u8,
+    pub ttl: u8,
+    pub segment_bytes: u16,
     forbids_fragments: bool,
 }
 
-/// A datagram that `MSG_MORE` or `UDP_CORK` is holding back.
-pub struct Corked {
-    /// `None`: it is the kernel that holds one.
-    plan: Option<Plan>,
-    payload: Vec<u8>,
-}
-
 impl Plan {
-    fn plain(target: Target, tos: u8, ttl: u8) -> Self {
+    pub fn plain(target: Target, tos: u8, ttl: u8) -> Self {
         Self { target, tos, ttl, segment_bytes: 0, forbids_fragments: false }
     }
 
     #[inline(always)]
-    fn most_bytes(&self) -> usize {
-        if self.target.destination.is_ipv4() { MAX_V4_PAYLOAD_BYTES } else { MAX_PAYLOAD_BYTES }
+    pub fn most_bytes(&self) -> usize {
+        if self.target.destination.is_ipv4() { MAX_V4_PAYLOAD_BYTES } else { MAX_UDP_BYTES }
     }
 }
 
@@ -99,7 +91,7 @@ impl Socket {
 
     /// `None` if the datagram is not routed.
     #[inline(always)]
-    fn plan(&self, fd: RawFd, message: &Outgoing<'_>) -> Result<Option<Plan>> {
+    pub(super) fn plan(&self, fd: RawFd, message: &Outgoing<'_>) -> Result<Option<Plan>> {
         let mut names = self.inbox.names();
         if names.local.is_none_or(|local| local.port() == 0) {
             let _ = rustix::net::bind(crate::sys::fd::borrow(fd), &self.wildcard());
@@ -192,7 +184,7 @@ impl Socket {
         }
     }
 
-    fn leave_send_to_kernel(&self) -> Sent {
+    pub(super) fn leave_send_to_kernel(&self) -> Sent {
         if self.hears_errors() {
             self.inbox.set_option(Opt::MayHaveError, true);
         }
@@ -201,7 +193,7 @@ impl Socket {
     }
 
     #[inline(always)]
-    fn carry_out(
+    pub(super) fn carry_out(
         self: &Arc<Self>,
         fd: RawFd,
         plan: &Plan,
@@ -321,119 +313,6 @@ impl Socket {
         }
         Ok(Sent::Routed(whole.bytes))
     }
-
-    #[cold]
-    fn send_corked(
-        self: &Arc<Self>,
-        fd: RawFd,
-        message: &Outgoing<'_>,
-        holds_on: bool,
-    ) -> Result<Sent> {
-        let corked = self.take_cork();
-        let mut corked = match corked {
-            Some(corked) => corked,
-            None => Corked { plan: self.plan(fd, message)?, payload: Vec::new() },
-        };
-        let Some(plan) = corked.plan else {
-            if holds_on {
-                self.put_cork(corked);
-            }
-            return Ok(self.leave_send_to_kernel());
-        };
-        let (held, bytes) = (corked.payload.len(), message.bytes());
-        if bytes > plan.most_bytes() - held {
-            return Err(Errno::MSGSIZE);
-        }
-        corked.payload.extend(joined(message.parts));
-        if holds_on {
-            self.put_cork(corked);
-        } else if let Err(error) = self.flush(fd, &plan, &corked.payload, message.flags) {
-            if matches!(error, Errno::AGAIN | Errno::INTR | RESTART) {
-                corked.payload.truncate(held);
-                self.put_cork(corked);
-            }
-            return Err(error);
-        }
-        Ok(Sent::Routed(bytes))
-    }
-
-    pub(super) fn uncork(self: &Arc<Self>, fd: RawFd, flags: c_int) -> Result<()> {
-        match self.take_cork() {
-            Some(Corked { plan: Some(plan), payload }) => self.flush(fd, &plan, &payload, flags),
-            _ => Ok(()),
-        }
-    }
-
-    fn flush(self: &Arc<Self>, fd: RawFd, plan: &Plan, payload: &[u8], flags: c_int) -> Result<()> {
-        let message = Outgoing { parts: &[IoSlice::new(payload)], flags, ..Outgoing::default() };
-        match self.carry_out(fd, plan, &message, None, Tick::now())? {
-            Sent::Routed(_) => Ok(()),
-            Sent::LeftToKernel => self.kernel_send(fd, plan, payload),
-        }
-    }
-
-    fn take_cork(&self) -> Option<Corked> {
-        let mut sending = self.sending.lock();
-        self.is_corked.store(false, Relaxed);
-        sending.cork.take()
-    }
-
-    fn put_cork(&self, corked: Corked) {
-        let mut sending = self.sending.lock();
-        self.is_corked.store(true, Relaxed);
-        sending.cork = Some(corked);
-    }
-
-    /// Sends from the program's own socket, without waiting: a proof of holding the port, or a queued
-    /// datagram that no link can carry after all.
-    pub fn send_through_kernel(&self, envelope: &Envelope, payload: &[u8]) -> std::io::Result<()> {
-        let (destination, source) = (envelope.destination, envelope.source);
-        let target = Target {
-            destination,
-            source: Some(source.ip()),
-            source_port: source.port(),
-            device: 0,
-        };
-        let plan = Plan::plain(target, envelope.tos, envelope.ttl);
-        self.leave_send_to_kernel();
-        Ok(self
-            .with_descriptor(|fd| self.kernel_send(fd, &plan, payload))
-            .unwrap_or(Err(Errno::BADF))?)
-    }
-
-    fn kernel_send(&self, fd: RawFd, plan: &Plan, payload: &[u8]) -> Result<()> {
-        let Target { destination, source, device, .. } = plan.target;
-        let (mut control, mut written) = ([0; 160], Received::default());
-        let mut out = ControlWriter { room: &mut control, received: &mut written };
-        out.put(libc::SOL_UDP, libc::UDP_SEGMENT, &plan.segment_bytes);
-        let (level, tos, ttl) = match destination {
-            SocketAddr::V4(_) => (libc::SOL_IP, libc::IP_TOS, libc::IP_TTL),
-            SocketAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
-        };
-        out.put(level, tos, &c_int::from(plan.tos));
-        if plan.ttl != 0 {
-            out.put(level, ttl, &c_int::from(plan.ttl));
-        }
-        let device = device.to_ne_bytes();
-        match source {
-            Some(IpAddr::V4(ip)) => {
-                out.put(level, libc::IP_PKTINFO, &[device, ip.octets(), [0; 4]])
-            }
-            Some(IpAddr::V6(ip)) => {
-                out.put(level, libc::IPV6_PKTINFO, &[ip.octets().as_slice(), &device].concat()[..]);
-            }
-            None => {}
-        }
-        let mut name = [0; sockaddr::V6_BYTES];
-        let name_bytes = sockaddr::encode(destination, &mut name);
-        let message = Outgoing {
-            name: Some(&name[..name_bytes]),
-            parts: &[IoSlice::new(payload)],
-            control: &control[..written.control_bytes],
-            flags: libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
-        };
-        raw::send(fd, &message).map(drop)
-    }
 }
 
 /// Linux takes the wildcard destination to mean this host.
@@ -446,7 +325,7 @@ fn to_self(destination: SocketAddr, source: Option<IpAddr>) -> SocketAddr {
     SocketAddr::new(ip, destination.port())
 }
 
-fn joined(parts: &[IoSlice<'_>]) -> Vec<u8> {
+pub(super) fn joined(parts: &[IoSlice<'_>]) -> Vec<u8> {
     parts.iter().fold(Vec::new(), |mut all, part| {
         all.extend_from_slice(part);
         all
