@@ -71,7 +71,7 @@ def in_guest(rows: Sequence[Row], library: str, rounds: int) -> list[Json]:
     with tempfile.TemporaryDirectory() as out:
         results = Path(out, "results.json")
         boot = [ROOT / "scripts/rxe-vm", "--net", "rails", "--module", "rds_rdma", "--out", out]
-        boot += ["--timeout", str(120 + 150 * rounds), "--env", "PYTHONPATH", "--"]
+        boot += ["--timeout", str(120 + 300 * rounds), "--env", "PYTHONPATH", "--"]
         command = [sys.executable, "-m", "benchmark", "--in-guest", "--library", library]
         command += ["--rounds", str(rounds), "--json", str(results), *names]
         print("Booting the emulated guest.", file=sys.stderr)

@@ -94,7 +94,7 @@ def bulk(kibibytes: int, factor: float) -> Row:
     ]
     target = times("bytes over UDP's", "mb_per_second", "keelgram", "udp", at_least=factor)
     title = f"Delivered bytes, {kibibytes} KiB"
-    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, [target, NONE_LOST])
+    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, [target, NONE_LOST], repeats=3)
 
 
 def tenfold(*metrics: tuple[str, str]) -> list[Target]:
@@ -150,7 +150,7 @@ ROWS = [
     ], [
         times("over UDP's", "per_second", "keelgram", "udp", at_least=25),
         NONE_LOST,
-    ]),
+    ], repeats=3),
     bulk(8, factor=5),
     bulk(63, factor=2),
     Row("programs", "iperf3 and qperf", Place.HOST, [
@@ -226,12 +226,12 @@ ROWS = [
     ], [
         times("over ib_send_lat's", "median_us", "keelgram", "ib_send_lat", at_most=1.5),
         times("over kernel RDS's", "mean_us", "keelgram-rds", "kernel-rds", at_most=0.5),
-    ]),
+    ], repeats=2),
     Row("verbs-bulk", "Verbs: delivered bytes, 64 KiB", Place.GUEST, [
         qperf("keelgram", "Keelgram AF_RDS", VERBS_POLLING, "rds_bw", 64 * KIB),
         IB_SEND_BW,
         qperf("kernel-rds", "Kernel RDS", None, "rds_bw", 64 * KIB),
-    ], [times("over ib_send_bw's", "mb_per_second", "keelgram", "ib_send_bw", at_least=0.8)]),
+    ], [times("over ib_send_bw's", "mb_per_second", "keelgram", "ib_send_bw", at_least=0.8)], repeats=2),
     Row("verbs-counted", "Verbs: work for each datagram", Place.GUEST, [
         Contender("keelgram", "Keelgram, polling (sockperf)", lambda pair: tools.sockperf_work(pair, VERBS_POLLING)),
     ], [

@@ -48,10 +48,11 @@ unsafe fn perhaps_known(end: c_int, sets: [*mut fd_set; 3]) -> u64 {
     }
     // SAFETY: the caller's contract.
     let word = |set: usize| unsafe { abi::read(sets[set].cast::<u64>()) }.unwrap_or(0);
+    let known = table::known_low();
     if sets[1].addr() | sets[2].addr() == 0 {
-        return word(0) & table::known_low();
+        return word(0) & known;
     }
-    (word(0) | word(1) | word(2)) & table::known_low()
+    (word(0) | word(1) | word(2)) & known
 }
 
 #[inline(never)]
