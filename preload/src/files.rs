@@ -257,15 +257,16 @@ fn attach(fd: RawFd, record: &Record, is_plain: bool) -> Result<Arc<Socket>, Err
     if !udp::is_udp(fd) {
         return Err(Errno::NOTSOCK);
     }
+    let cookie = raw::cookie(fd)?;
     // The same socket can arrive from elsewhere more than once.
-    if let Some(socket) = registry::by_cookie(raw::cookie(fd)?) {
+    if let Some(socket) = registry::by_cookie(cookie) {
         socket.add_descriptor(fd);
         return Ok(socket);
     }
     let receives = if record.is_shared && is_plain { Receives::Never } else { Receives::Later };
     let changes =
         if record.is_shared { record.changes.with(Changes::UNKNOWN) } else { record.changes };
-    match Socket::attach_udp(fd, changes, receives) {
+    match Socket::attach_udp(fd, cookie, changes, receives) {
         Err(Errno::ADDRINUSE) => handover::claim(fd)?.ok_or(Errno::ADDRINUSE),
         attached => attached,
     }

@@ -304,12 +304,17 @@ impl Socket {
     ) -> Result<()> {
         let timeout = self.inbox.timeout(Opt::ReceiveTimeout);
         let mut wait = Wait::new(timeout);
-        if rhythm::is_chasing(self.inbox.queue().head.load(Relaxed)) && !net::is_active() {
+        let position = self.inbox.queue().head.load(Relaxed);
+        if rhythm::is_chasing(position) && !net::is_active() {
             wait.give_head_start();
         }
+        // Nobody has the inbox of a new socket, whose first datagram comes by door or kernel.
+        let has_first_come = |_| position == 0 && self.look_for_input(fd);
         let (mut kernel_events, mut bell_was_heard) = (0, false);
         loop {
-            if !wait.spin(|| self.expect_datagram()) && self.prepare_to_sleep(bell_was_heard) {
+            if !wait.spin_with(|| self.expect_datagram(), has_first_come)
+                && self.prepare_to_sleep(bell_was_heard)
+            {
                 let is_error_stuck = kernel_events & libc::POLLERR != 0;
                 let mut entries = self.entries(fd);
                 if is_error_stuck {
@@ -353,6 +358,12 @@ impl Socket {
         self.heed(&entries);
         self.await_other_answerer();
         self.review();
+    }
+
+    #[cold]
+    fn look_for_input(self: &Arc<Self>, fd: RawFd) -> bool {
+        self.look(fd);
+        self.has_input() || self.pace.kernel_is_ready.load(Relaxed)
     }
 
     /// The kernel socket and the door, each -1 if there is none to watch.

@@ -88,9 +88,15 @@ impl Socket {
     }
 
     fn gather(&self, batch: &mut Batch) -> bool {
-        let accept =
-            |door| fd::despite_limit(|| rustix::net::accept_with(door, SocketFlags::CLOEXEC));
         while batch.callers.len() < BATCH && batch.bytes < BATCH_BYTES {
+            let accept = |door: BorrowedFd<'_>| {
+                // Most callers come alone, and `accept` makes a socket even when it finds nobody.
+                if !batch.callers.is_empty() && raw::events_now(door.as_raw_fd(), libc::POLLIN) == 0
+                {
+                    return Err(Errno::AGAIN);
+                }
+                fd::despite_limit(|| rustix::net::accept_with(door, SocketFlags::CLOEXEC))
+            };
             let accepted = match &self.door {
                 Some(door) => Some(accept(door.as_fd())),
                 None => self.with_descriptor(|fd| accept(borrow(fd))),

@@ -70,9 +70,13 @@ pub fn autobind(fd: RawFd) -> Option<u16> {
 
 impl Socket {
     /// Starts to route a kernel UDP socket.
-    pub fn attach_udp(fd: RawFd, changes: Changes, receives: Receives) -> Result<Arc<Self>> {
+    pub fn attach_udp(
+        fd: RawFd,
+        cookie: u64,
+        changes: Changes,
+        receives: Receives,
+    ) -> Result<Arc<Self>> {
         check_namespace(fd)?;
-        let cookie = raw::cookie(fd)?;
         let stat = rustix::fs::fstat(borrow(fd))?;
         let housing = Housing::new(Kind::Udp)?;
         let inbox = &housing.inbox;
@@ -84,15 +88,15 @@ impl Socket {
         inbox.set_option(Opt::Nonblocking, status.contains(OFlags::NONBLOCK));
         inbox.set_option(Opt::Async, status.contains(OFlags::ASYNC));
         inbox.set_option(Opt::Served, status.contains(OFlags::ASYNC));
-        let is_v6 = local_name(fd).is_some_and(|name| name.is_ipv6());
-        inbox.set_option(Opt::IsV6, is_v6);
+        let local = local_name(fd);
+        inbox.set_option(Opt::IsV6, local.is_some_and(|name| name.is_ipv6()));
         let door = match receives {
             Receives::Never => None,
             Receives::Later => Some(make_door(cookie)?),
         };
         let socket = Self::assemble(fd, cookie, housing, door);
         socket.refresh_options(fd, changes);
-        socket.refresh_names(fd);
+        socket.take_names(fd, local);
         Ok(socket)
     }
 
@@ -109,7 +113,11 @@ impl Socket {
 
     /// Call after anything that may have bound, connected or disconnected the kernel socket.
     pub fn refresh_names(&self, fd: RawFd) {
-        let local = local_name(fd).map(sockaddr::unmapped);
+        self.take_names(fd, local_name(fd));
+    }
+
+    fn take_names(&self, fd: RawFd, local: Option<SocketAddr>) {
+        let local = local.map(sockaddr::unmapped);
         let is_bound = local.is_some_and(|name| name.port() != 0);
         let peer = is_bound.then(|| peer_name(fd)).flatten().map(sockaddr::unmapped);
         if local.is_some_and(|name| name.is_ipv6()) {
