@@ -17,13 +17,15 @@ pub use survey::{Engine, SocketRow, survey};
 
 use crate::sys::fd::{Fork, PrivateFd};
 use crate::sys::memory::{self, Mapping};
-use crate::sys::process::PerProcess;
+use crate::sys::process::{self, PerProcess};
 
 const FILE_NAME: &CStr = c"keelgram-stats";
 const FORMAT: u64 = u64::from_le_bytes(*b"KGstat\0\x01");
 const COUNTERS_AT: usize = 128;
-/// Threads count in different copies of the counters, so as not to pass a cache line around.
-const STRIPES: usize = 16;
+/// Threads count in different copies of the counters, so as not to pass a cache line around. Each lane
+/// has two: one for the first thread to come, which needs no locked instruction, and one for the rest.
+const LANES: usize = 16;
+const STRIPES: usize = 2 * LANES;
 const ROWS_AT: usize = COUNTERS_AT + STRIPES * size_of::<Stripe>();
 const MESSAGES_AT: usize = ROWS_AT + sessions::ROWS * size_of::<sessions::Row>();
 const PAGE_BYTES: usize = MESSAGES_AT + messages::ROWS * size_of::<messages::Row>();
@@ -33,6 +35,7 @@ const _: () = assert!(Counter::ALL.len() <= size_of::<Stripe>() / size_of::<Atom
 
 struct Page {
     memory: Mapping<PAGE_BYTES>,
+    first_in_lane: [AtomicU64; LANES],
     /// Readers find the page through this.
     _file: Option<PrivateFd>,
 }
@@ -43,9 +46,13 @@ impl Page {
     fn create() -> crate::sys::Result<Self> {
         let file = memory::create_file(FILE_NAME, PAGE_BYTES)?;
         let memory = Mapping::new(&file, MapFlags::SHARED)?;
-        let page = Self { memory, _file: PrivateFd::duplicate(file.as_fd(), Fork::Close).ok() };
+        let page = Self::new(memory, PrivateFd::duplicate(file.as_fd(), Fork::Close).ok());
         page.format().store(FORMAT, Relaxed);
         Ok(page)
+    }
+
+    fn new(memory: Mapping<PAGE_BYTES>, file: Option<PrivateFd>) -> Self {
+        Self { memory, first_in_lane: Default::default(), _file: file }
     }
 
     fn format(&self) -> &AtomicU64 {
@@ -71,6 +78,25 @@ impl Page {
 
     fn message_rows(&self) -> &[messages::Row] {
         self.memory.slice(MESSAGES_AT, messages::ROWS)
+    }
+
+    #[inline(always)]
+    fn add<const N: usize>(&self, amounts: [(Counter, u64); N]) {
+        let thread = process::thread();
+        let lane = (thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - LANES.ilog2())) as usize;
+        let first = &self.first_in_lane[lane];
+        let is_alone = match first.load(Relaxed) {
+            0 => first.compare_exchange(0, thread, Relaxed, Relaxed).is_ok(),
+            first => first == thread,
+        };
+        for (counter, amount) in amounts {
+            if is_alone {
+                let count = &self.stripes()[LANES + lane][counter as usize];
+                count.store(count.load(Relaxed).wrapping_add(amount), Relaxed);
+            } else {
+                self.stripes()[lane][counter as usize].fetch_add(amount, Relaxed);
+            }
+        }
     }
 
     fn value(&self, counter: Counter) -> u64 {
@@ -107,18 +133,8 @@ pub fn add(counter: Counter, amount: u64) {
 #[inline(always)]
 pub fn add_all<const N: usize>(amounts: [(Counter, u64); N]) {
     if let Some(page) = page() {
-        let stripe = &page.stripes()[own_stripe()];
-        for (counter, amount) in amounts {
-            stripe[counter as usize].fetch_add(amount, Relaxed);
-        }
+        page.add(amounts);
     }
-}
-
-/// Threads differ in their stacks, whose address costs nothing to read.
-#[inline(always)]
-fn own_stripe() -> usize {
-    let local = 0_u8;
-    ((&raw const local).addr() >> 20).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - STRIPES.ilog2())
 }
 
 pub fn set(gauge: Counter, level: u64) {
@@ -135,4 +151,26 @@ pub fn get(counter: Counter) -> u64 {
 /// Whether this process has counted anything.
 pub fn exists() -> bool {
     PAGE.get().is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn threads_that_share_a_lane_lose_no_count() {
+        let (threads, counts) = (4 * LANES, 100_000);
+        let (page, start) = (Page::create().unwrap(), Barrier::new(threads));
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                scope.spawn(|| {
+                    start.wait();
+                    (0..counts).for_each(|_| page.add([(Counter::TxBytes, 3)]));
+                });
+            }
+        });
+        assert_eq!(page.value(Counter::TxBytes), 3 * counts * threads as u64);
+    }
 }

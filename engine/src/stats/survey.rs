@@ -116,7 +116,7 @@ impl Engine {
             } else if let Some(memory) =
                 open(FILE_NAME).and_then(|it| Mapping::new(it, MapFlags::PRIVATE).ok())
             {
-                engine.add_page(&Page { memory, _file: None });
+                engine.add_page(&Page::new(memory, None));
             }
         }
         engine.named(process)

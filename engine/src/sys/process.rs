@@ -33,6 +33,13 @@ fn kernel_id() -> u32 {
     rustix::process::getpid().as_raw_pid() as u32
 }
 
+/// A number that no other living thread of this process has. Never 0.
+#[inline(always)]
+pub fn thread() -> u64 {
+    // SAFETY: has no preconditions.
+    unsafe { libc::pthread_self() }
+}
+
 /// True in a `vfork` child, which must leave its parent's memory as it is. Costs a system call.
 pub fn is_borrowing_memory() -> bool {
     kernel_id() != id()
