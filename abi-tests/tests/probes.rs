@@ -33,6 +33,15 @@ fn udp_over_the_tcp_link() {
 }
 
 #[test]
+fn a_socket_shut_for_writing_keeps_no_sender_waiting() {
+    let host = require!(Host::new());
+    let case = probe(&host, "udp").arg("--only=shutdown_write_still_receives");
+    let case = case.routed("47000-47999").env("KEELGRAM_LINKS", "tcp");
+    let output = case.env("KEELGRAM_DISCOVERY_TIMEOUT", "1h").succeed();
+    assert_eq!(["tx_tcp", "fallback_no_engine"].map(|it| output.counter(it)), [1, 1], "{output}");
+}
+
+#[test]
 fn rds_over_shared_memory() {
     require!(other_users());
     let output = probe(&require!(Host::new()), "af_rds").preload().succeed();

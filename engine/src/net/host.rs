@@ -47,8 +47,13 @@ impl Host for Process {
         remote::unread_bytes()
     }
 
-    fn send_from(&mut self, socket: &Arc<Socket>, envelope: &Envelope, bytes: &[u8]) -> bool {
-        socket.send_through_kernel(envelope, bytes).is_ok()
+    fn send_from(
+        &mut self,
+        socket: &Arc<Socket>,
+        envelope: &Envelope,
+        bytes: &[u8],
+    ) -> std::io::Result<()> {
+        socket.send_through_kernel(envelope, bytes)
     }
 
     fn send_private(&mut self, from: IpAddr, to: SocketAddr, bytes: &[u8]) {

@@ -150,15 +150,22 @@ impl<H: Host> Engine<H> {
         };
         let body = Body::Answer { holder };
         let Some(socket) = udp_socket else { return self.reply(nonce, asker, body) };
-        if asker.is_detoured {
+        let message = Discovery { nonce, body };
+        let sent = if asker.is_detoured {
             let Some(session) = self.session_with(asker) else { return };
-            self.send_detour_from(socket, destination, session, &Discovery { nonce, body });
-            // A path filter may drop that, and the asker must not take this host for absent.
-            return self.reply(nonce, asker, Body::Relayed);
+            self.send_detour_from(socket, destination, session, &message)
+        } else {
+            let back = Ends { kind, source: destination, destination: asker.endpoint() };
+            self.host.count(Counter::DiscoverySent, 1);
+            self.host.send_from(socket, &back.plain_envelope(), &message.encode())
+        };
+        if sent.is_err_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+            // A socket that is shut for writing can never answer.
+            self.reply(nonce, asker, Body::Denial { cause: Denial::Unrouted });
+        } else if asker.is_detoured {
+            // A path filter may drop the answer, and the asker must not take this host for absent.
+            self.reply(nonce, asker, Body::Relayed);
         }
-        let back = Ends { kind, source: destination, destination: asker.endpoint() };
-        self.host.count(Counter::DiscoverySent, 1);
-        self.host.send_from(socket, &back.plain_envelope(), &Discovery { nonce, body }.encode());
     }
 
     /// `shown` is what the asker offers if nothing else has proved its source port.

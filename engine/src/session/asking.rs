@@ -156,7 +156,9 @@ impl<H: Host> Engine<H> {
         let witness = flow.origin.clone().filter(|_| is_proof && ends.kind == Kind::Udp);
         if let Some(session) = detour {
             match &witness {
-                Some(origin) => self.send_detour_from(origin, ends.source, session, &message(true)),
+                Some(origin) => {
+                    _ = self.send_detour_from(origin, ends.source, session, &message(true))
+                }
                 None => self.send_detour(session, message(true)),
             }
             // On a dead route the proof would earn the program's socket an ICMP error.
@@ -411,11 +413,8 @@ impl<H: Host> Engine<H> {
         let sequences = flow.queue.first()..=flow.queue.last();
         for entry in sequences.filter_map(|sequence| flow.queue.get(sequence)) {
             let payload = flow.queue.read(entry, 0, entry.length as usize).concat();
-            sent += u64::from(self.host.send_from(
-                origin,
-                &ends.envelope(entry.tos, entry.ttl),
-                &payload,
-            ));
+            let envelope = ends.envelope(entry.tos, entry.ttl);
+            sent += u64::from(self.host.send_from(origin, &envelope, &payload).is_ok());
         }
         self.host.count(reason, sent);
         let refused = self.release(id, u64::MAX) - sent;

@@ -87,15 +87,16 @@ impl<H: Host> Engine<H> {
         source: SocketAddr,
         id: SessionId,
         message: &Discovery,
-    ) {
-        let Some(session) = self.sessions.get(id) else { return };
-        let Some(connection) = &session.connection else { return };
+    ) -> std::io::Result<()> {
+        let Some(session) = self.sessions.get(id) else { return Ok(()) };
+        let Some(connection) = &session.connection else { return Ok(()) };
         let destination = SocketAddr::new(connection.path.remote, session.peer.port);
         if source.is_ipv4() == destination.is_ipv4() {
             let envelope = Ends { kind: Kind::Udp, source, destination }.plain_envelope();
             self.host.count(Counter::DiscoverySent, 1);
-            self.host.send_from(socket, &envelope, &message.encode());
+            self.host.send_from(socket, &envelope, &message.encode())?;
         }
+        Ok(())
     }
 
     pub(super) fn handle_detour(&mut self, id: SessionId, nonce: u64, body: Body) {

@@ -29,8 +29,13 @@ pub trait Host {
     /// What all of the process's sockets hold unread. It may visit each.
     fn unread_bytes(&self) -> usize;
 
-    /// Sends kernel UDP from a program's socket, and says whether the kernel took it.
-    fn send_from(&mut self, socket: &Self::Socket, envelope: &Envelope, bytes: &[u8]) -> bool;
+    /// Sends kernel UDP from a program's socket.
+    fn send_from(
+        &mut self,
+        socket: &Self::Socket,
+        envelope: &Envelope,
+        bytes: &[u8],
+    ) -> std::io::Result<()>;
     /// Sends kernel UDP from the private port.
     fn send_private(&mut self, from: IpAddr, to: SocketAddr, bytes: &[u8]);
 

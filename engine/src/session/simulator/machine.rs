@@ -135,9 +135,14 @@ impl Host for Process {
         own.map(|socket| socket.unread_bytes.get()).sum()
     }
 
-    fn send_from(&mut self, socket: &Rc<Socket>, envelope: &Envelope, bytes: &[u8]) -> bool {
+    fn send_from(
+        &mut self,
+        socket: &Rc<Socket>,
+        envelope: &Envelope,
+        bytes: &[u8],
+    ) -> std::io::Result<()> {
         if !self.holds(socket) {
-            return false;
+            return Err(std::io::ErrorKind::NotFound.into());
         }
         let (from, to) = (envelope.source, envelope.destination);
         let mut kernels = self.kernels.borrow_mut();
@@ -148,7 +153,7 @@ impl Host for Process {
         } else if kernels.is_judged {
             kernels.ledger.record(bytes, None);
         }
-        true
+        Ok(())
     }
 
     fn send_private(&mut self, from: IpAddr, to: SocketAddr, bytes: &[u8]) {
