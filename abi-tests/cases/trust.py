@@ -218,13 +218,14 @@ def a_daemon_that_gave_up_root_still_sends_from_its_privileged_port():
 @case("root")
 def a_forged_source_cannot_follow_an_honest_one():
     s = server()
+    door = udp_door(cookie(s))
 
     def run():
-        door = udp_door(cookie(s))
         honest, forged = (letter(DATAGRAM, (LO, port), at(), b"%d" % port) for port in (FREE_PORT, 53))
         until(lambda: attempt(hand_in(door, honest).send, forged) == len(forged))
 
-    assert as_user(NOBODY, run)() == "ok"
+    # A holder of the socket is no stranger, and could answer its own knock.
+    assert as_user(NOBODY, run, [s])() == "ok"
     assert {s.recv(99), *drain(s)} == {b"%d" % FREE_PORT}
 
 
