@@ -1,6 +1,8 @@
 //! The library's one thread, started on first need. It runs tasks when their descriptor turns
 //! readable or their time comes.
 
+mod thread;
+
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -12,13 +14,14 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 
+use self::thread::Thread;
+use crate::log::Throttle;
 use crate::sys::fd::{Fork, PrivateFd, borrow};
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::section::Section;
-use crate::sys::{raw, sleep};
+use crate::sys::{fork_lock, raw, sleep};
 
-const STACK_BYTES: usize = 512 << 10;
 const ALARM: u64 = 0;
 
 pub trait Task: Send + Sync {
@@ -46,6 +49,7 @@ struct Reactor {
     schedule: Lock<Schedule>,
     /// Held while a task runs.
     working: Lock<()>,
+    thread: Thread,
 }
 
 #[derive(Default)]
@@ -53,7 +57,6 @@ struct Schedule {
     tasks: HashMap<u64, Entry>,
     timers: BTreeSet<(Instant, u64)>,
     last_id: u64,
-    has_thread: bool,
     /// The thread is asleep, until this time if any.
     asleep: Option<Option<Instant>>,
 }
@@ -70,11 +73,13 @@ static REACTOR: PerProcess<Reactor> = PerProcess::new();
 /// Adds a task. It first runs when `fd` is readable or after `Handle::wake_at`.
 pub fn start(task: Arc<dyn Task>, fd: Option<BorrowedFd<'_>>) -> io::Result<Handle> {
     let reactor = REACTOR.get_or_try_init(Reactor::new)?;
-    let mut schedule = reactor.schedule.lock();
-    if !schedule.has_thread {
-        reactor.spawn()?;
-        schedule.has_thread = true;
+    let spawn = || reactor.thread.ensure(|| reactor.run());
+    if fork_lock::is_held() {
+        fork_lock::when_free(move || drop(spawn().inspect_err(warn_of_absence)));
+    } else {
+        spawn()?;
     }
+    let mut schedule = reactor.schedule.lock();
     schedule.last_id += 1;
     let id = schedule.last_id;
     if let Some(fd) = fd {
@@ -88,6 +93,13 @@ pub fn start(task: Arc<dyn Task>, fd: Option<BorrowedFd<'_>>) -> io::Result<Hand
     let fd = fd.map(|fd| fd.as_raw_fd());
     schedule.tasks.insert(id, Entry { task, fd, watching: true, at: None });
     Ok(Handle { reactor, id, generation: process::generation() })
+}
+
+pub fn warn_of_absence(error: &io::Error) {
+    static WARNINGS: Throttle = Throttle::new();
+    if WARNINGS.allow() {
+        tracing::warn!("no background thread ({error}): sockets progress only during calls");
+    }
 }
 
 impl Handle {
@@ -166,22 +178,16 @@ impl Reactor {
         let epoll = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, Fork::Close)?;
         let alarm = PrivateFd::new(eventfd(0, EventfdFlags::CLOEXEC)?, Fork::Close)?;
         epoll::add(&epoll, &alarm, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
-        Ok(Self { epoll, alarm, schedule: Lock::default(), working: Lock::default() })
-    }
-
-    fn spawn(&'static self) -> io::Result<()> {
-        // The thread inherits this mask, so it never takes one of the program's signals.
-        let mask = raw::mask_signals(libc::SIG_BLOCK, u64::MAX);
-        let thread = std::thread::Builder::new().name("keelgram".into()).stack_size(STACK_BYTES);
-        let spawned = thread.spawn(|| self.run());
-        raw::mask_signals(libc::SIG_SETMASK, mask);
-        spawned.map(drop)
+        Ok(Self {
+            epoll,
+            alarm,
+            schedule: Lock::default(),
+            working: Lock::default(),
+            thread: Thread::default(),
+        })
     }
 
     fn run(&self) {
-        // glibc's `setuid` waits for every thread to answer its signal.
-        const SIGSETXID: u32 = 33;
-        raw::mask_signals(libc::SIG_UNBLOCK, 1 << (SIGSETXID - 1));
         let _section = Section::enter();
         let mut events = Vec::with_capacity(64);
         let mut due = Vec::new();

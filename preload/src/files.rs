@@ -13,7 +13,9 @@ use keelgram_engine::settings;
 use keelgram_engine::socket::udp::{self, Changes, Receives};
 use keelgram_engine::socket::{Socket, handover, rds, registry};
 use keelgram_engine::sys::clock::Tick;
+use keelgram_engine::sys::fork_lock::{self, ForkLock};
 use keelgram_engine::sys::lock::Lock;
+use keelgram_engine::sys::process::PerProcess;
 use keelgram_engine::sys::{Errno, raw};
 use smallvec::SmallVec;
 
@@ -23,7 +25,7 @@ use crate::table::{self, Slot, Use};
 
 /// Held for every change of structure. `File::record` is taken only under it, so that `fork` need
 /// hold nothing else of this module.
-pub static STRUCTURE: Lock<()> = Lock::new(());
+pub static STRUCTURE: ForkLock<()> = ForkLock::new(());
 
 static HAS_SOCKETS: AtomicBool = AtomicBool::new(false);
 
@@ -215,8 +217,38 @@ fn set_usage(fd: RawFd, usage: Use) {
 
 /// Makes a UDP socket routed, if it can be.
 pub fn route(fd: RawFd) -> Option<Arc<Socket>> {
-    let _structure = STRUCTURE.lock();
     let file = table::file(fd).filter(|file| file.epoll.is_none())?;
+    let mut is_routed_elsewhere = false;
+    let socket = route_with(fd, &file, |record, is_plain| {
+        let attached = attach(fd, record, is_plain);
+        is_routed_elsewhere = matches!(attached, Err(Errno::ADDRINUSE));
+        (!is_routed_elsewhere).then_some(attached)
+    });
+    if !is_routed_elsewhere {
+        return socket;
+    }
+    // Not under `STRUCTURE`, since the other holder may be slow to answer.
+    static CLAIMING: PerProcess<Lock<()>> = PerProcess::new();
+    let _claiming = CLAIMING.get_or_init(Lock::default).lock();
+    if let Some(socket) = file.socket.get() {
+        return Some(Arc::clone(socket));
+    }
+    let mut claimed = Some(handover::claim(fd).and_then(|it| it.ok_or(Errno::ADDRINUSE)));
+    let socket = route_with(fd, &file, |_, _| claimed.take());
+    if let Some(Ok(unwanted)) = claimed {
+        unwanted.release(fd, || ());
+    }
+    socket
+}
+
+/// `make` returns `None` to leave the socket as it is.
+fn route_with(
+    fd: RawFd,
+    file: &Arc<File>,
+    make: impl FnOnce(&Record, bool) -> Option<Result<Arc<Socket>, Errno>>,
+) -> Option<Arc<Socket>> {
+    let _structure = STRUCTURE.lock();
+    table::file(fd).filter(|current| Arc::ptr_eq(current, file))?;
     if let Some(socket) = file.socket.get() {
         return Some(Arc::clone(socket));
     }
@@ -225,10 +257,11 @@ pub fn route(fd: RawFd) -> Option<Arc<Socket>> {
         return None;
     }
     let is_plain = table::usage(fd) == Use::Plain;
-    let socket = match attach(fd, &record, is_plain) {
+    let socket = match make(&record, is_plain)? {
         Ok(socket) => socket,
         Err(error) => {
-            warn_unrouted(error);
+            // The text of an error comes from libc, which may allocate for it.
+            fork_lock::when_free(move || warn_unrouted(error));
             record.stays_with_kernel = true;
             record.descriptors.iter().for_each(|&fd| table::set_usage(fd, Use::Plain));
             return None;
@@ -248,7 +281,7 @@ pub fn route(fd: RawFd) -> Option<Arc<Socket>> {
         socket.serve();
     }
     for watcher in record.watchers.iter().filter_map(Weak::upgrade) {
-        Epoll::take_over(&watcher, &file, &socket);
+        Epoll::take_over(&watcher, file, &socket);
     }
     Some(socket)
 }
@@ -266,10 +299,7 @@ fn attach(fd: RawFd, record: &Record, is_plain: bool) -> Result<Arc<Socket>, Err
     let receives = if record.is_shared && is_plain { Receives::Never } else { Receives::Later };
     let changes =
         if record.is_shared { record.changes.with(Changes::UNKNOWN) } else { record.changes };
-    match Socket::attach_udp(fd, cookie, changes, receives) {
-        Err(Errno::ADDRINUSE) => handover::claim(fd)?.ok_or(Errno::ADDRINUSE),
-        attached => attached,
-    }
+    Socket::attach_udp(fd, cookie, changes, receives)
 }
 
 fn open_unless_awaited(socket: &Socket, record: &Record) {

@@ -1,7 +1,9 @@
 //! Sockets across `exec` and spawn: handing them on, and taking them up at load.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{IntoRawFd, RawFd};
 
 use keelgram_engine::socket::handover::{self, Belongings};
@@ -16,7 +18,6 @@ use crate::{call, epoll, life, table};
 
 /// Without `/proc`, only these descriptors are looked at.
 const PROBED: RawFd = 1024;
-const MOST_PARCELS: usize = 256;
 
 /// The program's own.
 pub fn open_descriptors() -> Vec<RawFd> {
@@ -50,16 +51,18 @@ fn is_inheritable(fd: RawFd) -> bool {
 pub fn take_up_sockets() {
     let (parcels, sockets): (Vec<_>, Vec<_>) =
         open_sockets().into_iter().partition(|&fd| handover::is_parcel(fd));
-    let mut unpacked: Vec<_> =
-        parcels.iter().filter_map(|&parcel| Belongings::unpack(parcel)).collect();
-    let notes: Vec<_> = parcels.iter().map(|&parcel| handover::read_note(parcel)).collect();
-    parcels.into_iter().for_each(close);
+    let (mut unpacked, mut notes) = (BTreeMap::new(), Vec::new());
+    for parcel in parcels {
+        match Belongings::unpack(parcel) {
+            Some(belongings) => drop(unpacked.insert(belongings.cookie(), belongings)),
+            None => notes.push(handover::read_note(parcel)),
+        }
+        close(parcel);
+    }
     for fd in sockets {
-        match unpacked.iter().position(|it| raw::cookie(fd) == Ok(it.cookie())) {
-            Some(index) if registry::by_cookie(unpacked[index].cookie()).is_none() => {
-                files::add_routed(fd, unpacked.swap_remove(index).settle(fd));
-            }
-            _ => files::adopt(fd),
+        match raw::cookie(fd).ok().and_then(|cookie| unpacked.remove(&cookie)) {
+            Some(belongings) => files::add_routed(fd, belongings.settle(fd)),
+            None => files::adopt(fd),
         }
     }
     notes.iter().for_each(|note| epoll::exec::restore(note));
@@ -73,22 +76,21 @@ fn close(fd: RawFd) {
 /// Runs `exec` with a parcel open for each routed socket that will survive it. A `vfork` child gets
 /// here too, so nothing that is allocated outlives the preparation.
 pub fn around_exec(exec: impl FnOnce() -> c_int) -> c_int {
-    let mut parcels = [-1; MOST_PARCELS];
-    if files::may_have_sockets() {
-        call::inside(|| life::start().then(|| pack(&mut parcels)));
-    }
+    let prepare = || call::inside(|| life::start().then(pack)).flatten();
+    let numbers = files::may_have_sockets().then(prepare).flatten().unwrap_or_default();
     let result = exec();
-    parcels.into_iter().filter(|&fd| fd >= 0).for_each(close);
+    numbers.filter(|&fd| handover::is_parcel(fd)).for_each(close);
     life::stay();
     result
 }
 
-fn pack(parcels: &mut [RawFd]) {
+/// Returns the numbers among which the parcels lie.
+fn pack() -> Range<RawFd> {
     if !process::is_borrowing_memory() {
         life::leave();
     }
     if registry::all().is_empty() {
-        return;
+        return 0..0;
     }
     let inherited = open_sockets().into_iter().filter(|&fd| is_inheritable(fd));
     let mut cookies: Vec<_> = inherited.filter_map(|fd| raw::cookie(fd).ok()).collect();
@@ -97,9 +99,8 @@ fn pack(parcels: &mut [RawFd]) {
     let packed = cookies.into_iter().filter_map(|cookie| registry::by_cookie(cookie)?.pack().ok());
     let epolls = epoll::exec::describe(is_inheritable);
     let packed = epolls.and_then(|note| handover::pack_note(&note).ok()).into_iter().chain(packed);
-    for (place, parcel) in parcels.iter_mut().zip(packed) {
-        *place = parcel.into_raw_fd();
-    }
+    let numbers = packed.map(IntoRawFd::into_raw_fd).map(|fd| fd..fd + 1);
+    numbers.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
 }
 
 /// A spawn runs no hook between fork and exec, so the new program claims its sockets at their doors.

@@ -3,12 +3,13 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Arc, MutexGuard};
 
 use keelgram_engine::socket::lifecycle::{self, Frozen};
 use keelgram_engine::stats::{self, Counter};
+use keelgram_engine::sys::fork_lock::{self, Guard};
 use keelgram_engine::sys::lock::Freeze;
 use keelgram_engine::sys::process;
 use keelgram_engine::sys::section::Section;
@@ -39,12 +40,11 @@ static CONSTRUCTOR: extern "C" fn() = {
 
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static DESTRUCTOR: extern "C" fn() = {
-    extern "C" fn unload() {
-        before_exit();
-    }
-    unload
-};
+static DESTRUCTOR: extern "C" fn() = before_exit;
+
+unsafe extern "C" {
+    safe fn __cxa_at_quick_exit(handler: extern "C" fn(), library: *mut c_void) -> c_int;
+}
 
 hooks! {
     /// What `pthread_atfork` calls, perhaps from a constructor that runs before this library's.
@@ -84,6 +84,8 @@ fn start_once() -> bool {
                 files::expect_sockets();
             }
             watch_forks();
+            // The first handler registered runs last, after the program's have sent what they will.
+            __cxa_at_quick_exit(before_exit, std::ptr::null_mut());
             reach::measure_inherited_table();
             inherit::take_up_sockets();
         }
@@ -123,7 +125,7 @@ pub fn stay() {
     call::restructure(|| lifecycle::set_leaving(false));
 }
 
-pub fn before_exit() {
+pub extern "C" fn before_exit() {
     if stats::exists() {
         call::restructure(|| {
             leave();
@@ -138,7 +140,7 @@ pub fn before_exit() {
 struct Forking {
     engine: Frozen,
     epolls: Vec<Arc<File>>,
-    structure: MutexGuard<'static, ()>,
+    structure: Guard<'static, ()>,
     section: Section,
 }
 
@@ -149,6 +151,10 @@ thread_local! {
 pub extern "C" fn before_fork() {
     let is_active = STATE.load(Acquire) == ACTIVE;
     let Some(section) = is_active.then(Section::enter).flatten() else { return };
+    FORKING.set(Some(ManuallyDrop::new(fork_lock::for_fork(|| freeze(section)))));
+}
+
+fn freeze(section: Section) -> Forking {
     let structure = STRUCTURE.lock();
     let mut epolls = Vec::new();
     for (fd, file) in files::all() {
@@ -163,7 +169,7 @@ pub extern "C" fn before_fork() {
     let engine = Frozen::before_fork();
     // SAFETY: a static, which `after_fork` thaws.
     unsafe { allocator::fork_lock().freeze() };
-    FORKING.set(Some(ManuallyDrop::new(Forking { engine, epolls, structure, section })));
+    Forking { engine, epolls, structure, section }
 }
 
 pub extern "C" fn in_parent() {
@@ -182,8 +188,8 @@ fn after_fork(is_child: bool) {
         allocator::fork_lock().thaw();
         epolls.iter().flat_map(|file| &file.epoll).for_each(|epoll| epoll.fork_lock().thaw());
     }
-    drop(structure);
     if is_child {
+        fork_lock::begin_child();
         engine.resume_in_child();
         reach::begin_in_child();
         table::known(0, i32::MAX).for_each(table::forget_plain_waiters);
@@ -191,6 +197,7 @@ fn after_fork(is_child: bool) {
     } else {
         drop(engine);
     }
+    drop(structure);
     drop(epolls);
     drop(section);
 }

@@ -1,6 +1,6 @@
 //! The functions that the hooks stand in front of.
 
-use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
@@ -13,6 +13,7 @@ use libc::{
 static HAS_FOUND_ALL: AtomicBool = AtomicBool::new(false);
 
 pub type Handler = Option<extern "C" fn()>;
+pub type CloneEntry = Option<unsafe extern "C" fn(*mut c_void) -> c_int>;
 pub type Strings = *const *const c_char;
 
 /// redhook's `hook!` catches unwinding, and so aborts the process when a thread is cancelled. This
@@ -70,6 +71,12 @@ fn find(place: &AtomicPtr<u8>, name: &'static str) {
     place.store(unsafe { redhook::ld_preload::dlsym_next(name) }.cast_mut(), Relaxed);
 }
 
+/// A program that finds a hook may call it although its libc has no such function.
+pub fn exists(name: &CStr) -> bool {
+    // SAFETY: the name is a C string.
+    !unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }.is_null()
+}
+
 /// Allocators call `syscall` while `dlsym` calls them.
 pub fn has_syscall() -> bool {
     HAS_FOUND_ALL.load(Relaxed)
@@ -84,6 +91,15 @@ functions! {
     old fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int;
     old fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int;
     old fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int;
+    old fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    old fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut c_int) -> c_int;
+    old fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int;
+    old fn listen(fd: c_int, backlog: c_int) -> c_int;
+    old fn shutdown(fd: c_int, how: c_int) -> c_int;
+    old fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
+    old fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
+    old fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int;
+    old fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int;
     old fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int;
     old fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
     old fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int;
@@ -133,6 +149,9 @@ functions! {
     new fn execveat(directory: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
     old fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     old fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    new fn pidfd_spawn(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    new fn pidfd_spawnp(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    old fn clone(entry: CloneEntry, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int;
     old fn system(command: *const c_char) -> c_int;
     old fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
     old fn chroot(path: *const c_char) -> c_int;

@@ -29,7 +29,7 @@ use crate::socket::Socket;
 use crate::stats::Counter;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
-use crate::sys::{reserve, sleep};
+use crate::sys::{fork_lock, reserve, sleep};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -57,14 +57,18 @@ static NET: PerProcess<Net> = PerProcess::new();
 
 impl Net {
     #[inline(always)]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.try_lock().unwrap_or_else(|| self.queue_for_lock())
+    fn lock(&self) -> Option<MutexGuard<'_, State>> {
+        self.state.try_lock().or_else(|| self.queue_for_lock())
     }
 
+    /// The holder may be in foreign code, so a thread that a fork could be waiting for gives up.
     #[cold]
-    fn queue_for_lock(&self) -> MutexGuard<'_, State> {
+    fn queue_for_lock(&self) -> Option<MutexGuard<'_, State>> {
         self.queued.fetch_add(1, Relaxed);
-        let state = self.state.lock();
+        let state = match fork_lock::is_held() {
+            true => fork_lock::lock_unless_forking(&self.state),
+            false => Some(self.state.lock()),
+        };
         self.queued.fetch_sub(1, Relaxed);
         state
     }
@@ -89,10 +93,10 @@ impl Net {
     }
 }
 
-/// `None` if this process has no engine.
+/// `None` if this process has no engine, or if waiting for it could deadlock a fork.
 fn with_driver<R>(work: impl FnOnce(&mut Driver) -> R) -> Option<R> {
     let net = NET.get()?;
-    net.run(&mut net.lock(), Instant::now(), work)
+    net.run(&mut *net.lock()?, Instant::now(), work)
 }
 
 #[cold]
@@ -124,7 +128,7 @@ fn is_running() -> bool {
 /// Starts the engine if need be, so that other hosts can find this process's sockets.
 pub fn serve() {
     if !is_running() && driver::allowed_links().next().is_some() {
-        start();
+        fork_lock::when_free(start);
     }
 }
 
@@ -182,8 +186,11 @@ pub fn cancel(origin: &Socket, destination: SocketAddr) {
 
 /// Some process has handed `socket` what it says is a query from another engine.
 pub fn relayed(socket: &Arc<Socket>, query: &[u8]) {
-    serve();
-    with_driver(|driver| driver.engine.handle_relayed(socket, query));
+    let (socket, query) = (Arc::clone(socket), query.to_vec());
+    fork_lock::when_free(move || {
+        serve();
+        with_driver(|driver| driver.engine.handle_relayed(&socket, &query));
+    });
 }
 
 /// The kernel socket is about to become unable to send. Waits, for a bounded time, until no queued

@@ -66,8 +66,9 @@ impl Socket {
                 holding.escrow = PrivateFd::duplicate(borrow(fd), Fork::Close).ok();
             }
         }
-        let result = close();
+        // Nobody can borrow `fd` now, and `close` may be `fclose`, which frees.
         drop(holding);
+        let result = close();
         if is_last && !is_lent {
             self.retire();
         } else {

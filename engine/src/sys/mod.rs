@@ -4,6 +4,7 @@ pub mod clock;
 pub mod cmsg;
 pub mod diag;
 pub mod fd;
+pub mod fork_lock;
 pub mod lock;
 pub mod memory;
 pub mod netlink;

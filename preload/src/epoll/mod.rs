@@ -17,7 +17,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::lock::{Freeze, Lock};
+use keelgram_engine::sys::fork_lock::ForkLock;
+use keelgram_engine::sys::lock::Freeze;
 use keelgram_engine::sys::{Errno, Result, fd, process};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use member::{Interest, Member, Site, control};
@@ -30,7 +31,7 @@ use crate::table::{self, Use};
 
 #[derive(Default)]
 pub struct Epoll {
-    state: Lock<State>,
+    state: ForkLock<State>,
     /// It is itself waited on, by something that runs no hook of ours first.
     is_nested: AtomicBool,
 }
@@ -154,11 +155,11 @@ impl Epoll {
         state.is_shared = true;
         // Failing that, both processes may be told of one edge.
         let _ = Seen::share(state.members.iter_mut().flatten().flat_map(Member::shared_state));
-        &self.state
+        self.state.freezable()
     }
 
     pub fn fork_lock(&self) -> &impl Freeze {
-        &self.state
+        self.state.freezable()
     }
 
     pub fn begin_in_child(&self) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use keelgram_engine::envelope::Kind;
 use keelgram_engine::net;
 use keelgram_engine::sys::clock::Tick;
+use keelgram_engine::sys::fork_lock::Guard;
 use keelgram_engine::sys::section::interruption;
 use keelgram_engine::sys::{Errno, Result, raw, sleep};
 use keelgram_engine::wait::{self, Entries, Wait};
@@ -146,7 +147,7 @@ impl Epoll {
 struct Sleeper<'a>(&'a Epoll);
 
 impl<'a> Sleeper<'a> {
-    fn new(epoll: &'a Epoll, mut state: std::sync::MutexGuard<'_, State>) -> Self {
+    fn new(epoll: &'a Epoll, mut state: Guard<'_, State>) -> Self {
         state.sleepers += 1;
         Self(epoll)
     }

@@ -37,7 +37,7 @@ hook! {
             if (level != SOL_SOCKET || name == libc::SO_RCVLOWAT) && let Some(result) = on_rds(fd, set_for_rds) {
                 return result;
             }
-            let result = redhook::real!(setsockopt)(fd, level, name, value, length);
+            let result = real::setsockopt(fd, level, name, value, length);
             if result == 0 && table::usage(fd) != Use::Foreign {
                 note_changes(fd, Changes::by_option(level, name));
             }
@@ -53,7 +53,7 @@ hook! {
             (table::usage(fd) == Use::Routed)
                 .then(|| call::on_socket(fd, |socket, _| get_rds_option(socket, level, name, value, length)))
                 .flatten()
-                .unwrap_or_else(|| redhook::real!(getsockopt)(fd, level, name, value, length))
+                .unwrap_or_else(|| real::getsockopt(fd, level, name, value, length))
         }
     }
 }

@@ -6,10 +6,10 @@ use keelgram_engine::settings;
 use keelgram_engine::socket::Socket;
 use keelgram_engine::sys::{Errno, Result};
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK};
-use redhook::{hook, real};
+use redhook::hook;
 
 use crate::table::{self, Use};
-use crate::{call, files, life};
+use crate::{call, files, life, real};
 
 hook! {
     unsafe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int => on_socket {
@@ -17,7 +17,7 @@ hook! {
             return fd;
         }
         // SAFETY: takes no pointer.
-        let fd = unsafe { real!(socket)(family, kind, protocol) };
+        let fd = unsafe { real::socket(family, kind, protocol) };
         let is_udp = matches!(family, libc::AF_INET | libc::AF_INET6)
             && kind & !(SOCK_NONBLOCK | SOCK_CLOEXEC) == libc::SOCK_DGRAM
             && matches!(protocol, 0 | libc::IPPROTO_UDP);
@@ -35,7 +35,7 @@ hook! {
         let refusal = || check_rds(kind, protocol).and(Err(Errno::OPNOTSUPP));
         call::answer(|| is_served(family).then(refusal).transpose())
             // SAFETY: the program's own arguments.
-            .unwrap_or_else(|| unsafe { real!(socketpair)(family, kind, protocol, pair) })
+            .unwrap_or_else(|| unsafe { real::socketpair(family, kind, protocol, pair) })
     }
 }
 

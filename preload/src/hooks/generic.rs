@@ -5,7 +5,8 @@ use std::ffi::c_long;
 use keelgram_engine::sys::{raw, section};
 
 use super::{
-    control, creating, descriptors, naming, process, receive, select, send, transfer, waiting,
+    control, creating, descriptors, forking, naming, process, receive, select, send, transfer,
+    waiting,
 };
 use crate::call;
 use crate::real::{self, hooks};
@@ -47,6 +48,7 @@ unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
     }
     // SAFETY: each of these system calls takes the arguments of the function of its name.
     unsafe {
+        let fork = || forking::around_fork(|| in_kernel(number, arguments));
         match number {
             SYS_socket => hook!(creating::on_socket: a b c),
             SYS_dup2 => hook!(descriptors::dup2: a b),
@@ -66,7 +68,15 @@ unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
             SYS_epoll_create1 => hook!(waiting::epoll_create1: a),
             SYS_epoll_ctl => hook!(waiting::epoll_ctl: a b c d),
             SYS_execve => hook!(process::execve: a b c),
-            SYS_fork => Some(process::around_fork(|| in_kernel(number, arguments))),
+            SYS_execveat => hook!(process::execveat: a b c d e),
+            SYS_fork => Some(fork()),
+            // A child on a stack of its own would not return here.
+            SYS_clone if b == 0 && forking::is_like_fork(a as u64) => Some(fork()),
+            SYS_clone3 => {
+                let asked = crate::abi::read(a as *const [u64; 8]).ok().filter(|_| b >= 64)?;
+                let [flags, _, _, _, _, stack, ..] = asked;
+                (stack == 0 && forking::is_like_fork(flags)).then(fork)
+            }
             SYS_exit_group => {
                 crate::life::before_exit();
                 None

@@ -3,6 +3,7 @@
 mod control;
 mod creating;
 mod descriptors;
+mod forking;
 mod generic;
 mod naming;
 mod process;

@@ -9,24 +9,24 @@ use keelgram_engine::socket::{Socket, udp};
 use keelgram_engine::sys::section::uncancellable;
 use keelgram_engine::sys::{Errno, Result, sockaddr as address};
 use libc::{sockaddr, socklen_t};
-use redhook::{hook, real};
+use redhook::hook;
 
 use crate::call::{self, Answer};
-use crate::real::hooks;
+use crate::real::{self, hooks};
 use crate::table::{self, Use};
 use crate::{abi, files};
 
 hook! {
     unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int => on_bind {
         // SAFETY: the program's own arguments.
-        unsafe { rename(fd, name, length, Socket::bind_rds, true, || real!(bind)(fd, name, length)) }
+        unsafe { rename(fd, name, length, Socket::bind_rds, true, || real::bind(fd, name, length)) }
     }
 }
 
 hook! {
     unsafe fn listen(fd: c_int, backlog: c_int) -> c_int => on_listen {
         // SAFETY: takes no pointer.
-        refuse_rds(fd).unwrap_or_else(|| unsafe { real!(listen)(fd, backlog) })
+        refuse_rds(fd).unwrap_or_else(|| unsafe { real::listen(fd, backlog) })
     }
 }
 
@@ -40,7 +40,7 @@ hook! {
                 });
             }
             // SAFETY: takes no pointer.
-            let result = unsafe { real!(shutdown)(fd, how) };
+            let result = unsafe { real::shutdown(fd, how) };
             // The kernel shuts even a socket that it calls unconnected.
             if ends_sending {
                 super::control::note_changes(fd, udp::Changes::KERNEL_SENDS);
@@ -58,7 +58,7 @@ hook! {
         // SAFETY: the program's own arguments.
         unsafe {
             on_rds(fd, |socket| abi::write(length, socket.rds_name(abi::room(name, length)?) as socklen_t).map(|()| 0))
-                .unwrap_or_else(|| real!(getsockname)(fd, name, length))
+                .unwrap_or_else(|| real::getsockname(fd, name, length))
         }
     }
 }
@@ -71,7 +71,7 @@ hook! {
                 let peer = socket.names().peer.ok_or(Errno::NOTCONN)?;
                 abi::write(length, address::encode(peer, abi::room(name, length)?) as socklen_t).map(|()| 0)
             })
-            .unwrap_or_else(|| real!(getpeername)(fd, name, length))
+            .unwrap_or_else(|| real::getpeername(fd, name, length))
         }
     }
 }
@@ -79,7 +79,7 @@ hook! {
 hooks! {
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
         let connect_rds = |socket: &Arc<Socket>, _, name: &[u8]| socket.connect_rds(name);
-        rename(fd, name, length, connect_rds, false, || crate::real::connect(fd, name, length))
+        rename(fd, name, length, connect_rds, false, || real::connect(fd, name, length))
     }
 
     fn __connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
@@ -87,11 +87,11 @@ hooks! {
     }
 
     fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
-        refuse_rds(fd).unwrap_or_else(|| crate::real::accept(fd, name, length))
+        refuse_rds(fd).unwrap_or_else(|| real::accept(fd, name, length))
     }
 
     fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int {
-        refuse_rds(fd).unwrap_or_else(|| crate::real::accept4(fd, name, length, flags))
+        refuse_rds(fd).unwrap_or_else(|| real::accept4(fd, name, length, flags))
     }
 }
 

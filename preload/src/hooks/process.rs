@@ -1,27 +1,22 @@
-//! Forking, executing, exiting and dropping privileges.
+//! Executing, exiting and dropping privileges.
 
 use std::arch::naked_asm;
 use std::ffi::{c_char, c_int};
 
 use keelgram_engine::socket::lifecycle;
 use keelgram_engine::sys::process;
-use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t, uid_t};
+use libc::uid_t;
 
-use crate::inherit::{around_exec, before_spawn};
+use crate::inherit::around_exec;
 use crate::real::{self, Strings, hooks};
 use crate::table::{self, Use};
-use crate::{abi, call, files, life};
+use crate::{call, files, life};
 
 unsafe extern "C" {
     static environ: Strings;
 }
 
 hooks! {
-    /// `fork` and `daemon` run the `pthread_atfork` handlers; this does not.
-    fn _Fork() -> pid_t {
-        around_fork(|| real::_Fork().into()) as pid_t
-    }
-
     /// Its parent ends inside libc, where no hook sees.
     fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int {
         life::before_exit();
@@ -61,26 +56,6 @@ hooks! {
 
     fn execveat(directory: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
         around_exec(|| real::execveat(directory, path, arguments, environment, flags))
-    }
-
-    fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        before_spawn(|fd| is_duplicated_by(actions, fd));
-        real::posix_spawn(child, path, actions, attributes, arguments, environment)
-    }
-
-    fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        before_spawn(|fd| is_duplicated_by(actions, fd));
-        real::posix_spawnp(child, file, actions, attributes, arguments, environment)
-    }
-
-    fn system(command: *const c_char) -> c_int {
-        before_spawn(|_| false);
-        real::system(command)
-    }
-
-    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        before_spawn(|_| false);
-        real::popen(command, mode)
     }
 
     fn chroot(path: *const c_char) -> c_int {
@@ -150,36 +125,6 @@ unsafe extern "C" fn exec_with_trailing_environment(
         let count = (0..).take_while(|&index| !(*arguments.add(index)).is_null()).count();
         execve(path, arguments, (*arguments.add(count + 1)).cast())
     }
-}
-
-pub fn around_fork(fork: impl FnOnce() -> i64) -> i64 {
-    if call::inside(life::start) != Some(true) {
-        return fork();
-    }
-    life::before_fork();
-    let child = fork();
-    if child == 0 {
-        life::in_child()
-    } else {
-        life::in_parent()
-    }
-    child
-}
-
-/// Reads glibc's list of file actions, whose layout has been the same since it was introduced.
-unsafe fn is_duplicated_by(actions: *const posix_spawn_file_actions_t, fd: c_int) -> bool {
-    const DUP2: c_int = 1;
-    #[repr(C)]
-    struct List {
-        allocated: c_int,
-        used: c_int,
-        actions: *const [c_int; 8],
-    }
-    // SAFETY: the caller's contract.
-    let list = unsafe {
-        abi::read(actions.cast::<List>()).and_then(|it| abi::slice(it.actions, it.used as usize))
-    };
-    list.is_ok_and(|list| list.iter().any(|action| action[0] == DUP2 && action[2] == fd))
 }
 
 fn becoming(user: uid_t, change: impl FnOnce() -> c_int) -> c_int {
