@@ -1,5 +1,7 @@
 //! The library's own descriptors: out of the program's way, and out of its reach.
 
+mod budget;
+
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::io;
@@ -7,6 +9,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawF
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU8};
 
+use budget::Limits;
+pub use budget::Need;
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -114,6 +118,12 @@ pub fn is_private(fd: RawFd) -> bool {
     PRIVATE.get(fd).is_some_and(|mark| mark.load(Relaxed) != 0)
 }
 
+/// Ask before opening what the library can do without.
+pub fn can_spare(need: Need) -> bool {
+    let held = OWNERS.lock().len();
+    Limits::now().can_spare(need, held as u64)
+}
+
 pub fn has_had_any() -> bool {
     !PRIVATE.is_unused()
 }
@@ -139,7 +149,7 @@ pub fn for_each_public_range(
 pub fn vacate(fd: RawFd) -> Result<()> {
     let mut owners = OWNERS.lock();
     if owners.contains_key(&fd) {
-        let moved = duplicate_high(borrow(fd))?;
+        let moved = duplicate_high(borrow(fd), owners.len())?;
         if let Some(owner) = withdraw(&mut owners, fd) {
             enter(&mut owners, moved, owner)?;
         }
@@ -164,7 +174,8 @@ pub(crate) fn close_unwanted_in_child() {
 
 fn register(fd: BorrowedFd<'_>, owner: Owner) -> Result<()> {
     let mut owners = OWNERS.lock();
-    enter(&mut owners, duplicate_high(fd)?, owner)
+    let fd = duplicate_high(fd, owners.len())?;
+    enter(&mut owners, fd, owner)
 }
 
 fn enter(owners: &mut BTreeMap<RawFd, Owner>, fd: OwnedFd, owner: Owner) -> Result<()> {
@@ -209,14 +220,18 @@ fn with_highest_limit<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     setrlimit(Resource::Nofile, limit).and(result)
 }
 
-/// Takes a number from the top quarter of the program's range. When that is full it borrows from
-/// above the soft limit, and then works down, never into the lowest quarter.
-fn duplicate_high(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
-    let soft = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(RawFd::MAX as u64);
+/// Takes a number from the top quarter of the program's range or, once the library holds its allowance
+/// or that is full, from above the soft limit. Failing both it works down, never into the lowest quarter.
+fn duplicate_high(fd: BorrowedFd<'_>, held: usize) -> Result<OwnedFd> {
+    let limits = Limits::now();
     let above = |start: u64| fcntl_dupfd_cloexec(fd, start as RawFd);
-    let start = (soft / 4 * 3).min(HIGHEST_START);
-    above(start)
-        .or_else(|_| with_highest_limit(|| above(soft)))
+    let start = (limits.soft / 4 * 3).min(HIGHEST_START);
+    let (within, beyond) = (|| above(start), || with_highest_limit(|| above(limits.soft)));
+    let first = match held as u64 >= limits.allowance() && limits.hard > limits.soft {
+        true => beyond().or_else(|_| within()),
+        false => within().or_else(|_| beyond()),
+    };
+    first
         .or_else(|_| above(start / 3 * 2))
         .or_else(|_| above(start / 3))
         .map_err(|error| if error == Errno::INVAL { Errno::MFILE } else { error })
