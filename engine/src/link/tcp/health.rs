@@ -1,43 +1,49 @@
-//! Finds silent loss from what the kernel knows about a connection.
+//! Tells a failed path from a lost packet, and from a peer that does not read.
 //!
 //! The peer's kernel acknowledges bytes even while its process is stopped, until its window closes.
-//! So the path has failed only if the window is open and nothing is acknowledged.
+//! So the path is in doubt only if the window is open and nothing is acknowledged.
 //! `TCP_USER_TIMEOUT` cannot tell the two apart, and never fires before the first 200 ms retry.
+//!
+//! A connection that has lost a segment twice waits for that retry too, and can send nothing
+//! meanwhile. So a [`Probe`] on another connection of the same path settles the doubt.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
+
+use super::sample::Sample;
+use crate::link::ChannelId;
 
 /// A host answers window probes at a limited rate, so one or two may go unanswered.
 const UNANSWERED_PROBES_OF_A_DEAD_PATH: u8 = 4;
+/// On a path that works, a silent connection gets this many timeouts: enough for two retries.
+const TIMEOUTS_ON_A_LIVE_PATH: u32 = 5;
 
-/// The start of Linux's `struct tcp_info`, up to the last field of version 5.4.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Sample {
-    _state: [u8; 3],
-    probes: u8,
-    _options: [u32; 3],
-    segment_bytes: u32,
-    _receive_segment_bytes: u32,
-    unacknowledged_segments: u32,
-    _times: [u32; 29],
-    unsent_bytes: u32,
-    min_round_trip_micros: u32,
-    _rates: [u32; 10],
-    delivered_segments: u32,
-    _totals: [u32; 8],
-    window_bytes: u32,
+/// A segment as large as the one that is missing, and then a small one.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub channel: ChannelId,
+    pub bytes: usize,
+    /// Where the large one ends in that channel's bytes.
+    pub end: u64,
 }
 
-impl Sample {
-    /// All zeros if the kernel will not say, which reads as settled.
-    pub fn take(socket: BorrowedFd<'_>) -> Self {
-        let mut sample = Self::default();
-        let mut length = size_of::<Self>() as libc::socklen_t;
-        let (fd, place) = (socket.as_raw_fd(), (&raw mut sample).cast());
-        // SAFETY: the kernel writes at most `length` bytes, and any bits are a valid `Sample`.
-        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut length) };
-        sample
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Echo {
+    Nothing,
+    /// Only the small segment arrived, and not the one of this size.
+    SmallOnly(usize),
+    Whole,
+}
+
+impl Probe {
+    /// `sample` is of the probe's own channel.
+    pub fn echo(&self, sample: Sample) -> Echo {
+        if sample.acknowledged_bytes >= self.end {
+            Echo::Whole
+        } else if sample.selectively_acknowledged_segments > 0 {
+            Echo::SmallOnly(self.bytes)
+        } else {
+            Echo::Nothing
+        }
     }
 }
 
@@ -49,18 +55,50 @@ pub enum Verdict {
     Waiting,
     /// Nothing was acknowledged since the last look.
     Silent,
+    /// It has been silent for longer than an acknowledgement may be delayed: time for a probe.
+    Doubtful,
+    /// The path drops segments of this size, and carries small ones.
+    TooLarge(usize),
     Failed,
+}
+
+/// A time in which the first unacknowledged byte stays the same.
+struct Gap {
+    acknowledged_bytes: u64,
+    since: Instant,
+    /// The count of delivered segments, which later ones still raise, and when it last rose.
+    delivered: (u32, Instant),
+    doubted_at: Option<Instant>,
+    probe: Option<Probe>,
 }
 
 #[derive(Default)]
 pub struct Health {
-    /// The count of delivered segments, and when it was first seen with bytes outstanding.
-    progress: Option<(u32, Instant)>,
+    gap: Option<Gap>,
 }
 
 impl Health {
-    pub fn judge(&mut self, sample: Sample, now: Instant, timeout: Duration) -> Verdict {
-        let previous = self.progress.take();
+    pub fn is_in_doubt(&self) -> bool {
+        self.gap.as_ref().is_some_and(|gap| gap.doubted_at.is_some())
+    }
+
+    pub fn probe(&self) -> Option<Probe> {
+        self.gap.as_ref()?.probe
+    }
+
+    pub fn await_echo(&mut self, probe: Probe) {
+        self.gap.iter_mut().for_each(|gap| gap.probe = Some(probe));
+    }
+
+    pub fn judge(
+        &mut self,
+        sample: Sample,
+        echo: Echo,
+        now: Instant,
+        timeout: Duration,
+    ) -> Verdict {
+        let Sample { acknowledged_bytes, delivered_segments, .. } = sample;
+        let previous = self.gap.take().filter(|gap| gap.acknowledged_bytes == acknowledged_bytes);
         let is_in_flight = sample.unacknowledged_segments > 0;
         if !is_in_flight && sample.unsent_bytes == 0 {
             return Verdict::Settled;
@@ -70,69 +108,116 @@ impl Health {
             let is_dead = sample.probes >= UNANSWERED_PROBES_OF_A_DEAD_PATH;
             return if is_dead { Verdict::Failed } else { Verdict::Waiting };
         }
-        let since = previous.filter(|(count, _)| *count == sample.delivered_segments);
-        self.progress = since.or(Some((sample.delivered_segments, now)));
-        let round_trip = Duration::from_micros(sample.min_round_trip_micros.min(1_000_000).into());
-        match since {
-            None => Verdict::Waiting,
-            // The bytes were written up to one look before they were first seen.
-            Some((_, since)) if now - since >= timeout * 5 / 6 + 3 * round_trip => Verdict::Failed,
-            Some(_) => Verdict::Silent,
+        let delivered = (delivered_segments, now);
+        let Some(gap) = previous else {
+            self.gap = Some(Gap {
+                acknowledged_bytes,
+                since: now,
+                delivered,
+                doubted_at: None,
+                probe: None,
+            });
+            return Verdict::Waiting;
+        };
+        let gap = self.gap.insert(gap);
+        if gap.delivered.0 != delivered_segments {
+            gap.delivered = delivered;
+        }
+        gap.judge(echo, now, timeout, sample.round_trip())
+    }
+}
+
+impl Gap {
+    fn judge(&mut self, echo: Echo, now: Instant, timeout: Duration, trip: Duration) -> Verdict {
+        let Some(doubted_at) = self.doubted_at else {
+            if now - self.since < timeout / 3 + 2 * trip {
+                return Verdict::Silent;
+            }
+            self.doubted_at = Some(now);
+            return Verdict::Doubtful;
+        };
+        // The bytes were written up to one look before they were first seen.
+        let allowance = timeout * 5 / 6 + 3 * trip;
+        // However late this thread ran, the probe gets its time.
+        if now - doubted_at < timeout / 3 + trip || now - self.since < allowance {
+            return Verdict::Silent;
+        }
+        let silence = now - self.delivered.1;
+        match echo {
+            Echo::SmallOnly(bytes) => Verdict::TooLarge(bytes),
+            Echo::Nothing if silence >= allowance => Verdict::Failed,
+            Echo::Whole if silence >= allowance + timeout * (TIMEOUTS_ON_A_LIVE_PATH - 1) => {
+                Verdict::Failed
+            }
+            Echo::Nothing | Echo::Whole => Verdict::Silent,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::mem::offset_of;
-
+    use super::Verdict::*;
     use super::*;
 
     const TIMEOUT: Duration = Duration::from_millis(150);
 
-    /// The verdicts at 0, 100 and 200 ms.
-    fn verdicts(sample_at: impl Fn(u32) -> Sample) -> [Verdict; 3] {
+    /// The verdicts of looks at these milliseconds.
+    fn verdicts<const N: usize>(
+        looks: [u32; N],
+        echo: Echo,
+        sample_at: impl Fn(u32) -> Sample,
+    ) -> [Verdict; N] {
         let (mut health, start) = (Health::default(), Instant::now());
-        let step = Duration::from_millis(100);
-        [0, 1, 2].map(|look| health.judge(sample_at(look), start + step * look, TIMEOUT))
+        let at = |look: u32| start + Duration::from_millis(look.into());
+        looks.map(|look| health.judge(sample_at(look), echo, at(look), TIMEOUT))
     }
 
     fn open_window() -> Sample {
         Sample { window_bytes: 65_535, segment_bytes: 1448, ..Sample::default() }
     }
 
-    #[test]
-    fn the_layout_is_the_kernels() {
-        let offsets = [
-            offset_of!(Sample, segment_bytes),
-            offset_of!(Sample, unacknowledged_segments),
-            offset_of!(Sample, unsent_bytes),
-            offset_of!(Sample, delivered_segments),
-            offset_of!(Sample, window_bytes),
-        ];
-        assert_eq!(offsets, [16, 24, 144, 192, 228]);
+    fn lost() -> Sample {
+        Sample { unacknowledged_segments: 1, ..open_window() }
     }
 
     #[test]
     fn unanswered_or_unsendable_bytes_fail_the_path() {
-        let lost = Sample { unacknowledged_segments: 1, ..open_window() };
-        let unroutable = Sample { unsent_bytes: 4, ..open_window() };
-        for sample in [lost, unroutable] {
-            assert_eq!(verdicts(|_| sample), [Verdict::Waiting, Verdict::Silent, Verdict::Failed]);
+        for sample in [lost(), Sample { unsent_bytes: 4, ..open_window() }] {
+            let found = verdicts([0, 25, 50, 100, 125], Echo::Nothing, |_| sample);
+            assert_eq!(found, [Waiting, Silent, Doubtful, Silent, Failed]);
         }
     }
 
     #[test]
+    fn a_late_look_still_waits_for_its_probe() {
+        let found = verdicts([0, 900, 925, 950], Echo::Nothing, |_| lost());
+        assert_eq!(found, [Waiting, Doubtful, Silent, Failed]);
+    }
+
+    #[test]
+    fn a_path_that_carries_the_probe_gets_two_retries() {
+        let found = verdicts([0, 50, 700, 725], Echo::Whole, |_| lost());
+        assert_eq!(found, [Waiting, Doubtful, Silent, Failed]);
+    }
+
+    #[test]
+    fn a_path_that_drops_only_the_large_probe_needs_smaller_segments() {
+        let found = verdicts([0, 50, 100, 125], Echo::SmallOnly(1448), |_| lost());
+        assert_eq!(found, [Waiting, Doubtful, Silent, TooLarge(1448)]);
+    }
+
+    #[test]
     fn a_busy_path_that_delivers_is_well() {
-        let busy = Sample { unacknowledged_segments: 9, ..open_window() };
-        let at = |look| Sample { delivered_segments: look, ..busy };
-        assert_eq!(verdicts(at), [Verdict::Waiting; 3]);
+        let in_order = |look: u32| Sample { acknowledged_bytes: look.into(), ..lost() };
+        assert_eq!(verdicts([0, 100, 200], Echo::Nothing, in_order), [Waiting; 3]);
+        let behind_a_gap = |look| Sample { delivered_segments: look, ..lost() };
+        assert!(!verdicts([0, 100, 200, 900], Echo::Nothing, behind_a_gap).contains(&Failed));
     }
 
     #[test]
     fn a_closed_window_fails_only_when_its_probes_go_unanswered() {
         let stopped = Sample { unsent_bytes: 9000, window_bytes: 100, ..open_window() };
-        assert_eq!(verdicts(|_| stopped), [Verdict::Waiting; 3]);
-        assert_eq!(verdicts(|_| Sample { probes: 4, ..stopped })[0], Verdict::Failed);
+        assert_eq!(verdicts([0, 100, 200], Echo::Nothing, |_| stopped), [Waiting; 3]);
+        assert_eq!(verdicts([0], Echo::Nothing, |_| Sample { probes: 4, ..stopped }), [Failed]);
     }
 }

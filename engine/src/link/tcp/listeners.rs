@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, SocketFlags, sockopt};
 
+use super::dialer;
 use crate::link::poller::Agenda;
 use crate::link::ports;
 use crate::settings;
@@ -57,7 +58,7 @@ impl Listeners {
 
     fn listen(&mut self, rail: IpAddr, agenda: &mut Agenda) -> io::Result<Listener> {
         let listen_on = |port| {
-            let socket = ports::stream_socket(rail)?;
+            let socket = dialer::socket(rail)?;
             // Set before the kernel picks a port, it would confine the choice to half of the range.
             sockopt::set_socket_reuseaddr(&socket, port != 0)?;
             net::bind(&socket, &SocketAddr::new(rail, port))?;

@@ -2,8 +2,11 @@
 //!
 //! A stream sits in the service poller until it is open, and in the data poller from then on.
 
+mod dialer;
 mod health;
 mod listeners;
+mod sample;
+mod segment_limits;
 mod stream;
 mod wire;
 
@@ -15,11 +18,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
-use rustix::io::Errno;
-use rustix::net::{self, sockopt};
 
-use self::health::Verdict;
+use self::dialer::Redials;
+use self::health::{Echo, Verdict};
 use self::listeners::Listeners;
+use self::sample::Sample;
+use self::segment_limits::SegmentLimits;
 use self::stream::{Stage, Stream};
 use self::wire::{HEADER_BYTES, Hello, MAX_PACKET_BYTES};
 use super::poller::{Agenda, Poller, Readiness};
@@ -33,6 +37,8 @@ const STRANGER_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPTS_PER_SERVICE: usize = 32;
 /// A channel that always has data may keep others waiting for this many polls.
 const POLLS_PER_SWEEP: u32 = 8;
+/// How far to look, each way, for a stream to probe with. A connection's two are opened together.
+const NEIGHBOURS: usize = 64;
 
 pub struct TcpLink {
     agenda: Agenda,
@@ -41,6 +47,8 @@ pub struct TcpLink {
     streams: BTreeMap<ChannelId, Stream>,
     /// Streams that await a request, oldest first, with their deadlines.
     strangers: VecDeque<(ChannelId, Instant)>,
+    redials: Redials,
+    segment_limits: SegmentLimits,
     accepted: Vec<ChannelId>,
     dirty: Vec<ChannelId>,
     watched: Vec<ChannelId>,
@@ -58,6 +66,8 @@ impl TcpLink {
             listeners: Listeners::default(),
             streams: BTreeMap::new(),
             strangers: VecDeque::new(),
+            redials: Redials::default(),
+            segment_limits: SegmentLimits::default(),
             accepted: Vec::new(),
             dirty: Vec::new(),
             watched: Vec::new(),
@@ -150,7 +160,7 @@ impl TcpLink {
                 return;
             };
             let stream = Stream::new(socket, local, Stage::AwaitingRequest);
-            if let Ok(channel) = stream.and_then(|stream| self.insert(stream, EventFlags::IN)) {
+            if let Ok(channel) = self.insert(stream, EventFlags::IN) {
                 self.strangers.push_back((channel, now + STRANGER_TIMEOUT));
                 self.advance(channel, sink);
                 self.drop_strangers(now);
@@ -209,7 +219,10 @@ impl TcpLink {
         self.agenda.poller.remove(&stream.socket);
         stream.stage = Stage::Open;
         let ends = ports::local_address(&stream.socket).ok().zip(stream.peer());
-        stream.ports = ends.map(|(local, peer)| [local.port(), peer.port()]);
+        stream.ends = ends.map(Into::into);
+        if let Some(bytes) = ends.and_then(|(_, peer)| self.segment_limits.get(peer.ip())) {
+            stream.limit_segments(bytes);
+        }
         match self.data.add(&stream.socket, channel.0, EventFlags::IN) {
             Ok(()) => sink(Event::Established { channel, greeting }),
             Err(_) => self.end(channel, Ending::PathFailed),
@@ -229,10 +242,44 @@ impl TcpLink {
         is_written
     }
 
+    /// Gives a channel a new socket if its first has had no answer.
+    fn redial(&mut self, channel: ChannelId, to: SocketAddr) {
+        let is_unanswered =
+            |stream: &&mut Stream| stream.stage == Stage::Connecting && stream.peer().is_none();
+        let Some(stream) = self.streams.get_mut(&channel).filter(is_unanswered) else { return };
+        if let Ok(socket) = dialer::dial(stream.local, to, self.segment_limits.get(to.ip()))
+            && self.agenda.poller.add(&socket, channel.0, EventFlags::OUT).is_ok()
+        {
+            self.agenda.poller.remove(mem::replace(&mut stream.socket, socket));
+        }
+    }
+
+    /// Tests the path of a silent stream through the nearest other one that can still send there.
+    fn probe_path(&mut self, silent: ChannelId) -> Option<()> {
+        let stream = self.streams.get(&silent)?;
+        let (path, bytes) = (stream.path(), stream.missing_segment_bytes());
+        let before = self.streams.range(..silent).rev().take(NEIGHBOURS);
+        let neighbours = before.chain(self.streams.range(silent..).take(NEIGHBOURS));
+        let able = neighbours.filter(|(_, other)| {
+            other.path() == path && !other.is_blocked && !other.health.is_in_doubt()
+        });
+        let other = able.map(|(other, _)| *other).min_by_key(|other| other.0.abs_diff(silent.0))?;
+        let probe = self.streams.get_mut(&other)?.probe(other, bytes);
+        self.write(other);
+        self.streams.get_mut(&silent)?.health.await_echo(probe);
+        Some(())
+    }
+
+    fn echo(&self, silent: ChannelId) -> Option<Echo> {
+        let probe = self.streams.get(&silent)?.health.probe()?;
+        Some(probe.echo(Sample::take(&self.streams.get(&probe.channel)?.socket)))
+    }
+
     /// Says whether the channel needs another look.
     fn judge(&mut self, channel: ChannelId, now: Instant) -> bool {
+        let echo = self.echo(channel).unwrap_or(Echo::Nothing);
         let Some(stream) = self.streams.get_mut(&channel) else { return false };
-        match stream.judge(now) {
+        match stream.judge(echo, now) {
             Verdict::Settled => {
                 stream.is_watched = false;
                 return false;
@@ -243,6 +290,14 @@ impl TcpLink {
                 self.write(channel);
             }
             Verdict::Waiting | Verdict::Silent => {}
+            Verdict::Doubtful => _ = self.probe_path(channel),
+            // What is queued cannot be cut smaller, so the session needs a new connection.
+            Verdict::TooLarge(bytes) => {
+                if let Some([_, peer]) = stream.path() {
+                    self.segment_limits.lower(peer, bytes, now);
+                }
+                self.end(channel, Ending::PathFailed);
+            }
             Verdict::Failed => self.end(channel, Ending::PathFailed),
         }
         true
@@ -267,20 +322,13 @@ impl Link for TcpLink {
     }
 
     fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId> {
-        let socket = ports::bind_unlisted(|port| {
-            let socket = ports::stream_socket(from)?;
-            net::bind(&socket, &SocketAddr::new(from, port))?;
-            // Lets the program listen on this number all the same.
-            sockopt::set_socket_reuseaddr(&socket, true)?;
-            Ok(socket)
-        })?;
-        match net::connect(&socket, &to) {
-            Ok(()) | Err(Errno::INPROGRESS) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let mut stream = Stream::new(socket, from, Stage::Connecting)?;
+        let socket = dialer::dial(from, to, self.segment_limits.get(to.ip()))?;
+        let mut stream = Stream::new(socket, from, Stage::Connecting);
         stream.queue_hello(Hello::Request, greeting);
-        self.insert(stream, EventFlags::OUT)
+        let channel = self.insert(stream, EventFlags::OUT)?;
+        self.redials.expect_answer(channel, to);
+        self.agenda.watch();
+        Ok(channel)
     }
 
     fn accept(&mut self, channel: ChannelId, greeting: &[u8]) {
@@ -305,7 +353,7 @@ impl Link for TcpLink {
     }
 
     fn ports(&self, channel: ChannelId) -> Option<[u16; 2]> {
-        self.streams.get(&channel)?.ports
+        Some(self.streams.get(&channel)?.ends?.map(|end| end.port()))
     }
 
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
@@ -385,11 +433,16 @@ impl Link for TcpLink {
         self.drop_strangers(now);
         if self.agenda.take_watch(now) {
             self.listeners.resume(&self.agenda);
+            while let Some((channel, to)) = self.redials.take_due(now) {
+                self.redial(channel, to);
+            }
             let mut watched = mem::take(&mut self.watched);
             watched.retain(|channel| self.judge(*channel, now));
-            self.watched = watched;
+            // A probe may have added one.
+            self.watched.append(&mut watched);
         }
-        let next_watch = self.agenda.finish(!self.watched.is_empty(), now, sink);
+        let is_watching = !self.watched.is_empty() || !self.redials.is_empty();
+        let next_watch = self.agenda.finish(is_watching, now, sink);
         let next_timeout = self.strangers.front().map(|(_, deadline)| *deadline);
         next_watch.into_iter().chain(next_timeout).min()
     }

@@ -1,15 +1,15 @@
 //! One TCP connection and its buffers.
 
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
-use super::health::{Health, Sample, Verdict};
-use super::wire::{self, Frame, HELLO_BYTES, Hello};
+use super::health::{Echo, Health, Probe, Verdict};
+use super::sample::Sample;
+use super::wire::{self, Frame, HEADER_BYTES, HELLO_BYTES, Hello};
 use crate::link::{ChannelId, Ending, Event, Greeting, Sink, path_timeout};
 use crate::sys::fd::PrivateFd;
 
@@ -35,7 +35,7 @@ pub struct Stream {
     pub socket: PrivateFd,
     pub local: IpAddr,
     /// Local and remote, once it is open.
-    pub ports: Option<[u16; 2]>,
+    pub ends: Option<[SocketAddr; 2]>,
     pub stage: Stage,
     /// The kernel's buffer is full, and the link is watching for room.
     pub is_blocked: bool,
@@ -46,22 +46,24 @@ pub struct Stream {
     /// The link has this stream on its list to judge.
     pub is_watched: bool,
     pub acknowledgement: Option<u64>,
+    pub health: Health,
     outgoing: Vec<u8>,
+    written_bytes: u64,
+    /// The most to put in a segment, where that is less than the kernel would.
+    piece_bytes: Option<usize>,
     /// The start of a hello or frame.
     incoming: Vec<u8>,
     /// A write took the socket's error, which the next read would have reported.
     write_error: Option<Errno>,
-    health: Health,
     was_used: bool,
 }
 
 impl Stream {
-    pub fn new(socket: PrivateFd, local: IpAddr, stage: Stage) -> io::Result<Self> {
-        sockopt::set_tcp_nodelay(&socket, true)?;
-        Ok(Self {
+    pub fn new(socket: PrivateFd, local: IpAddr, stage: Stage) -> Self {
+        Self {
             socket,
             local,
-            ports: None,
+            ends: None,
             stage,
             is_blocked: false,
             owes_writable: false,
@@ -69,15 +71,44 @@ impl Stream {
             is_watched: false,
             acknowledgement: None,
             outgoing: Vec::new(),
+            written_bytes: 0,
+            piece_bytes: None,
             incoming: Vec::new(),
             write_error: None,
             health: Health::default(),
             was_used: false,
-        })
+        }
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
         net::getpeername(&self.socket).ok()??.try_into().ok()
+    }
+
+    /// The addresses of an open stream.
+    pub fn path(&self) -> Option<[IpAddr; 2]> {
+        self.ends.map(|ends| ends.map(|end| end.ip()))
+    }
+
+    /// For a connection that the peer began, whose segment size is no longer open to change.
+    pub fn limit_segments(&mut self, bytes: usize) {
+        let is_too_large = Sample::take(&self.socket).segment_bytes as usize > bytes;
+        self.piece_bytes = is_too_large.then_some(bytes);
+    }
+
+    /// The size of the first segment that the peer lacks, at most.
+    pub fn missing_segment_bytes(&self) -> usize {
+        let sample = Sample::take(&self.socket);
+        let missing = self.written_bytes.saturating_sub(sample.acknowledged_bytes) as usize;
+        missing.min(self.piece_bytes.unwrap_or(sample.segment_bytes as usize))
+    }
+
+    /// Writes `bytes` of heartbeats, and queues one more to follow in a segment of its own.
+    pub fn probe(&mut self, channel: ChannelId, bytes: usize) -> Probe {
+        (0..bytes.div_ceil(HEADER_BYTES)).for_each(|_| wire::encode_heartbeat(&mut self.outgoing));
+        let end = self.written_bytes + self.outgoing.len() as u64;
+        self.write_in_pieces(self.piece_bytes.unwrap_or(usize::MAX));
+        self.queue_heartbeat();
+        Probe { channel, bytes, end }
     }
 
     pub fn queue_hello(&mut self, hello: Hello, greeting: &[u8]) {
@@ -104,11 +135,29 @@ impl Stream {
         if let Some(value) = self.acknowledgement.take() {
             wire::encode_acknowledgement(value, &mut self.outgoing);
         }
-        if self.outgoing.is_empty() {
-            return true;
+        match self.piece_bytes {
+            _ if self.outgoing.is_empty() => {}
+            None => _ = self.write_some(usize::MAX, SendFlags::empty()),
+            Some(bytes) => self.write_in_pieces(bytes),
         }
-        match net::send(&self.socket, &self.outgoing, SendFlags::NOSIGNAL) {
-            Ok(written) => drop(self.outgoing.drain(..written)),
+        self.outgoing.is_empty()
+    }
+
+    /// The kernel joins nothing to a piece that is marked as the end of a record.
+    #[cold]
+    fn write_in_pieces(&mut self, bytes: usize) {
+        while !self.outgoing.is_empty() && self.write_some(bytes, SendFlags::EOR) {}
+    }
+
+    /// Says whether the kernel took anything.
+    fn write_some(&mut self, most_bytes: usize, flags: SendFlags) -> bool {
+        let bytes = &self.outgoing[..most_bytes.min(self.outgoing.len())];
+        match net::send(&self.socket, bytes, flags | SendFlags::NOSIGNAL) {
+            Ok(written) => {
+                self.outgoing.drain(..written);
+                self.written_bytes += written as u64;
+                return true;
+            }
             Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => {}
             // Reading ends the channel, after the packets that did arrive.
             Err(error) => {
@@ -117,7 +166,7 @@ impl Stream {
                 let _ = net::shutdown(&self.socket, net::Shutdown::Both);
             }
         }
-        self.outgoing.is_empty()
+        false
     }
 
     /// Reads no further than the end of the hello.
@@ -173,8 +222,8 @@ impl Stream {
     }
 
     /// A stream is settled only after a whole interval without packets, and then frees its buffers.
-    pub fn judge(&mut self, now: Instant) -> Verdict {
-        let verdict = self.health.judge(Sample::take(self.socket.as_fd()), now, path_timeout());
+    pub fn judge(&mut self, echo: Echo, now: Instant) -> Verdict {
+        let verdict = self.health.judge(Sample::take(&self.socket), echo, now, path_timeout());
         match (verdict, std::mem::take(&mut self.was_used)) {
             (Verdict::Settled, true) => return Verdict::Waiting,
             (Verdict::Settled, false) => {
