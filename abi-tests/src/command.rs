@@ -27,7 +27,7 @@ pub struct Command {
     program: PathBuf,
     arguments: Vec<OsString>,
     environment: Vec<(String, OsString)>,
-    preloaded: bool,
+    library: Option<PathBuf>,
     user: Option<u32>,
     locked_memory: Option<u64>,
     deadline: Duration,
@@ -40,7 +40,7 @@ impl Command {
             program: program.into(),
             arguments: Vec::new(),
             environment: Vec::new(),
-            preloaded: false,
+            library: None,
             user: None,
             locked_memory: None,
             deadline: PATIENCE,
@@ -70,7 +70,13 @@ impl Command {
 
     /// Loads the library, which alone is enough for `AF_RDS`, and collects its counters.
     pub fn preload(mut self) -> Command {
-        self.preloaded = true;
+        self.library.get_or_insert_with(library);
+        self
+    }
+
+    /// Loads another build than the one under test.
+    pub fn preload_from(mut self, library: &Path) -> Command {
+        self.library = Some(library.into());
         self
     }
 
@@ -107,8 +113,8 @@ impl Command {
         };
 
         let mut command = self.launcher();
-        if self.preloaded {
-            command.env("LD_PRELOAD", self.reachable(&library()));
+        if let Some(library) = &self.library {
+            command.env("LD_PRELOAD", self.reachable(library));
             command.env("KEELGRAM_STATS_FILE", records.join("%p.json"));
         }
         command.args(&self.arguments).envs(self.environment.iter().cloned()).process_group(0);

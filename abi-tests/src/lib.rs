@@ -18,6 +18,7 @@
 mod artifacts;
 pub mod cases;
 mod command;
+mod first_release;
 mod host;
 mod output;
 mod process;
@@ -29,10 +30,11 @@ pub use artifacts::{
     build_c, cargo_example, example, library, profile_dir, repository, test_program,
 };
 pub use command::{Command, NOBODY, PYTHON};
+pub use first_release::first_release;
 pub use host::{Host, KernelUdp};
 pub use output::Output;
 pub use process::Process;
 pub use qperf::run_qperf;
 pub use rustix::process::Signal;
 pub use skip::{Skip, installed, other_users};
-pub use wait::{PATIENCE, eventually, knob, wait_until};
+pub use wait::{MachineDelay, PATIENCE, eventually, knob, wait_until};

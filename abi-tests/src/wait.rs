@@ -1,5 +1,8 @@
 //! Bounded waiting.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -24,6 +27,31 @@ pub fn eventually(limit: Duration, mut condition: impl FnMut() -> bool) -> bool 
 #[track_caller]
 pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
     assert!(eventually(PATIENCE, condition), "gave up waiting until {what}");
+}
+
+/// Measures how long a busy machine keeps a thread waiting, so that a limit on time can allow for it.
+pub struct MachineDelay(Arc<AtomicU64>);
+
+impl MachineDelay {
+    /// Watches until it is dropped.
+    pub fn watch() -> Self {
+        const NAP: Duration = Duration::from_millis(10);
+        let longest = Arc::new(AtomicU64::new(0));
+        let shared = Arc::downgrade(&longest);
+        thread::spawn(move || {
+            let mut last = Instant::now();
+            while let Some(longest) = shared.upgrade() {
+                thread::sleep(NAP);
+                let nap = std::mem::replace(&mut last, Instant::now()).elapsed();
+                longest.fetch_max(nap.saturating_sub(NAP).as_millis() as u64, Relaxed);
+            }
+        });
+        Self(longest)
+    }
+
+    pub fn longest_ms(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
 }
 
 /// The number in an environment variable that lengthens or replays a test.
