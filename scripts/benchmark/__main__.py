@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import hosts, plot, report, runner, staged
+from . import baseline, hosts, plot, report, runner, staged
 from .model import Place, Row
 from .process import Failed
 from .rows import ROWS
@@ -35,6 +35,7 @@ def parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=3, help="runs of each contender (default: 3)")
     add("--quick", dest="rounds", action="store_const", const=1, help="one round")
     add("--library", type=Path, help="measure this libkeelgram.so instead of building one")
+    add("--baseline", metavar="LIBRARY|COMMIT", help="compare with this other build, and with nothing else")
     add("--json", type=Path, default=TARGET / "bench" / "results.json", help="where results go")
     add("--load", type=Path, metavar="JSON", help="report on an earlier run instead of measuring")
     add("--publish", action="store_true", help="rewrite the tables and plot of docs/performance.md")
@@ -65,7 +66,7 @@ def chosen(names: Sequence[str], is_remote: bool) -> list[Row]:
     return rows
 
 
-def in_guest(rows: Sequence[Row], library: str, rounds: int) -> list[Json]:
+def in_guest(rows: Sequence[Row], library: str, other: str | None, rounds: int) -> list[Json]:
     """Boots the guest and runs this program there."""
     names = [f"{row.name}/{contender.name}" for row in rows for contender in row.contenders]
     with tempfile.TemporaryDirectory() as out:
@@ -74,6 +75,7 @@ def in_guest(rows: Sequence[Row], library: str, rounds: int) -> list[Json]:
         boot += ["--timeout", str(120 + 300 * rounds), "--env", "PYTHONPATH", "--"]
         command = [sys.executable, "-m", "benchmark", "--in-guest", "--library", library]
         command += ["--rounds", str(rounds), "--json", str(results), *names]
+        command += ["--baseline", other] if other else []
         print("Booting the emulated guest.", file=sys.stderr)
         if status := subprocess.run([*map(str, boot), *command], check=False).returncode:
             raise Failed(f"the guest ended with status {status}")
@@ -83,16 +85,18 @@ def in_guest(rows: Sequence[Row], library: str, rounds: int) -> list[Json]:
 
 def at_place(place: Place, rows: Sequence[Row], options: argparse.Namespace) -> list[Json]:
     library, rounds = str(options.library), options.rounds
+    if place is Place.GUEST and not options.in_guest:
+        return in_guest(rows, library, options.baseline, rounds)
+    if options.baseline:
+        rows = [baseline.beside(row, options.baseline) for row in rows]
     match place:
         case Place.HOST:
             pair = hosts.pinned_pair(library, PROGRAMS, "127.0.0.1", "127.0.0.1")
         case Place.NAMESPACES:
             with hosts.two_namespaces(library, PROGRAMS) as pair:
                 return runner.run(rows, pair, rounds)
-        case Place.GUEST if options.in_guest:
-            pair = hosts.guest_pair(library, PROGRAMS)
         case Place.GUEST:
-            return in_guest(rows, library, rounds)
+            pair = hosts.guest_pair(library, PROGRAMS)
         case Place.REMOTE:
             address = options.remote_address or socket.gethostbyname(options.remote.split("@")[-1])
             ssh = shlex.split(options.ssh)
@@ -124,7 +128,8 @@ def measure(rows: Sequence[Row], options: argparse.Namespace) -> Json:
             except (Failed, socket.gaierror) as failure:
                 measured += runner.not_run(here, str(failure))
     settings = [f"{name}={text}" for name, text in os.environ.items() if name.startswith("KEELGRAM_")]
-    command = shlex.join([*settings, "scripts/bench", *options.rows])
+    other = ["--baseline", options.baseline] if options.baseline else []
+    command = shlex.join([*settings, "scripts/bench", *other, *options.rows])
     return {"command": command, "rounds": options.rounds, "machine": machine(), "rows": measured}
 
 
@@ -141,6 +146,13 @@ def main() -> int:
     if options.rounds < 1:
         parser().error("--rounds must be at least 1")
     options.library = (options.library or TARGET / "release/libkeelgram.so").resolve()
+    if options.baseline:
+        if options.remote or options.publish:
+            parser().error("--baseline goes with neither --remote nor --publish")
+        try:
+            options.baseline = str(baseline.find(options.baseline, ROOT, TARGET / "bench" / "baselines"))
+        except LookupError as name:
+            parser().error(f"--baseline: {name} is neither a file nor a commit")
 
     if options.in_guest:
         options.json.write_text(json.dumps(at_place(Place.GUEST, rows, options)))

@@ -28,6 +28,10 @@ class Contender:
     def is_keelgram(self) -> bool:
         return self.label.startswith("Keelgram")
 
+    @property
+    def loads_library(self) -> bool:
+        return self.is_keelgram or self.label.startswith("With the library")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -36,6 +40,8 @@ class Target:
     unit: str
     at_least: float | None = None
     at_most: float | None = None
+    is_optional: bool = False
+    """Left out of the results if no run gave its figure."""
 
 
 @dataclass(frozen=True)

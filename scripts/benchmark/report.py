@@ -17,6 +17,7 @@ COLUMNS = {
     "mean_us": "mean µs",
     "p99_us": "p99 µs",
     "p999_us": "p99.9 µs",
+    "worst_ms": "worst ms",
     "per_second": "delivered/s",
     "mb_per_second": "MB/s",
     "loss_percent": "lost %",

@@ -52,7 +52,7 @@ def on_one_core(contender: Contender) -> Contender:
 
 
 def times(text: str, metric: str, above: str, below: str, **limit: float) -> Target:
-    return Target(text, ratio(metric, above, below), "×", **limit)
+    return Target(text, ratio(metric, above, below), "×", limit.get("at_least"), limit.get("at_most"))
 
 
 def above_ring(runs: Round) -> float:
@@ -115,6 +115,23 @@ def in_epoll(name: str, count: int) -> Contender:
 
 def backlog(name: str, depth: int) -> Contender:
     return own(name, f"Keelgram, {depth:,} queued", SHM, "backlog", depth=depth)
+
+
+def beside_stuck_client(name: str, place: Place, settings: Settings) -> Row:
+    def server(name: str, label: str, settings: Settings | None, poll: int) -> Contender:
+        return Contender(name, f"{label} (bystander.c)", lambda pair: staged.bystander(pair, settings, poll=poll))
+
+    contenders = [
+        server("keelgram", "Keelgram, blocking server", settings, poll=0),
+        server("poll", "Keelgram, server in poll", settings, poll=1),
+        server("udp", "Kernel UDP, blocking server", None, poll=0),
+    ]
+    targets = [
+        Target("worst round trip, blocking server", value("worst_ms"), "ms", at_most=100),
+        Target("worst round trip, server in poll", value("worst_ms", "poll"), "ms", at_most=100),
+        NONE_LOST,
+    ]
+    return Row(name, "A healthy client beside a stuck one", place, contenders, targets)
 
 
 # fmt: off
@@ -203,12 +220,14 @@ ROWS = [
     ]),
     Row("backlog", "A deep queue", Place.HOST, [backlog("usual", 1500), backlog("tenfold", 15_000)],
         tenfold(("cpu_us", "time a datagram"), ("each_kib", "memory a datagram"))),
+    beside_stuck_client("bystander", Place.HOST, SHM),
     Row("tcp-latency", "TCP link: latency, 64 B", Place.NAMESPACES, [
         latency("keelgram", "Keelgram", TCP), TCP_LATENCY, UDP_LATENCY,
     ], [times("over plain TCP's", "median_us", "keelgram", "tcp", at_most=1.3)]),
     Row("tcp-rate", "TCP link: delivered rate, 64 B", Place.NAMESPACES, [
         rate("keelgram", "Keelgram", TCP, 64), rate("udp", "Kernel UDP", None, 64),
     ], [times("over UDP's", "per_second", "keelgram", "udp", at_least=2), NONE_LOST]),
+    beside_stuck_client("tcp-bystander", Place.NAMESPACES, TCP),
     Row("idle-peers", "Idle peers of one engine", Place.NAMESPACES, [
         peers("usual", 250), peers("tenfold", 2500),
     ], [

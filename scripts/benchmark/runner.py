@@ -79,12 +79,13 @@ class Results:
             }
             for contender in self.row.contenders
         ]
+        judged = [(target, self._judged(target)) for target in self.row.targets]
         return {
             "name": self.row.name,
             "title": self.row.title,
             "place": self.row.place.value,
             "contenders": contenders,
-            "targets": [self._judged(target) for target in self.row.targets],
+            "targets": [verdict for target, verdict in judged if verdict["figures"] or not target.is_optional],
         }
 
 

@@ -52,6 +52,14 @@ def idle_peers(pair: Pair, settings: Settings, peers: int) -> Sample:
         return {**sample, "peers_routed": json.loads(stats.read_text())["counters"]["rx_tcp"]}
 
 
+def bystander(pair: Pair, settings: Settings | None, **options: object) -> Sample:
+    command = _command(pair, "bystander", address=pair.server.address, port=next_port(), **options)
+    with pair.server.start(command, settings) as server:
+        server.expect("ready")
+        with pair.client.start([*command, "role=clients"], settings) as clients:
+            return _result(clients.finish())
+
+
 def instructions(pair: Pair, settings: Settings | None, **options: object) -> Sample:
     """Instructions for each call on a descriptor that is not routed."""
     calls = 10_000
