@@ -8,7 +8,7 @@ use super::Page;
 use crate::sys::sockaddr;
 
 /// The most messages that one process shows.
-pub(super) const ROWS: usize = 4096;
+pub(super) const ROWS: usize = 4000;
 pub(super) type Row = [AtomicU64; 7];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

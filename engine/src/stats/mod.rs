@@ -1,10 +1,13 @@
 //! Counters, kept in a page that other processes can read without the program's help.
 
 mod counters;
+mod files;
 pub mod messages;
 pub mod report;
 pub mod sessions;
 mod survey;
+pub mod tap;
+pub mod waits;
 
 use std::ffi::CStr;
 use std::os::fd::AsFd;
@@ -28,7 +31,10 @@ const LANES: usize = 16;
 const STRIPES: usize = 2 * LANES;
 const ROWS_AT: usize = COUNTERS_AT + STRIPES * size_of::<Stripe>();
 const MESSAGES_AT: usize = ROWS_AT + sessions::ROWS * size_of::<sessions::Row>();
-const PAGE_BYTES: usize = MESSAGES_AT + messages::ROWS * size_of::<messages::Row>();
+const WAITS_AT: usize = MESSAGES_AT + messages::ROWS * size_of::<messages::Row>();
+const PAGE_BYTES: usize = WAITS_AT + waits::ROWS * size_of::<waits::Row>();
+// Readers know version 1 by its size.
+const _: () = assert!(PAGE_BYTES == 786_560);
 
 type Stripe = [AtomicU64; 128];
 const _: () = assert!(Counter::ALL.len() <= size_of::<Stripe>() / size_of::<AtomicU64>());
@@ -49,6 +55,12 @@ impl Page {
         let page = Self::new(memory, PrivateFd::duplicate(file.as_fd(), Fork::Close).ok());
         page.format().store(FORMAT, Relaxed);
         Ok(page)
+    }
+
+    /// Maps another process's page, if it is of this version.
+    fn open(file: impl AsFd, sharing: MapFlags) -> Option<Self> {
+        let page = Self::new(Mapping::new(file, sharing).ok()?, None);
+        (page.memory.bytes() == PAGE_BYTES && page.format().load(Relaxed) == FORMAT).then_some(page)
     }
 
     fn new(memory: Mapping<PAGE_BYTES>, file: Option<PrivateFd>) -> Self {
@@ -78,6 +90,19 @@ impl Page {
 
     fn message_rows(&self) -> &[messages::Row] {
         self.memory.slice(MESSAGES_AT, messages::ROWS)
+    }
+
+    fn waits_in_use(&self) -> &AtomicU64 {
+        &self.memory.slice(24, 1)[0]
+    }
+
+    fn wait_rows(&self) -> &[waits::Row] {
+        self.memory.slice(WAITS_AT, waits::ROWS)
+    }
+
+    #[inline(always)]
+    fn tap_control(&self) -> &tap::Control {
+        &self.memory.slice(32, 1)[0]
     }
 
     #[inline(always)]
@@ -135,6 +160,17 @@ pub fn add_all<const N: usize>(amounts: [(Counter, u64); N]) {
     if let Some(page) = page() {
         page.add(amounts);
     }
+}
+
+/// Counts a datagram that has come. Returns whether the [`tap`] wants it, which this way costs no
+/// second search for the page.
+#[inline(always)]
+#[must_use]
+pub fn add_received(by_link: Counter, bytes: usize) -> bool {
+    page().is_some_and(|page| {
+        page.add([(by_link, 1), (Counter::RxBytes, bytes as u64)]);
+        page.tap_control().is_leased()
+    })
 }
 
 pub fn set(gauge: Counter, level: u64) {

@@ -1,25 +1,23 @@
 //! Every running engine that the caller may see. `/proc` leads to their pages and inboxes, so the
 //! programs do nothing, and may even be stopped.
 
-use std::ffi::CStr;
 use std::fs;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::OFlags;
 use rustix::mm::MapFlags;
 
 use super::messages::{self, MessageRow};
 use super::sessions::{self, SessionRow};
-use super::{Counter, FILE_NAME, FORMAT, PAGE, PAGE_BYTES, Page};
+use super::waits::{self, WaitRow};
+use super::{Counter, FILE_NAME, PAGE, Page, files};
 use crate::envelope::Kind;
 use crate::inbox::{self, Store};
 use crate::socket::registry;
-use crate::sys::memory::Mapping;
 use crate::sys::process;
 
 #[derive(Default)]
@@ -30,6 +28,7 @@ pub struct Engine {
     /// It is in the caller's network namespace.
     pub shares_network: bool,
     pub sessions: Vec<SessionRow>,
+    pub waits: Vec<WaitRow>,
     counters: Vec<u64>,
     pub(crate) messages: Vec<MessageRow>,
     pub(crate) inboxes: Vec<Store>,
@@ -43,6 +42,7 @@ pub struct SocketRow {
     pub peer: Option<SocketAddr>,
     pub queued_datagrams: usize,
     pub queued_bytes: usize,
+    pub high_water_bytes: usize,
     pub quota_bytes: usize,
     pub is_stalled: bool,
 }
@@ -83,6 +83,7 @@ impl Engine {
                 peer: names.peer,
                 queued_datagrams: depth.datagrams,
                 queued_bytes: depth.bytes,
+                high_water_bytes: depth.bytes,
                 quota_bytes: inbox.quota_bytes(),
                 is_stalled: inbox.stalled_since().is_some(),
             }
@@ -101,22 +102,11 @@ impl Engine {
     /// The engine of the process that has this directory in `/proc`.
     pub fn read(process: &Path) -> Option<Self> {
         let mut engine = Self::default();
-        for entry in fs::read_dir(process.join("fd")).ok()?.flatten() {
-            let Ok(target) = fs::read_link(entry.path()) else { continue };
-            let name = target.as_os_str().as_bytes().strip_prefix(b"/memfd:").unwrap_or_default();
-            let open = |wanted: &CStr| {
-                let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-                let is_wanted = name.strip_prefix(wanted.to_bytes()) == Some(b" (deleted)");
-                is_wanted
-                    .then(|| rustix::fs::open(entry.path(), flags, Mode::empty()).ok())
-                    .flatten()
-            };
-            if let Some(file) = open(inbox::FILE_NAME) {
-                engine.add_inbox(file.as_fd());
-            } else if let Some(memory) =
-                open(FILE_NAME).and_then(|it| Mapping::new(it, MapFlags::PRIVATE).ok())
-            {
-                engine.add_page(&Page::new(memory, None));
+        for file in files::of(process).ok()? {
+            if let Some(inbox) = file.open_if(inbox::FILE_NAME, OFlags::RDONLY) {
+                engine.add_inbox(inbox.as_fd());
+            } else if let Some(page) = file.open_if(FILE_NAME, OFlags::RDONLY) {
+                Page::open(page, MapFlags::PRIVATE).inspect(|page| engine.add_page(page));
             }
         }
         engine.named(process)
@@ -128,12 +118,11 @@ impl Engine {
     }
 
     fn add_page(&mut self, page: &Page) {
-        if page.memory.bytes() == PAGE_BYTES && page.format().load(Relaxed) == FORMAT {
-            self.counters = Counter::ALL.iter().map(|&counter| page.value(counter)).collect();
-            let rows = page.rows().iter().take(page.rows_in_use().load(Relaxed) as usize);
-            self.sessions = rows.filter_map(sessions::read).collect();
-            self.messages = messages::read(page);
-        }
+        self.counters = Counter::ALL.iter().map(|&counter| page.value(counter)).collect();
+        let rows = page.rows().iter().take(page.rows_in_use().load(Relaxed) as usize);
+        self.sessions = rows.filter_map(sessions::read).collect();
+        self.messages = messages::read(page);
+        self.waits = waits::read(page);
     }
 
     fn named(mut self, process: &Path) -> Option<Self> {

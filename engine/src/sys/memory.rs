@@ -83,6 +83,15 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
         Ok(mapping)
     }
 
+    /// Leaves the mapping out of forked children.
+    ///
+    /// # Safety
+    /// A child must neither use nor drop this value.
+    pub unsafe fn keep_from_children(&self) -> Result<()> {
+        // SAFETY: this changes only the attributes of the mapping.
+        unsafe { mm::madvise(self.start.as_ptr().cast(), self.bytes, Advice::LinuxDontFork) }
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
