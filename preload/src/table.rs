@@ -84,6 +84,11 @@ pub fn look_up(fd: RawFd) -> Lookup {
 }
 
 #[inline(always)]
+pub fn has_had_any() -> bool {
+    !TABLE.is_unused()
+}
+
+#[inline(always)]
 pub fn known_low() -> u64 {
     KNOWN_LOW.load(Relaxed)
 }

@@ -9,6 +9,7 @@ pub mod lock;
 pub mod memory;
 pub mod netlink;
 pub mod process;
+pub mod procfs;
 pub mod raw;
 pub mod reserve;
 pub mod route;
@@ -16,6 +17,8 @@ pub mod section;
 pub mod sleep;
 pub mod sockaddr;
 pub mod table;
+pub mod uring;
+pub mod users;
 mod wide_poll;
 
 pub use rustix::io::Errno;

@@ -64,7 +64,7 @@ impl Netlink {
                 while !unread.is_empty() {
                     let (kind, entry, later) = split_message(unread)?;
                     if kind == libc::NLMSG_DONE {
-                        return Ok(());
+                        return error_in(entry).map_or(Ok(()), Err);
                     }
                     visit(entry);
                     unread = later;
@@ -131,10 +131,15 @@ fn split_message(bytes: &[u8]) -> Result<(i32, &[u8], &[u8])> {
     let end = (header.length as usize).min(bytes.len());
     let body = bytes.get(size_of::<Header>()..end).ok_or(Errno::PROTO)?;
     if i32::from(header.kind) == libc::NLMSG_ERROR {
-        let code = i32::read_from_prefix(body).map_or(0, |(code, _)| code.wrapping_neg());
-        return Err(Errno::from_raw_os_error(code.clamp(1, 4095)));
+        return Err(error_in(body).unwrap_or(Errno::PROTO));
     }
     Ok((header.kind.into(), body, bytes.get(end.next_multiple_of(4)..).unwrap_or_default()))
+}
+
+/// An error message, and the end of a list, begin with a negated error number or 0.
+fn error_in(body: &[u8]) -> Option<Errno> {
+    let code = i32::read_from_prefix(body).ok()?.0.wrapping_neg();
+    (1..4096).contains(&code).then(|| Errno::from_raw_os_error(code))
 }
 
 /// The network namespace of a socket, or 0 on kernels before 5.14.

@@ -12,7 +12,7 @@ use crate::plain::wait_alone;
 use crate::reach::{self, within_sets};
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
-use crate::{abi, call, files, plain};
+use crate::{abi, call, plain};
 
 hooks! {
     fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
@@ -44,11 +44,14 @@ hooks! {
 #[inline(always)]
 unsafe fn perhaps_known(end: c_int, sets: [*mut fd_set; 3]) -> u64 {
     if !(1..=64).contains(&end) {
-        return if files::may_have_sockets() { u64::MAX } else { 0 };
+        return if table::has_had_any() { u64::MAX } else { 0 };
     }
     // SAFETY: the caller's contract.
     let word = |set: usize| unsafe { abi::read(sets[set].cast::<u64>()) }.unwrap_or(0);
     let known = table::known_low();
+    if known == 0 {
+        return 0;
+    }
     if sets[1].addr() | sets[2].addr() == 0 {
         return word(0) & known;
     }

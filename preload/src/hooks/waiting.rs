@@ -6,6 +6,7 @@ use std::time::Duration;
 use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::{Errno, Result};
 use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
+use rustix::process::{Resource, getrlimit};
 
 use super::check_fits;
 use crate::epoll::Epoll;
@@ -101,7 +102,17 @@ pub unsafe fn terms(timeout: Result<Option<Duration>>, mask: *const sigset_t) ->
 pub unsafe fn has_known_entry(entries: *const pollfd, count: nfds_t) -> bool {
     // SAFETY: the caller's contract.
     let is_known = |index| table::usage(unsafe { (*entries.add(index)).fd }) != Use::Foreign;
-    files::may_have_sockets() && !abi::is_bad(entries) && (0..count as u32 as usize).any(is_known)
+    let count = count as u32 as usize;
+    table::has_had_any()
+        && !abi::is_bad(entries)
+        && (count <= libc::FD_SETSIZE || is_within_limit(count))
+        && (0..count).any(is_known)
+}
+
+/// Linux refuses more entries than the descriptor limit, without reading any.
+#[cold]
+fn is_within_limit(count: usize) -> bool {
+    getrlimit(Resource::Nofile).current.is_none_or(|limit| count as u64 <= limit)
 }
 
 #[inline(never)]

@@ -4,15 +4,13 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags};
-
 use super::DoorName;
 use crate::envelope::Kind;
 use crate::inbox::Record;
 use crate::socket::{Opt, Socket, registry};
 use crate::sys::fd::{Fork, PrivateFd};
 use crate::sys::lock::Lock;
-use crate::sys::{Errno, diag, memory, process, route, sockaddr};
+use crate::sys::{Errno, diag, memory, process, procfs, route, sockaddr, users};
 
 const ROOT: u32 = 0;
 const WARRANT_BYTES: usize = 1 << 20;
@@ -49,15 +47,12 @@ fn is_warranted(warrant: Option<BorrowedFd<'_>>, user: u32, door: DoorName) -> b
 
 /// Whether a door that `user` opened may stand for a socket that `owner` created.
 pub(in crate::socket) fn may_keep_door(user: u32, owner: u32) -> bool {
-    user == owner || user == ROOT
+    users::are_same(user, owner) || user == ROOT && users::is_one_user(ROOT)
 }
 
 fn first_unprivileged_port() -> u16 {
     const LINUX_DEFAULT: u16 = 1024;
-    let (path, mut text) = (c"/proc/sys/net/ipv4/ip_unprivileged_port_start", [0; 8]);
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
-    let length = file.and_then(|file| rustix::io::read(file, &mut text)).unwrap_or(0);
-    let port = str::from_utf8(&text[..length]).ok().and_then(|text| text.trim().parse().ok());
+    let port = procfs::number("/proc/sys/net/ipv4/ip_unprivileged_port_start");
     port.unwrap_or(LINUX_DEFAULT).max(1)
 }
 
@@ -67,13 +62,14 @@ pub(super) struct Unprovable;
 impl Socket {
     /// Whether `user` may write into the inbox, and so also read it.
     pub(super) fn trusts(&self, user: u32) -> bool {
-        may_keep_door(user, self.inbox.option(Opt::Owner) as u32) || user == process::user()
+        may_keep_door(user, self.inbox.option(Opt::Owner) as u32)
+            || users::are_same(user, process::user())
     }
 
     /// What this socket must show at a door of `receiver`'s.
     pub(super) fn proof_for(&self, receiver: u32) -> Result<Option<Arc<PrivateFd>>, Unprovable> {
         let user = process::user();
-        if may_keep_door(user, self.inbox.option(Opt::Owner) as u32) {
+        if user == self.inbox.option(Opt::Owner) as u32 || user == ROOT {
             return Ok(None);
         }
         let covers = |file: &Arc<PrivateFd>| {

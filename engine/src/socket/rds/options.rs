@@ -1,10 +1,11 @@
 //! Options and ioctls of RDS sockets. Those at `SOL_SOCKET` are mostly the Unix socket's own.
 
 use std::ffi::c_int;
+use std::net::SocketAddr;
 
 use zerocopy::FromBytes;
 
-use super::{TCP, decode};
+use super::TCP;
 use crate::net;
 use crate::settings;
 use crate::socket::{Opt, Socket};
@@ -32,7 +33,7 @@ impl Socket {
         match name {
             CANCEL_SENT_TO => {
                 must_be_bound()?;
-                let destination = decode(value).or(sockaddr::decode(value)).ok_or(Errno::INVAL)?;
+                let destination = cancelled_destination(value).ok_or(Errno::INVAL)?;
                 uncancellable(|| net::cancel(self, destination));
             }
             GET_MR | GET_MR_FOR_DEST => return must_be_bound().and(Err(Errno::OPNOTSUPP)),
@@ -77,4 +78,12 @@ impl Socket {
             Some(_) => Ok(()),
         }
     }
+}
+
+/// Linux goes by the length alone, whatever family the name gives.
+fn cancelled_destination(name: &[u8]) -> Option<SocketAddr> {
+    let is_v6 = name.len() >= sockaddr::V6_BYTES;
+    let family = if is_v6 { libc::AF_INET6 } else { libc::AF_INET } as u16;
+    let name = [&family.to_ne_bytes(), name.get(2..)?].concat();
+    sockaddr::decode(&name).map(sockaddr::unmapped)
 }
