@@ -12,7 +12,7 @@ use crate::plain::wait_alone;
 use crate::reach::{self, within_sets};
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
-use crate::{abi, call, plain};
+use crate::{abi, call, files, plain};
 
 hooks! {
     fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
