@@ -9,6 +9,8 @@ use crate::sys::sockaddr;
 
 /// The most messages that one process shows.
 pub(super) const ROWS: usize = 4000;
+/// So many are given memory together.
+const ROWS_AT_ONCE: u64 = 128;
 pub(super) type Row = [AtomicU64; 7];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,12 @@ pub fn publish(messages: impl Iterator<Item = MessageRow>) {
     let Some(page) = super::page() else { return };
     let mut count = 0;
     for (row, message) in page.message_rows().iter().zip(messages) {
+        let at = super::MESSAGES_AT + count as usize * size_of::<Row>();
+        if count % ROWS_AT_ONCE == 0
+            && page.memory.populate(at, ROWS_AT_ONCE as usize * size_of::<Row>()).is_err()
+        {
+            break;
+        }
         let ends = [message.source, message.destination];
         let addresses = ends.into_iter().flat_map(|end| sockaddr::ip_words(end.ip()));
         let ports: u32 = zerocopy::transmute!(ends.map(|end| end.port()));

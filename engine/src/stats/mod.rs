@@ -52,6 +52,8 @@ impl Page {
     fn create() -> crate::sys::Result<Self> {
         let file = memory::create_file(FILE_NAME, PAGE_BYTES)?;
         let memory = Mapping::new(&file, MapFlags::SHARED)?;
+        memory.populate(0, ROWS_AT)?;
+        memory.populate(WAITS_AT, PAGE_BYTES - WAITS_AT)?;
         let page = Self::new(memory, PrivateFd::duplicate(file.as_fd(), Fork::Close).ok());
         page.format().store(FORMAT, Relaxed);
         Ok(page)

@@ -30,7 +30,12 @@ pub struct SessionRow {
 
 /// Shows `row` in place `index`.
 pub fn publish(index: usize, row: &SessionRow) {
-    let Some(words) = super::page().and_then(|page| page.rows().get(index)) else { return };
+    let Some(page) = super::page().filter(|_| index < ROWS) else { return };
+    let is_new = index as u64 >= page.rows_in_use().load(Relaxed);
+    if is_new && page.memory.populate(super::ROWS_AT, (index + 1) * size_of::<Row>()).is_err() {
+        return;
+    }
+    let words = &page.rows()[index];
     let addresses = [row.local, row.peer, row.hosts[0], row.hosts[1]];
     let addresses = addresses.into_iter().flat_map(sockaddr::ip_words);
     let ports = u64::from(row.ports[0]) << 16 | u64::from(row.ports[1]);
@@ -44,7 +49,8 @@ pub fn publish(index: usize, row: &SessionRow) {
 }
 
 pub fn withdraw(index: usize) {
-    if let Some(words) = super::page().and_then(|page| page.rows().get(index)) {
+    let page = super::page().filter(|page| (index as u64) < page.rows_in_use().load(Relaxed));
+    if let Some(words) = page.and_then(|page| page.rows().get(index)) {
         words[0].store(0, Release);
     }
 }

@@ -1,18 +1,24 @@
 //! Memory shared with processes that may scribble on it or die.
 
-use std::ffi::CStr;
+pub mod budget;
+mod cgroup;
+pub mod locking;
+
+use std::ffi::{CStr, c_void};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, copy_nonoverlapping, null_mut};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use zerocopy::FromBytes;
 
 use super::{Errno, Result};
 
 pub const LINE_BYTES: usize = 64;
+pub const PAGE_BYTES: usize = 4096;
 
-/// A file of zeros whose size nobody can change, so that touching a mapping of it never faults.
+/// A file of zeros whose size nobody can change. Its pages take memory when they are first touched,
+/// and if there is none that raises `SIGBUS`: see [`Mapping::populate`].
 pub fn create_file(name: &CStr, bytes: usize) -> Result<OwnedFd> {
     check_file_size_limit(bytes)?;
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -48,7 +54,39 @@ fn check_file_size_limit(bytes: usize) -> Result<()> {
     if limit.is_some_and(|limit| limit < bytes as u64) { Err(Errno::FBIG) } else { Ok(()) }
 }
 
-/// A mapping of a whole sealed file. Its bytes are reached only through atomics and copies. The first
+/// The size of a file that cannot shrink.
+pub fn fixed_size(file: BorrowedFd<'_>) -> Result<usize> {
+    if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+        return Err(Errno::INVAL);
+    }
+    Ok(fs::fstat(file)?.st_size as usize)
+}
+
+/// Makes a mapping with `map` that takes nothing from the limit on locked memory, even after
+/// `mlockall(MCL_FUTURE)`.
+pub(super) fn map_unlocked(
+    bytes: usize,
+    map: impl Fn(usize) -> Result<*mut c_void>,
+) -> Result<*mut c_void> {
+    let unlocked = |bytes| {
+        // SAFETY: this changes only an attribute of the new mapping.
+        map(bytes).inspect(|&start| _ = unsafe { mm::munlock(start, bytes) })
+    };
+    match unlocked(bytes) {
+        // Too much to be locked even for a moment. One page is not, and can then grow.
+        Err(Errno::AGAIN) => {
+            let page = unlocked(PAGE_BYTES)?;
+            // SAFETY: nothing refers to the page yet.
+            unsafe {
+                mm::mremap(page, PAGE_BYTES, bytes, MremapFlags::MAYMOVE)
+                    .inspect_err(|_| _ = mm::munmap(page, PAGE_BYTES))
+            }
+        }
+        result => result,
+    }
+}
+
+/// A mapping of a sealed file, or of its start. Its bytes are reached only through atomics and copies. The first
 /// `LEAST_BYTES` are known to exist, which spares the fast path its range checks.
 pub struct Mapping<const LEAST_BYTES: usize> {
     start: NonNull<u8>,
@@ -63,24 +101,59 @@ unsafe impl<const N: usize> Sync for Mapping<N> {}
 impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
     /// Refuses a file that could shrink. With `MapFlags::PRIVATE`, writes stay in this process.
     pub fn new(file: impl AsFd, sharing: MapFlags) -> Result<Self> {
-        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
-            return Err(Errno::INVAL);
-        }
-        let bytes = fs::fstat(&file)?.st_size as usize;
+        Self::of_start(&file, fixed_size(file.as_fd())?, sharing)
+    }
+
+    /// Maps only the first `bytes` of a file.
+    pub fn window(file: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
+        Self::of_start(file, bytes.min(fixed_size(file)?), MapFlags::SHARED)
+    }
+
+    /// A second, longer mapping of the same shared file, whose descriptor may have been closed. The
+    /// file must be that long.
+    pub fn widened(&self, bytes: usize) -> Result<Self> {
+        let bytes = bytes.max(self.bytes);
+        // SAFETY: with an old size of 0 this leaves the old mapping alone, and makes a new one.
+        let start =
+            unsafe { mm::mremap(self.start.as_ptr().cast(), 0, bytes, MremapFlags::MAYMOVE) };
+        Self::adopt(start?, bytes)
+    }
+
+    fn of_start(file: impl AsFd, bytes: usize, sharing: MapFlags) -> Result<Self> {
         if bytes < LEAST_BYTES {
             return Err(Errno::PROTO);
         }
         // SAFETY: a new mapping at an address of the kernel's choice.
-        let start = unsafe { mm::mmap(null_mut(), bytes, ProtFlags::empty(), sharing, file, 0) }?;
-        let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, bytes };
+        let map =
+            |bytes| unsafe { mm::mmap(null_mut(), bytes, ProtFlags::empty(), sharing, &file, 0) };
+        let start = map_unlocked(bytes, map)?;
+        let mapping = Self::adopt(start, bytes)?;
         // SAFETY: these change only the attributes of the new mapping. It opens for access last, so
         // that neither `mlockall` nor a core dump fills in a sparse file.
         unsafe {
-            let _ = mm::munlock(start, bytes);
             let _ = mm::madvise(start, bytes, Advice::LinuxDontDump);
             mm::mprotect(start, bytes, mm::MprotectFlags::READ | mm::MprotectFlags::WRITE)?;
         }
         Ok(mapping)
+    }
+
+    fn adopt(start: *mut c_void, bytes: usize) -> Result<Self> {
+        let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
+        budget::note_mapped(bytes);
+        Ok(Self { start, bytes })
+    }
+
+    /// Gives these bytes their memory now, when a lack of it is an error and not a signal.
+    pub fn populate(&self, offset: usize, bytes: usize) -> Result<()> {
+        let (first, bytes) = (offset - offset % PAGE_BYTES, bytes + offset % PAGE_BYTES);
+        // SAFETY: in bounds, and no content changes.
+        match unsafe {
+            mm::madvise(self.at(first, bytes).cast(), bytes, Advice::LinuxPopulateWrite)
+        } {
+            Err(Errno::FAULT | Errno::NOMEM) => Err(Errno::NOMEM),
+            // Linux before 5.14 cannot tell.
+            _ => Ok(()),
+        }
     }
 
     /// Leaves the mapping out of forked children.
@@ -165,5 +238,6 @@ impl<const N: usize> Drop for Mapping<N> {
     fn drop(&mut self) {
         // SAFETY: every reference into the mapping borrows `self`.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };
+        budget::note_unmapped(self.bytes);
     }
 }

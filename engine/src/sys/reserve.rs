@@ -1,15 +1,18 @@
 //! Address space set aside for the heap. Sessions allocate as they queue, and a failed allocation
 //! would abort the program.
 
+use std::ops::Range;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::memory::{self, budget};
 use super::{Errno, Result};
 
 const BYTES: usize = 16 << 20;
+const LEAST_BYTES: usize = 2 << 20;
 /// The heap grows in steps of this size, and needs some room for itself.
 const STEP_BYTES: usize = 64 << 10;
 
@@ -21,19 +24,25 @@ pub fn set_aside() -> Result<()> {
     if START.load(Relaxed) != 0 {
         return Ok(());
     }
-    // SAFETY: a new mapping at an address of the kernel's choice.
-    match unsafe { mm::mmap_anonymous(null_mut(), BYTES, ProtFlags::empty(), MapFlags::PRIVATE) } {
-        Ok(start) => {
-            // SAFETY: this only keeps the new mapping from counting against `mlockall`'s limit.
-            let _ = unsafe { mm::munlock(start, BYTES) };
-            START.store(start.addr(), Relaxed);
-            LEFT.store(BYTES, Release);
-            Ok(())
-        }
-        // It is the limit on locked memory that is short.
-        Err(Errno::AGAIN) => Ok(()),
-        Err(error) => Err(error),
+    // Under a tight limit the reserve would itself be what the program lacks.
+    let bytes = (budget::spare_address_space() / 2).min(BYTES) / STEP_BYTES * STEP_BYTES;
+    if bytes < LEAST_BYTES {
+        return Err(Errno::NOMEM);
     }
+    // SAFETY: a new mapping at an address of the kernel's choice.
+    let map = |bytes| unsafe {
+        mm::mmap_anonymous(null_mut(), bytes, ProtFlags::empty(), MapFlags::PRIVATE)
+    };
+    START.store(memory::map_unlocked(bytes, map)?.addr(), Relaxed);
+    LEFT.store(bytes, Release);
+    budget::note_mapped(bytes);
+    Ok(())
+}
+
+/// What is still set aside.
+pub(super) fn addresses() -> Range<usize> {
+    let left = LEFT.load(Acquire);
+    START.load(Relaxed)..START.load(Relaxed) + left
 }
 
 /// Gives back enough for an allocation of `bytes`, and says whether there was that much.

@@ -38,6 +38,7 @@ impl Seen {
         }
         let file = memory::create_file(c"keelgram-epoll", own.len() * size_of::<Marks>())?;
         let mapping = Arc::new(Mapping::new(file.as_fd(), MapFlags::SHARED)?);
+        mapping.populate(0, mapping.bytes())?;
         for (index, seen) in own.into_iter().enumerate() {
             let old = std::mem::replace(seen, Self::Shared(Arc::clone(&mapping), index));
             let (old, new) = (old.marks(), seen.marks());

@@ -111,8 +111,12 @@ pub(super) struct Writer {
 impl Writer {
     /// The result belongs in a `PerProcess`.
     pub fn create(counted_before: u64) -> Result<Self> {
+        if !memory::budget::can_charge(FILE_BYTES) {
+            return Err(crate::sys::Errno::NOMEM);
+        }
         let file = memory::create_file(FILE_NAME, FILE_BYTES)?;
         let ring = Ring(Mapping::new(&file, MapFlags::SHARED)?);
+        ring.0.populate(0, FILE_BYTES)?;
         // SAFETY: a child neither sees nor drops what is in a `PerProcess`.
         unsafe { ring.0.keep_from_children() }?;
         ring.header().counted_before.store(counted_before, Relaxed);
