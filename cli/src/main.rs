@@ -1,11 +1,13 @@
 //! The `keelgram` command.
 
+mod capture;
 mod doctor;
 mod executable;
 mod flags;
 mod library;
 mod network;
 mod ping;
+mod procfs;
 mod run;
 mod sigpipe;
 mod stat;
@@ -41,6 +43,12 @@ enum Action {
     /// Covers every process that the caller may inspect: its own user's, or all of them for root.
     /// The processes take no part in it.
     Stat(stat::Options),
+    /// Write routed datagrams as pcapng, for tcpdump and Wireshark
+    ///
+    /// Attaches to running programs: the caller's own, or any for root. They never wait for it, and
+    /// at its end it says how many datagrams it missed.
+    #[command(after_help = "Example: keelgram capture --port 53 --write - | tcpdump -n -r -")]
+    Capture(capture::Options),
     /// Time round trips to a host on each rail and link
     ///
     /// The status is 0 if the host answered on any of them.
@@ -86,6 +94,7 @@ fn perform(action: Action) -> Result<ExitCode> {
     match action {
         Action::Run(options) => return run::run(options),
         Action::Stat(options) => stat::run(&options)?,
+        Action::Capture(options) => capture::run(&options)?,
         Action::Ping(options) => ping::run(&options)?,
         Action::Doctor(options) => return doctor::run(&options),
         Action::Lib => {

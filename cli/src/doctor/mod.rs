@@ -1,13 +1,15 @@
 //! `keelgram doctor`: what stands between this host and routed traffic, and what to do about it.
 
 mod configuration;
+mod drops;
+mod filter;
 mod rdma;
 mod reach;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use keelgram_engine::settings;
+use keelgram_engine::{settings, stats};
 use serde::Serialize;
 
 use crate::flags::Flags;
@@ -82,6 +84,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     configuration::check(&mut report, &options.flags, &problems);
     rdma::check(&mut report);
     reach::check_rails(&mut report);
+    let engines = stats::survey();
+    drops::check(&mut report, &engines);
+    filter::check(&mut report, &engines);
     if let Some(host) = &options.host {
         reach::check_peer(&mut report, host, options.pace, &options.flags);
     }

@@ -2,10 +2,11 @@
 
 use keelgram_engine::stats::Counter;
 
-use super::snapshot::{Process, Session, Snapshot, Socket};
+use super::snapshot::{Process, Session, Snapshot, Socket, Wait};
 use crate::text::{bytes, printable, table};
 
 const INDENT: &str = "  ";
+const MOST_WAITS: usize = 10;
 
 /// `asked` are the processes that the user named.
 pub fn render(snapshot: &Snapshot, asked: &[u32]) -> String {
@@ -56,12 +57,18 @@ fn process(process: &Process) -> String {
             ));
         }
     }
+    for socket in &process.sockets {
+        if let Some(drops @ 1..) = socket.kernel_drops {
+            let why = "senders that are not routed do not wait";
+            lines.push(format!("kernel_drops {drops}  (Dropped at {}: {why}.)", socket.name()));
+        }
+    }
     let mut text = lines.join(&format!("\n{INDENT}")) + "\n";
     if !process.sockets.is_empty() {
         let rows: Vec<_> = process.sockets.iter().map(socket).collect();
         text += &table(
             INDENT,
-            ["SOCKET", "ADDRESS", "PEER", "QUEUED", "BYTES", "LIMIT", "STATE"],
+            ["SOCKET", "ADDRESS", "PEER", "QUEUED", "BYTES", "LIMIT", "STATE", "PEAK"],
             &rows,
         );
     }
@@ -71,10 +78,19 @@ fn process(process: &Process) -> String {
             ["PEER", "RAIL", "LINK", "SENT", "RECEIVED", "UNACKED", "STALLED", "FAILOVERS"];
         text += &table(INDENT, heading, &rows);
     }
+    if !process.waits.is_empty() {
+        let rows: Vec<_> = process.waits.iter().take(MOST_WAITS).map(wait).collect();
+        text += &table(INDENT, ["WAITED FOR", "KIND", "TIME", "REFUSED SENDS"], &rows);
+    }
     text
 }
 
-fn socket(socket: &Socket) -> [String; 7] {
+fn wait(wait: &Wait) -> [String; 4] {
+    let (kind, time) = (wait.kind.unwrap_or("-"), format!("{:.3} s", wait.seconds));
+    [wait.name(), kind.into(), time, wait.refused_sends.to_string()]
+}
+
+fn socket(socket: &Socket) -> [String; 8] {
     [
         socket.kind.into(),
         socket.name(),
@@ -83,6 +99,7 @@ fn socket(socket: &Socket) -> [String; 7] {
         bytes(socket.queued_bytes),
         bytes(socket.limit_bytes),
         if socket.stalled { "stalled" } else { "flowing" }.into(),
+        bytes(socket.high_water_bytes),
     ]
 }
 

@@ -2,9 +2,11 @@
 
 mod human;
 mod prometheus;
+mod server;
 mod snapshot;
 
 use std::io::{self, IsTerminal};
+use std::net::SocketAddr;
 use std::thread;
 use std::time::Duration;
 
@@ -37,9 +39,16 @@ pub struct Options {
     /// Print the Prometheus text format
     #[arg(long, conflicts_with_all = ["json", "watch"])]
     prometheus: bool,
+    /// Serve the Prometheus page over HTTP, at a port on loopback or at HOST:PORT
+    #[arg(long, value_name = "ADDRESS", value_parser = server::address)]
+    #[arg(conflicts_with_all = ["json", "watch"])]
+    listen: Option<SocketAddr>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if let Some(address) = options.listen {
+        return server::serve(address, options.pids.as_slice().into());
+    }
     let mut previous = Snapshot::take(&options.pids);
     if options.prometheus {
         print!("{}", prometheus::render(&previous));

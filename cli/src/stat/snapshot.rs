@@ -1,17 +1,21 @@
 //! One reading of every visible engine. Its fields are the JSON's, so they never change.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use keelgram_engine::envelope::Kind;
 use keelgram_engine::stats::sessions::SessionRow;
+use keelgram_engine::stats::waits::WaitRow;
 use keelgram_engine::stats::{self, Counter, Engine, SocketRow};
 use serde::Serialize;
 
 use crate::network;
+use crate::procfs::{self, UdpSocket};
 
 #[derive(Serialize)]
 pub struct Snapshot {
@@ -29,6 +33,8 @@ pub struct Process {
     pub rates: Option<Rates>,
     pub sockets: Vec<Socket>,
     pub sessions: Vec<Session>,
+    /// The longest first.
+    pub waits: Vec<Wait>,
 }
 
 /// Each a second.
@@ -49,6 +55,30 @@ pub struct Socket {
     pub queued_bytes: u64,
     pub limit_bytes: u64,
     pub stalled: bool,
+    pub high_water_bytes: u64,
+    /// `None` where the kernel has no UDP socket that could drop.
+    pub kernel_drops: Option<u64>,
+}
+
+/// What one receiver has cost this process's sends. With no name, it is all those long unused.
+#[derive(Serialize)]
+pub struct Wait {
+    pub kind: Option<&'static str>,
+    pub receiver: Option<SocketAddr>,
+    pub seconds: f64,
+    pub refused_sends: u64,
+}
+
+/// The kernel's UDP sockets, read once for each network namespace.
+#[derive(Default)]
+struct KernelSockets(HashMap<Option<PathBuf>, HashMap<u64, UdpSocket>>);
+
+impl KernelSockets {
+    fn seen_by(&mut self, pid: u32) -> &HashMap<u64, UdpSocket> {
+        let process = PathBuf::from(format!("/proc/{pid}"));
+        let namespace = fs::read_link(process.join("ns/net")).ok();
+        self.0.entry(namespace).or_insert_with(|| procfs::udp_sockets(&process))
+    }
 }
 
 #[derive(Serialize)]
@@ -68,7 +98,9 @@ impl Snapshot {
     pub fn take(pids: &[u32]) -> Self {
         let engines = stats::survey();
         let chosen = engines.iter().filter(|engine| pids.is_empty() || pids.contains(&engine.pid));
-        Self { taken: Instant::now(), processes: chosen.filter_map(Process::of).collect() }
+        let mut kernel = KernelSockets::default();
+        let processes = chosen.filter_map(|engine| Process::of(engine, kernel.seen_by(engine.pid)));
+        Self { taken: Instant::now(), processes: processes.collect() }
     }
 
     pub fn with_rates_since(mut self, earlier: &Self) -> Self {
@@ -95,9 +127,12 @@ impl Snapshot {
 
 impl Process {
     /// `None` if it has ended meanwhile.
-    fn of(engine: &Engine) -> Option<Self> {
-        let mut sockets: Vec<_> = engine.sockets().iter().map(Socket::of).collect();
+    fn of(engine: &Engine, kernel: &HashMap<u64, UdpSocket>) -> Option<Self> {
+        let mut sockets: Vec<_> =
+            engine.sockets().iter().map(|row| Socket::of(row, kernel.get(&row.inode))).collect();
         sockets.sort_by_key(|socket| (socket.kind, socket.address, socket.peer));
+        let mut waits = engine.waits.clone();
+        waits.sort_by_key(|row| Reverse((row.waited, row.refusals)));
         Some(Self {
             pid: engine.pid,
             user: fs::metadata(format!("/proc/{}", engine.pid)).ok()?.uid(),
@@ -109,6 +144,7 @@ impl Process {
             rates: None,
             sockets,
             sessions: engine.sessions.iter().map(Session::of).collect(),
+            waits: waits.iter().map(Wait::of).collect(),
         })
     }
 
@@ -118,23 +154,44 @@ impl Process {
 }
 
 impl Socket {
-    fn of(row: &SocketRow) -> Self {
+    fn of(row: &SocketRow, kernel: Option<&UdpSocket>) -> Self {
         Self {
-            kind: match row.kind {
-                Kind::Udp => "udp",
-                Kind::Rds => "rds",
-            },
+            kind: kind_name(row.kind),
             address: row.local,
             peer: row.peer,
             queued_datagrams: row.queued_datagrams as u64,
             queued_bytes: row.queued_bytes as u64,
             limit_bytes: row.quota_bytes as u64,
             stalled: row.is_stalled,
+            high_water_bytes: row.high_water_bytes as u64,
+            kernel_drops: kernel.map(|socket| socket.drops),
         }
     }
 
     pub fn name(&self) -> String {
         self.address.map_or("unbound".into(), |address| address.to_string())
+    }
+}
+
+impl Wait {
+    fn of(row: &WaitRow) -> Self {
+        Self {
+            kind: row.receiver.map(|(kind, _)| kind_name(kind)),
+            receiver: row.receiver.map(|(_, address)| address),
+            seconds: row.waited.as_secs_f64(),
+            refused_sends: row.refusals,
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.receiver.map_or("others".into(), |address| address.to_string())
+    }
+}
+
+fn kind_name(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Udp => "udp",
+        Kind::Rds => "rds",
     }
 }
 
