@@ -114,7 +114,7 @@ def a_stuck_reader_delays_once_and_recovers():
     for _ in range(2):
         start = time.monotonic()
         # Waiting for each of these would take an hour.
-        assert all(c.send(numbered(number)) == SIZE for number in range(FAR_TOO_MANY))
+        assert thread(lambda: all(c.send(numbered(number)) == SIZE for number in range(FAR_TOO_MANY)))() is True
         assert time.monotonic() - start >= 0.45
         kept = drain(s)
         assert 0 < len(kept) < FAR_TOO_MANY
@@ -126,9 +126,8 @@ def a_stuck_reader_delays_once_and_recovers():
 @case("KEELGRAM_STALL_TIMEOUT=300ms")
 def a_nonblocking_sender_is_released_by_the_timeout():
     s, c = warm_pair()
-    accepted = fill(c)
-    assert polled(c, PATIENCE, POLLOUT) == "OUT"
-    assert c.send(b"dropped", socket.MSG_DONTWAIT) == 7
+    accepted, *after = thread(lambda: (fill(c), polled(c, PATIENCE, POLLOUT), c.send(b"dropped", socket.MSG_DONTWAIT)))()
+    assert after == ["OUT", 7]
     assert_holds(s, accepted)
 
 

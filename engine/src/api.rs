@@ -97,10 +97,11 @@ impl std::fmt::Debug for RdsSocket {
     }
 }
 
-/// Waits, for at most `KEELGRAM_LINGER`, until other hosts have acknowledged every message sent.
-/// Call it before the program exits.
+/// Waits until other hosts have acknowledged every message sent, or have made no progress for
+/// `KEELGRAM_LINGER`. Call it before the program exits.
 pub fn flush() {
     lifecycle::finish();
+    lifecycle::set_leaving(false);
 }
 
 fn with_name<R>(address: SocketAddr, work: impl FnOnce(&[u8]) -> R) -> R {

@@ -74,8 +74,16 @@ impl Inbox {
     ) -> Result<(), Rejected> {
         let flow = self.flow(mark.flow);
         flow.used_at.store(now.0, Relaxed);
-        if flow.sequence.load(SeqCst) >= mark.sequence {
+        let last = flow.sequence.load(SeqCst);
+        if last >= mark.sequence {
             return Err(Rejected::Unwanted);
+        }
+        // A sender leaves out a number for each datagram that it drops.
+        if mark.sequence - last > 1
+            && last != 0
+            && flow.sequence.compare_exchange(last, mark.sequence - 1, SeqCst, SeqCst).is_ok()
+        {
+            self.note_drops((mark.sequence - last - 1) as u32);
         }
         let is_wanted = |slot| self.intend(flow, mark.sequence, slot);
         let result = self.push_if(record, &[IoSlice::new(payload)], payload.len(), is_wanted);
@@ -91,6 +99,11 @@ impl Inbox {
 }
 
 impl Store {
+    /// The last number accepted from a flow, or 0.
+    pub fn last_sequence(&self, flow: u64) -> u64 {
+        self.flow(flow).sequence.load(SeqCst)
+    }
+
     /// Announces an attempt on the free entry `slot`, unless the datagram is published already. Where
     /// that cannot be known it is taken to be, since a loss is the lesser harm.
     fn intend(&self, flow: &Flow, sequence: u64, slot: Slot) -> bool {

@@ -52,7 +52,7 @@ fn read(inbox: &Inbox, room: usize) {
         assert_eq!(copied, room.min(slot.bytes));
     }
     assert!(inbox.queue().take(slot));
-    inbox.end_stall_if_drained();
+    inbox.make_room();
 }
 
 /// What senders and `keelgram stat` ask.

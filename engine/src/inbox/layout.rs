@@ -84,7 +84,7 @@ pub struct Header {
 pub struct Notices {
     pub format: AtomicU64,
     pub bell: AtomicU64,
-    /// The tick at which the port stalled, or 0.
+    /// The tick at which the port stalled or, if later, its reader last took a datagram. Else 0.
     pub stalled_since: AtomicU64,
     pub quota_bytes: AtomicU64,
     pub pid_namespace: AtomicU64,
@@ -101,24 +101,34 @@ pub struct Notices {
     pub unheard_since: AtomicU64,
     pub cookie: AtomicU64,
     pub inode: AtomicU64,
+    /// Taken off `QUOTA_DATAGRAMS` while the socket serves several peers.
+    pub withheld_datagrams: AtomicU64,
+    /// The tick at which that ends, unless it is renewed.
+    pub withheld_until: AtomicU64,
 }
 
 #[derive(FromBytes)]
 #[repr(C, align(128))]
 pub struct Writers {
     pub tail_hint: AtomicU64,
+    /// Routed datagrams that the socket has lost.
+    pub drops: AtomicU32,
+    /// What the kernel last said of its own queue's.
+    pub kernel_drops: AtomicU32,
 }
 
 #[derive(FromBytes)]
 #[repr(C, align(128))]
 pub struct Readers {
     pub head: AtomicU64,
-    /// The tick at which a holder began to answer the door, or 0.
+    /// The turn of the holder that is answering the door, or 0.
     pub answering_since: AtomicU64,
     /// What has come through the door during the present stall.
     pub door_bytes: AtomicU64,
     /// Which of the two queues the last peek showed.
     pub peeked: AtomicU32,
+    /// The kernel's queue is read only once the head has reached this position.
+    pub kernel_fence: AtomicU64,
 }
 
 /// What every holder of the socket must agree on. The socket layer gives the words their meaning.
@@ -168,5 +178,9 @@ pub struct Record {
     pub tos: u8,
     pub ttl: u8,
     pub flags: u8,
-    pub reserved: [u8; 11],
+    pub reserved: [u8; 3],
+    /// In an inbox, what `SO_RXQ_OVFL` reports. At the door, what the sender has dropped since its
+    /// last datagram.
+    pub drops: u32,
+    pub spare: [u8; 4],
 }

@@ -7,10 +7,12 @@ mod flows;
 pub mod fuzz;
 mod layout;
 mod lines;
+mod losses;
 #[cfg(test)]
 mod models;
 mod queue;
 mod record;
+mod share;
 mod stall;
 mod store;
 #[cfg(test)]
@@ -30,6 +32,8 @@ pub use layout::{FILE_NAME, Record};
 pub use queue::{Rejected, Slot};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::mm::MapFlags;
+pub use share::Share;
+pub use stall::Level;
 pub use store::{Corrupt, Store};
 
 use crate::envelope::Kind;
@@ -56,7 +60,23 @@ pub enum Flag {
     KernelOnly = 16,
     /// The socket has asked for packet info.
     Locate = 32,
+    /// The socket sent before it had read anything, as a client does.
+    Asks = 1 << 8,
+    /// It read first, as a server does.
+    Answers = 1 << 9,
+    /// It has sent to more than one destination.
+    SeveralPeers = 1 << 10,
+    /// Until the stall ends, drop what has no room: the only reader is itself waiting to send.
+    Sheds = 1 << 11,
+    /// Drop rather than wait. A holder has the port in `KEELGRAM_NO_WAIT_PORTS`.
+    NoWait = 1 << 12,
+    /// Note in each record how many datagrams have been lost.
+    CountDrops = 1 << 13,
+    /// More than one process has held the socket.
+    Shared = 1 << 14,
 }
+
+const ANNOTATIONS: u32 = Flag::Stamp as u32 | Flag::Locate as u32 | Flag::CountDrops as u32;
 
 pub struct Inbox {
     store: Store,
@@ -113,10 +133,10 @@ impl Inbox {
     ) -> Result<(), Rejected> {
         let flags = self.header().notices.flags.load(Relaxed);
         let annotated;
-        let record = if flags & (Flag::Stamp as u32 | Flag::Locate as u32) == 0 {
+        let record = if flags & ANNOTATIONS == 0 {
             record
         } else {
-            annotated = annotate(record, flags);
+            annotated = annotate(self, record, flags);
             &annotated
         };
         let position = self.append(record, parts, bytes, is_wanted)?;
@@ -189,6 +209,15 @@ impl Store {
         now.0 < self.header().notices.in_doubt_until.load(SeqCst)
     }
 
+    /// A sender has moved to kernel UDP, so what is queued now must be read before the kernel's.
+    pub fn fence_kernel(&self) {
+        self.header().readers.kernel_fence.fetch_max(self.queue().end(), SeqCst);
+    }
+
+    pub fn is_kernel_fenced(&self) -> bool {
+        self.queue().position() < self.header().readers.kernel_fence.load(SeqCst)
+    }
+
     pub fn set_heard(&self, is_heard: bool) {
         self.header().notices.unheard_since.store(0, Relaxed);
         self.set(Flag::Heard, is_heard);
@@ -214,13 +243,16 @@ impl Store {
 }
 
 #[inline(never)]
-fn annotate(record: &Record, flags: u32) -> Record {
+fn annotate(store: &Store, record: &Record, flags: u32) -> Record {
     let mut record = *record;
     if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
         record.arrived_at = clock::wall_time();
     }
     if flags & Flag::Locate as u32 != 0 {
         record.flags |= Record::LOCATED;
+    }
+    if flags & Flag::CountDrops as u32 != 0 {
+        record.drops = store.all_drops();
     }
     record
 }

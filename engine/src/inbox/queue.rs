@@ -135,9 +135,20 @@ impl<W: Word> Queue<'_, W> {
         start.wrapping_add((0..self.entries.len() as u64).take_while(published).count() as u64)
     }
 
+    /// The next position to read.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.head.get()
+    }
+
+    /// The next position to write.
+    pub fn end(&self) -> u64 {
+        self.end_from(self.tail_hint.get())
+    }
+
     pub fn depth(&self) -> Depth {
         let head = self.refresh_head();
-        self.between(head, self.end_from(self.tail_hint.get()))
+        self.between(head, self.end())
     }
 
     /// Not less than the depth just after `position` was published. Reads nothing that readers write.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::layout::QUOTA_DATAGRAMS;
-use super::{Inbox, Record, Rejected};
+use super::{Inbox, Level, Record, Rejected, Share};
 use crate::envelope::{Kind, MAX_MESSAGE_BYTES};
 
 /// Two mappings of one inbox, as a holder and a sender have them.
@@ -62,16 +62,64 @@ fn behaves_as_a_plain_queue() {
     }
 }
 
+/// Takes one datagram from a stalled inbox, this long after its clock was last set.
+fn take_after(inbox: &Inbox, pause: Duration) {
+    assert!(inbox.queue().take(inbox.queue().front().unwrap()));
+    if let Some(since) = inbox.stalled_since() {
+        inbox.note_progress(since, since.after(pause));
+    }
+}
+
 #[test]
-fn stalls_above_the_quota_until_half_is_read() {
+fn stalls_above_the_quota_until_a_quick_reader_has_taken_half() {
     let (holder, sender) = pair(Kind::Udp, 1000);
     for queued in 1..=11 {
         push(&sender, &[0; 100]).unwrap();
         assert_eq!(sender.stalled_since().is_some(), queued == 11);
     }
     for left in (0..11).rev() {
-        pop(&holder).unwrap();
+        take_after(&holder, Duration::ZERO);
         assert_eq!(sender.stalled_since().is_some(), left >= 5);
+    }
+}
+
+#[test]
+fn a_slow_reader_restarts_the_clock_and_ends_a_udp_stall_as_room_appears() {
+    for (kind, last_stalled) in [(Kind::Udp, 11), (Kind::Rds, 5)] {
+        let (holder, sender) = pair(kind, 1000);
+        (0..14).for_each(|_| push(&sender, &[0; 100]).unwrap());
+        for left in (0..14).rev() {
+            let (before, pause) = (sender.stalled_since(), Duration::from_secs(1));
+            take_after(&holder, pause);
+            let expected = before.filter(|_| left >= last_stalled).map(|it| it.after(pause));
+            assert_eq!(sender.stalled_since(), expected, "{kind:?} with {left} left");
+        }
+    }
+}
+
+#[test]
+fn a_share_is_small_and_returns_once_it_has_been_read() {
+    let (holder, sender) = pair(Kind::Udp, 1000);
+    (0..11).for_each(|_| push(&sender, &[0; 100]).unwrap());
+    let mut share = Share::default();
+    while share.has_room(&sender) {
+        share.charge(&sender, 0);
+        push(&sender, &[]).unwrap();
+    }
+    assert_eq!(holder.queue().depth().datagrams, 11 + 16);
+    for taken in 1..=12 {
+        pop(&holder).unwrap();
+        assert_eq!(share.has_room(&sender), taken == 12);
+    }
+}
+
+#[test]
+fn an_overdraft_is_spent_before_the_memory_is() {
+    for bytes in [0, 100, 1400, 9000, 52_400, 65_527] {
+        let (_holder, sender) = pair(Kind::Udp, 1 << 20);
+        while sender.level() != Level::Spent {
+            assert_eq!(push(&sender, &vec![0; bytes]), Ok(()), "with {bytes} bytes");
+        }
     }
 }
 

@@ -157,7 +157,11 @@ impl Driver {
             data_task,
             _other_tasks: other_tasks,
             wakes_at: None,
-            engine: Engine::new(config, Process { private, has_news: false }, now),
+            engine: Engine::new(
+                config,
+                Process { private, has_news: false, is_leaving: false },
+                now,
+            ),
             links,
             any_data,
             shared_port,

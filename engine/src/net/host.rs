@@ -8,7 +8,7 @@ use crate::envelope::Envelope;
 use crate::link::LinkKind;
 use crate::log::Throttle;
 use crate::session::wire::Ends;
-use crate::session::{Host, Located, Notice};
+use crate::session::{Backlog, Host, Located, Notice, Terms};
 use crate::socket::Socket;
 use crate::socket::remote::{self, Delivery, Holder, Inlet, Mark};
 use crate::stats::{self, Counter};
@@ -17,6 +17,8 @@ pub struct Process {
     pub private: DiscoverySocket,
     /// Whether the session rows may be out of date.
     pub has_news: bool,
+    /// The process is about to end, and takes nothing more for its sockets.
+    pub is_leaving: bool,
 }
 
 impl Host for Process {
@@ -35,8 +37,12 @@ impl Host for Process {
         socket.send_limit()
     }
 
-    fn is_stalled(socket: &Arc<Socket>) -> bool {
-        socket.is_stalled()
+    fn terms(socket: &Arc<Socket>, ends: Ends) -> Terms {
+        socket.flow_terms(ends)
+    }
+
+    fn backlog(socket: &Arc<Socket>) -> Backlog {
+        socket.backlog()
     }
 
     fn is_unheard(socket: &Arc<Socket>) -> bool {
@@ -63,15 +69,15 @@ impl Host for Process {
     fn locate(&mut self, ends: Ends, query: &[u8]) -> Located<Arc<Socket>> {
         let envelope = ends.plain_envelope();
         match remote::holder(&envelope) {
-            Holder::Here(socket) => Located::Here(socket),
-            Holder::Elsewhere if remote::relay(&envelope, query) => Located::Relayed,
-            Holder::Elsewhere => Located::Unrouted,
+            Holder::Here(socket) if !self.is_leaving => Located::Here(socket),
             Holder::Nobody => Located::Nowhere,
+            _ if remote::relay(&envelope, query) => Located::Relayed,
+            _ => Located::Unrouted,
         }
     }
 
     fn open(&mut self, ends: Ends) -> Option<(Inlet, Arc<Socket>)> {
-        let inlet = Inlet::open(&ends.plain_envelope())?;
+        let inlet = Inlet::open(&ends.plain_envelope()).filter(|_| !self.is_leaving)?;
         let socket = Arc::clone(inlet.socket());
         Some((inlet, socket))
     }
@@ -86,6 +92,10 @@ impl Host for Process {
     ) -> Delivery {
         self.has_news = true;
         inlet.deliver(tos_and_ttl, mark, link, payload)
+    }
+
+    fn hand_to_kernel(&mut self, inlet: &Inlet, flow: u64) -> u64 {
+        inlet.hand_to_kernel(flow)
     }
 
     #[inline(always)]
@@ -119,6 +129,16 @@ fn log(notice: Notice) {
         Notice::FellBack { ends, reason: Counter::FallbackUnheard } => {
             throttled!(warn, "using kernel UDP to {}: no hook sees it read", ends.destination);
         }
+        Notice::FellBack { ends, reason: reason @ Counter::FallbackNoLink } => {
+            throttled!(warn, "{}: {}. {}", reason.name(), ends.destination, reason.help());
+        }
+        Notice::Unlinked { ends } => {
+            throttled!(
+                warn,
+                "RDS messages to {} wait: no allowed link reaches it",
+                ends.destination
+            );
+        }
         Notice::FellBack { ends, reason } => {
             throttled!(info, "{}: {}. {}", reason.name(), ends.destination, reason.help());
         }
@@ -132,7 +152,7 @@ fn log(notice: Notice) {
             throttled!(warn, "{}: {peer}. {}", limit.name(), limit.help());
         }
         Notice::ShortOfMemory => {
-            throttled!(warn, "holding back all peers: KEELGRAM_RECEIVE_MEMORY is nearly used up");
+            throttled!(warn, "holding back senders: KEELGRAM_RECEIVE_MEMORY is nearly used up");
         }
         Notice::BrokeProtocol { peer } => {
             throttled!(warn, "ended the session with {peer}, which broke the protocol");

@@ -154,11 +154,9 @@ pub fn send(
 }
 
 /// What [`send`] would refuse with now.
-pub fn refusal(origin: &Socket, envelope: &Envelope) -> Option<Refusal> {
+pub fn refusal(origin: &Arc<Socket>, envelope: &Envelope) -> Option<Refusal> {
     with_driver(|driver| {
-        let ask = |driver: &Driver| {
-            driver.engine.hindrance(origin.cookie(), origin.send_limit(), Ends::of(envelope))
-        };
+        let ask = |driver: &Driver| driver.engine.hindrance(origin, Ends::of(envelope));
         ask(driver)?;
         driver.pump();
         ask(driver)
@@ -274,13 +272,28 @@ impl Drop for Attendance {
     }
 }
 
-/// Waits up to the linger for acknowledgements, counts what is lost, and closes every session.
-/// Sending may begin again afterwards.
+/// Waits for acknowledgements, counts what is lost, and closes every session. A slow reader is waited
+/// for; the linger limits only the time without progress. Until [`resume`], nothing more is received.
 pub fn drain() {
-    wait_until(settings::get().linger, |driver| driver.engine.is_drained());
-    with_driver(|driver| driver.engine.close_all());
+    let (linger, started) = (settings::get().linger, Instant::now());
+    let Some(pending) = with_driver(|driver| driver.engine.pending()) else { return };
+    wait_until(Duration::MAX, |driver| {
+        let has_lingered = |since: Instant| since.elapsed() >= linger;
+        driver.engine.is_drained()
+            || has_lingered(started)
+                && driver.engine.last_progress(&pending).is_none_or(has_lingered)
+    });
+    with_driver(|driver| {
+        driver.engine.host.is_leaving = true;
+        driver.engine.close_all();
+    });
     wait_until(PARTING_TIMEOUT, |driver| driver.engine.has_parted());
     publish_rows();
+}
+
+/// The process goes on after all.
+pub fn resume() {
+    with_driver(|driver| driver.engine.host.is_leaving = false);
 }
 
 /// Brings up to date what other processes, and `RDS_INFO`, see of this engine.

@@ -63,6 +63,7 @@ impl<H: Host> Engine<H> {
             return Err(Violation);
         }
         if connection.in_flight.front().is_some_and(|first| first.packet <= packets) {
+            connection.has_borne_fruit = true;
             let (link, mut in_flight) =
                 (connection.path.link, std::mem::take(&mut connection.in_flight));
             self.settle(id, link, &mut in_flight, packets);
@@ -89,21 +90,30 @@ impl<H: Host> Engine<H> {
             let flow = self.flows.get_mut(sent.flow);
             let Some(flow) = flow.filter(|flow| flow.session() == Some(id)) else { continue };
             flow.setbacks = 0;
-            let is_finished = flow.origin.is_none() && sent.sequence == flow.queue.last();
+            let is_emptied = sent.sequence == flow.queue.last();
+            let is_finished = flow.origin.is_none() && is_emptied;
+            flow.is_throttled &= !is_emptied;
+            let is_throttled = flow.is_throttled;
             datagrams += self.release(sent.flow, sent.sequence);
+            if is_throttled {
+                self.make_ready(sent.flow);
+            }
             if is_finished {
                 self.schedule(Target::Flow(sent.flow), self.now);
             }
         }
+        self.count_delivered(link, datagrams, queued_bytes - self.queued_bytes);
+        if let Some(session) = self.sessions.get_mut(id) {
+            session.totals.sent += datagrams;
+        }
+    }
+
+    pub(super) fn count_delivered(&mut self, link: LinkKind, datagrams: u64, charged_bytes: usize) {
         let counter = match link {
             LinkKind::Verbs => Counter::TxVerbs,
             LinkKind::Tcp => Counter::TxTcp,
         };
         self.host.count(counter, datagrams);
-        let charged = (queued_bytes - self.queued_bytes) as u64;
-        self.host.count(Counter::TxBytes, charged - datagrams * OVERHEAD_BYTES as u64);
-        if let Some(session) = self.sessions.get_mut(id) {
-            session.totals.sent += datagrams;
-        }
+        self.host.count(Counter::TxBytes, charged_bytes as u64 - datagrams * OVERHEAD_BYTES as u64);
     }
 }

@@ -55,6 +55,15 @@ impl<H: Host> Engine<H> {
                     self.handle_proof(nonce, asker, flow, (from != sender).then_some(voucher));
                 }
             }
+            Some(Ok(Discovery { nonce, body: Body::Recall { asker, flow, pass, connection } })) => {
+                if from == asker.endpoint()
+                    && !asker.is_detoured
+                    && self.may_answer(from.ip())
+                    && let Some(body) = self.handle_recall(asker, flow, pass, connection)
+                {
+                    self.reply(nonce, asker, body);
+                }
+            }
             Some(Ok(reply)) => {
                 if self.inquirer(reply.nonce).is_some_and(|ends| to == ends.source.ip()) {
                     self.handle_reply(from, Heard::Directly, reply);
@@ -222,7 +231,7 @@ impl<H: Host> Engine<H> {
 }
 
 impl Asker {
-    fn endpoint(&self) -> SocketAddr {
+    pub(super) fn endpoint(&self) -> SocketAddr {
         SocketAddr::new(self.ends.source.ip(), self.port)
     }
 }

@@ -1,11 +1,14 @@
 //! Discovery, as the sender sees it: query, answer, proof, grant; or the fall back to kernel UDP.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::absences::{Absence, SILENCE_REMEMBERED};
 use super::engine::Engine;
 use super::flow::{Fate, Flow, Heard, Inquiry, Route};
 use super::host::{Host, Notice};
+use super::recall::REST_WHEN_BLOCKED;
+use super::replay::Pacer;
 use super::state::{FlowId, Peer, SessionKey};
 use super::timers::Target;
 use super::wire::Ends;
@@ -22,23 +25,24 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 const PATIENCE: u32 = 8;
 /// Routes that a UDP flow may lose in a row before it falls back.
 const MAX_SETBACKS: u32 = 6;
-const SILENCE_REMEMBERED: Duration = Duration::from_secs(30);
+/// Rejections in a row by an engine that goes on answering, after which its links count as blocked.
+const REJECTIONS_WHEN_BLOCKED: u32 = 3;
+/// Repeated answers, with a proof or recall sent after each, that show the private port to be deaf.
+const ANSWERS_WHEN_DEAF: u32 = 2;
+/// How long the last of those proofs or recalls is given, beyond what the answers have taken.
+const LAST_CHANCE: Duration = Duration::from_millis(100);
+/// A timer that is later than this shows that this process was not running.
+const LATE: Duration = Duration::from_millis(20);
 /// Linux sends a host one ICMP error a second, so asking more often would meet silence.
 const REFUSAL_REMEMBERED: Duration = Duration::from_secs(1);
-const MAX_ABSENCES: usize = 4096;
-
-/// A host that no link reaches. New flows to it use the kernel without waiting.
-#[derive(Clone, Copy)]
-pub struct Absence {
-    reason: Counter,
-    until: Instant,
-    ask_at: Instant,
-}
 
 impl<H: Host> Engine<H> {
     /// Starts an inquiry if the flow has no route, or one whose far end may have gone.
     pub(super) fn seek_route(&mut self, id: FlowId) {
         let Some(flow) = self.flows.get_mut(id) else { return };
+        if flow.is_replaying() {
+            return;
+        }
         if flow.fallback.is_some() {
             flow.progressed_at = self.now;
         }
@@ -60,9 +64,14 @@ impl<H: Host> Engine<H> {
         {
             return;
         }
-        if let Some(absence) = self.absences.get_mut(&flow.ends.destination.ip()) {
-            absence.ask_at = self.now + LONGEST_REST;
-        }
+        self.absences.postpone(flow.ends.destination, self.now + LONGEST_REST);
+        self.begin_inquiry(id, None);
+    }
+
+    /// `recall` names the holder to take the flow back from, and the rest that follows.
+    pub(super) fn begin_inquiry(&mut self, id: FlowId, recall: Option<(Holder, Duration)>) {
+        let Some(flow) = self.flows.get(id) else { return };
+        let (holder, recall_rest) = recall.unzip();
         // A session that is just now leaving a dead rail will soon offer a detour.
         let is_known = self.has_session_along(flow.ends);
         let Some(flow) = self.flows.get_mut(id) else { return };
@@ -70,7 +79,7 @@ impl<H: Host> Engine<H> {
         let timeouts = if flow.was_carried || is_known { PATIENCE } else { 1 };
         flow.inquiry = Some(Box::new(Inquiry {
             nonce,
-            holder: None,
+            holder,
             gives_up_at: self.now + self.config.discovery_timeout * timeouts,
             sends_at: self.now,
             pause: FIRST_PAUSE,
@@ -78,6 +87,9 @@ impl<H: Host> Engine<H> {
             covers: flow.queue.last(),
             heard: Heard::Never,
             was_refused: false,
+            began_at: self.now,
+            repeated_answers: 0,
+            recall_rest,
         }));
         self.flows_by_nonce.insert(nonce, id);
         self.tend_inquiry(id);
@@ -97,6 +109,11 @@ impl<H: Host> Engine<H> {
     pub(super) fn tend_inquiry(&mut self, id: FlowId) {
         let Some(flow) = self.flows.get_mut(id) else { return };
         let Some(inquiry) = &mut flow.inquiry else { return };
+        // Time in which this process could neither ask nor listen says nothing of the peer.
+        let lateness = self.now - inquiry.sends_at.min(inquiry.gives_up_at).min(self.now);
+        if lateness > LATE {
+            inquiry.gives_up_at += lateness;
+        }
         if self.now >= inquiry.gives_up_at {
             return self.give_up_inquiry(id);
         }
@@ -125,15 +142,25 @@ impl<H: Host> Engine<H> {
     fn ask(&mut self, id: FlowId) -> Option<()> {
         let flow = self.flows.get(id)?;
         let inquiry = flow.inquiry.as_ref()?;
-        let Inquiry { nonce, sends, heard, .. } = **inquiry;
-        let Flow { ends, name, voucher, .. } = **flow;
+        let sends = inquiry.sends;
         // The holder that answered may have died since, so repeats alternate with queries.
-        let holder = inquiry.holder.as_ref().filter(|_| sends < 2 || sends % 2 == 1);
+        self.send_question(id, sends < 2 || sends % 2 == 1)
+    }
+
+    fn send_question(&mut self, id: FlowId, is_for_holder: bool) -> Option<()> {
+        let flow = self.flows.get(id)?;
+        let inquiry = flow.inquiry.as_ref()?;
+        let Inquiry { nonce, sends, heard, .. } = **inquiry;
+        let Flow { ends, name, voucher, pass, .. } = **flow;
+        let holder = inquiry.holder.as_ref().filter(|_| is_for_holder);
+        let (is_recall, connection) =
+            (inquiry.recall_rest.is_some(), flow.carrier.map_or(0, |it| it.connection));
         let (engine, private_port, is_proof) =
             (self.incarnation, self.config.private_port, holder.is_some());
         let message = |is_detoured| {
             let asker = Asker { ends, engine, port: private_port, is_detoured };
             let body = match is_proof {
+                true if is_recall => Body::Recall { asker, flow: name, pass, connection },
                 true => Body::Proof { asker, flow: name, voucher },
                 false => Body::Query { asker, is_repeat: sends > 0 },
             };
@@ -148,12 +175,14 @@ impl<H: Host> Engine<H> {
 
         let is_cut_off = heard == Heard::OnlyByDetour;
         let detours = self.detours_along(ends).filter(|(_, session)| {
-            (sends > 0 || is_cut_off || session.totals.failovers > 0)
+            !is_recall
+                && (sends > 0 || is_cut_off || session.totals.failovers > 0)
                 && holder.is_none_or(|holder| holder.engine == session.peer.engine)
         });
         let detours: Vec<_> = detours.map(|(id, _)| id).collect();
         let detour = detours.get(sends as usize % detours.len().max(1)).copied();
-        let witness = flow.origin.clone().filter(|_| is_proof && ends.kind == Kind::Udp);
+        let witness =
+            flow.origin.clone().filter(|_| is_proof && !is_recall && ends.kind == Kind::Udp);
         if let Some(session) = detour {
             match &witness {
                 Some(origin) => {
@@ -180,6 +209,9 @@ impl<H: Host> Engine<H> {
     fn give_up_inquiry(&mut self, id: FlowId) {
         let Some(inquiry) = self.end_inquiry(id) else { return };
         let Some(flow) = self.flows.get(id) else { return };
+        if inquiry.repeated_answers >= ANSWERS_WHEN_DEAF {
+            return self.leave_links(id, inquiry.recall_rest.unwrap_or(REST_WHEN_BLOCKED));
+        }
         let is_trustworthy = inquiry.was_refused && self.is_forsaken(flow);
         if flow.route.is_some() && !is_trustworthy {
             // Silence while the session is down is only the same outage.
@@ -189,9 +221,13 @@ impl<H: Host> Engine<H> {
             // The kernel would send the datagrams down the route that has just proved dead.
             return self.ask_later(id);
         }
-        if inquiry.heard == Heard::Never && flow.ends.kind == Kind::Udp {
+        if flow.ends.kind == Kind::Udp && flow.origin.is_some() {
             let lasts = if inquiry.was_refused { REFUSAL_REMEMBERED } else { SILENCE_REMEMBERED };
-            self.note_absence(flow.ends.destination, Counter::FallbackNoEngine, lasts);
+            let (until, ask_at) = (self.now + lasts, self.now + FIRST_PAUSE);
+            let destination = flow.ends.destination;
+            let port = (inquiry.heard != Heard::Never).then_some(destination.port());
+            let absence = Absence { reason: Counter::FallbackNoEngine, until, ask_at };
+            self.absences.insert(destination.ip(), port, absence);
         }
         self.fall_back(id, Counter::FallbackNoEngine);
     }
@@ -234,10 +270,24 @@ impl<H: Host> Engine<H> {
         match (reply.body, &inquiry.holder) {
             // Anyone may relay a query, but only the socket's holder can send from its port.
             (Body::Answer { holder }, known)
-                if (ends.kind == Kind::Rds || from.port() == ends.destination.port())
-                    && known.as_ref().is_none_or(|known| known.engine != holder.engine) =>
+                if ends.kind == Kind::Rds || from.port() == ends.destination.port() =>
             {
-                self.handle_answer(id, holder);
+                if known.as_ref().is_none_or(|known| known.engine != holder.engine) {
+                    self.handle_answer(id, holder, heard);
+                } else if heard == Heard::Directly {
+                    self.handle_repeated_answer(id);
+                }
+            }
+            (Body::Recalled { delivered }, Some(holder)) if from.port() == holder.port => {
+                if let Some(rest) = inquiry.recall_rest {
+                    let engine = holder.engine;
+                    self.handle_recalled(id, engine, delivered, rest);
+                }
+            }
+            // The holder has the query, so it is busy and not absent.
+            (Body::Relayed, None) if !inquiry.was_refused => {
+                let patient_until = inquiry.began_at + self.config.discovery_timeout * PATIENCE;
+                inquiry.gives_up_at = inquiry.gives_up_at.max(patient_until);
             }
             (Body::Grant { pass, voucher }, Some(holder)) if from.port() == holder.port => {
                 self.handle_grant(id, pass, voucher);
@@ -261,18 +311,47 @@ impl<H: Host> Engine<H> {
         (key, Peer { engine: holder.engine, address, port: holder.port, ticket: holder.ticket })
     }
 
-    fn handle_answer(&mut self, id: FlowId, holder: Holder) {
-        let Some(flow) = self.flows.get(id) else { return };
-        let address = flow.ends.destination.ip();
-        if self.absences.get(&address).is_some_and(|old| old.reason == Counter::FallbackNoEngine) {
-            self.absences.remove(&address);
+    /// The holder answers queries, and not what goes to its private port. A firewall may admit only
+    /// the one, or it may be of the first release, which knows no recall.
+    fn handle_repeated_answer(&mut self, id: FlowId) {
+        let Some(flow) = self.flows.get_mut(id) else { return };
+        let can_leave =
+            flow.ends.kind == Kind::Udp && flow.origin.is_some() && flow.route.is_none();
+        let Some(inquiry) = flow.inquiry.as_mut().filter(|_| can_leave) else { return };
+        // Every second repeat is a query. Late answers to earlier ones prove nothing.
+        if inquiry.sends <= 2 * (inquiry.repeated_answers + 1) {
+            return;
         }
+        inquiry.repeated_answers += 1;
+        if inquiry.repeated_answers == ANSWERS_WHEN_DEAF {
+            let slowness = self.now - inquiry.began_at;
+            inquiry.gives_up_at = inquiry.gives_up_at.min(self.now + LAST_CHANCE + slowness);
+        }
+        self.send_question(id, true);
+        self.tend_inquiry(id);
+    }
+
+    fn handle_answer(&mut self, id: FlowId, holder: Holder, heard: Heard) {
+        let Some(flow) = self.flows.get(id) else { return };
+        self.absences.note_engine(flow.ends.destination);
         let known = self.sessions_by_key.get(&self.session_for(flow, &holder).0).copied();
         if let Some(session) = known.filter(|_| known == flow.session()) {
             // The same engine still serves the flow, so only a path is missing.
-            self.end_inquiry(id);
+            let asked_at = self.end_inquiry(id).map_or(self.now, |inquiry| inquiry.began_at);
             self.ask_later(id);
-            return self.learn_listeners(session, holder.listeners);
+            self.learn_listeners(session, holder.listeners);
+            if heard == Heard::Directly {
+                self.handle_sign_of_life(session, asked_at);
+            }
+            return;
+        }
+        // A firewall that rejects connections ends each session as the peer's death would.
+        let is_rejected = flow.rejections >= REJECTIONS_WHEN_BLOCKED
+            && (flow.granted_by, flow.inbox) == (holder.engine, holder.inbox)
+            && flow.fallback.is_none()
+            && known.is_none();
+        if is_rejected && self.recall(id, holder.clone(), REST_WHEN_BLOCKED) {
+            return;
         }
         let flow = self.flows.get_mut(id);
         let Some(inquiry) = flow.and_then(|flow| flow.inquiry.as_mut()) else { return };
@@ -281,7 +360,7 @@ impl<H: Host> Engine<H> {
         }
         inquiry.sends_at = self.now;
         inquiry.pause = FIRST_PAUSE;
-        inquiry.sends = 0;
+        (inquiry.sends, inquiry.repeated_answers, inquiry.recall_rest) = (0, 0, None);
         self.tend_inquiry(id);
     }
 
@@ -305,7 +384,8 @@ impl<H: Host> Engine<H> {
         };
         (flow.inbox, flow.voucher) = (holder.inbox, voucher);
         session.is_proved |= session.address == address;
-        flow.route = Some(Route { session: session_id, pass });
+        (flow.granted_by, flow.pass) = (holder.engine, pass);
+        flow.route = Some(Route { session: session_id });
         session.flows.insert(id);
         session.used_at = self.now;
         if session.is_up() {
@@ -321,8 +401,8 @@ impl<H: Host> Engine<H> {
         self.end_inquiry(id);
         let Some(flow) = self.flows.get_mut(id) else { return };
         flow.fallback = None;
-        flow.was_carried = true;
-        self.absences.remove(&flow.ends.destination.ip());
+        (flow.was_carried, flow.rejections) = (true, 0);
+        self.absences.remove(flow.ends.destination);
         self.make_ready(id);
     }
 
@@ -335,7 +415,7 @@ impl<H: Host> Engine<H> {
         let Some(flow) = self.flows.get(id).filter(|flow| self.is_forsaken(flow)) else { return };
         let (ends, doubtful) = (flow.ends, flow.doubtful);
         let Some(inquiry) = self.end_inquiry(id) else { return };
-        self.absences.remove(&ends.destination.ip());
+        self.absences.remove(ends.destination);
         match (denial, ends.kind) {
             (Denial::NoSocket, Kind::Rds) => {
                 self.detach(id, Fate::Unknown);
@@ -385,60 +465,23 @@ impl<H: Host> Engine<H> {
         if flow.ends.kind == Kind::Rds {
             flow.ask_at = flow.ask_at.min(self.now + LONGEST_PAUSE);
             let at = flow.ask_at;
+            if reason == Counter::FallbackNoLink {
+                self.host.notify(Notice::Unlinked { ends: flow.ends });
+            }
             if flow.origin.is_none() {
                 self.lose(id, u64::MAX, Counter::LostNoLink);
             }
             return self.schedule(Target::Flow(id), at);
         }
-        flow.was_carried = false;
+        (flow.was_carried, flow.pacer) = (false, Pacer::new(self.now));
         if flow.fallback.replace(reason) != Some(reason) {
             self.host.notify(Notice::FellBack { ends: flow.ends, reason });
         }
         let doubtful = flow.doubtful;
         self.lose(id, doubtful, Counter::LostPeerDied);
-        self.send_queue_through_kernel(id, reason);
-        let is_unbound = reason == Counter::FallbackNoSocket;
-        self.lose(
-            id,
-            u64::MAX,
-            if is_unbound { Counter::LostNoSocket } else { Counter::LostNoLink },
-        );
-        self.begin_afresh(id);
-    }
-
-    fn send_queue_through_kernel(&mut self, id: FlowId, reason: Counter) {
-        let Some(flow) = self.flows.get(id).filter(|_| self.config.fallback) else { return };
-        let (Some(origin), ends) = (&flow.origin, flow.ends) else { return };
-        let mut sent = 0;
-        let sequences = flow.queue.first()..=flow.queue.last();
-        for entry in sequences.filter_map(|sequence| flow.queue.get(sequence)) {
-            let payload = flow.queue.read(entry, 0, entry.length as usize).concat();
-            let envelope = ends.envelope(entry.tos, entry.ttl);
-            sent += u64::from(self.host.send_from(origin, &envelope, &payload).is_ok());
-        }
-        self.host.count(reason, sent);
-        let refused = self.release(id, u64::MAX) - sent;
-        self.report_loss(ends, refused, Counter::LostNoLink);
-    }
-
-    pub(super) fn note_unreachable_engine(&mut self, destination: SocketAddr) {
-        self.note_absence(destination, Counter::FallbackNoLink, SILENCE_REMEMBERED);
-    }
-
-    fn note_absence(&mut self, destination: SocketAddr, reason: Counter, lasts: Duration) {
-        if self.absences.len() >= MAX_ABSENCES {
-            self.absences.pop_first();
-        }
-        let absence = Absence { reason, until: self.now + lasts, ask_at: self.now + FIRST_PAUSE };
-        self.absences.insert(destination.ip(), absence);
-    }
-
-    pub(super) fn recall_absence(&self, flow: &mut Flow<H::Socket>) {
-        let absence = self.absences.get(&flow.ends.destination.ip());
-        let is_udp = flow.ends.kind == Kind::Udp;
-        if let Some(absence) = absence.filter(|absence| is_udp && self.now < absence.until) {
-            flow.fallback = Some(absence.reason);
-            flow.ask_at = absence.ask_at;
+        match self.flows.get(id).is_some_and(|flow| flow.is_replaying()) {
+            true => self.replay(id),
+            false => self.begin_afresh(id),
         }
     }
 }

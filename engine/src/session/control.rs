@@ -85,12 +85,12 @@ impl<H: Host> Engine<H> {
     fn handle_stall(&mut self, id: SessionId, port: Port) {
         let Some(session) = self.sessions.get_mut(id) else { return };
         self.host.count(Counter::StallsRecvd, 1);
-        match session.connection.as_mut().and_then(|connection| connection.replay.as_mut()) {
-            Some(replay) => _ = replay.insert(port),
-            None if session.remote_stalls.contains_key(&port) => {
-                self.host.count(Counter::StallsIgnored, 1)
-            }
-            None => _ = session.remote_stalls.insert(port, self.now),
+        if let Some(replay) = session.connection.as_mut().and_then(|own| own.replay.as_mut()) {
+            replay.insert(port);
+        } else if session.remote_stalls.insert(port, self.now).is_some() {
+            // A repeat says that the reader has made progress.
+            self.host.count(Counter::StallsIgnored, 1);
+            self.resume_flows(id, port);
         }
     }
 
@@ -98,6 +98,10 @@ impl<H: Host> Engine<H> {
         let Some(session) = self.sessions.get_mut(id) else { return };
         self.host.count(Counter::UnstallsRecvd, 1);
         session.remote_stalls.remove(&port);
+        self.resume_flows(id, port);
+    }
+
+    fn resume_flows(&mut self, id: SessionId, port: Port) {
         for flow_id in self.flows_of(id) {
             if let Some(flow) = self.flows.get_mut(flow_id).filter(|flow| flow.ends.port() == port)
             {
@@ -131,6 +135,7 @@ impl<H: Host> Engine<H> {
         match cause {
             Bounce::Full => {
                 flow.cursor.is_paused = session.remote_stalls.contains_key(&flow.ends.port());
+                flow.is_throttled = true;
                 self.make_ready(flow_id);
             }
             Bounce::Moved => self.reroute(flow_id, Fate::NotDelivered),

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use slotmap::SlotMap;
 
+use super::absences::Absences;
 use super::answering::Allowance;
-use super::asking::Absence;
 use super::config::{Config, Locality};
 use super::flow::Flow;
 use super::handshake::Handshake;
@@ -47,7 +47,9 @@ pub struct Engine<H: Host> {
     /// Charged bytes in all queues.
     pub(super) queued_bytes: usize,
     pub(super) exhausted_at: Instant,
-    pub(super) absences: BTreeMap<IpAddr, Absence>,
+    pub(super) absences: Absences,
+    /// Whether any link has ever had a rail. Until then no message can hope to leave.
+    pub(super) has_had_link: bool,
     pub(super) allowance: Allowance,
 
     pub(super) sessions: SlotMap<SessionId, Box<Session<H>>>,
@@ -110,7 +112,8 @@ impl<H: Host> Engine<H> {
             flows_by_nonce: BTreeMap::new(),
             queued_bytes: 0,
             exhausted_at: now,
-            absences: BTreeMap::new(),
+            absences: Absences::default(),
+            has_had_link: false,
             allowance: Allowance::new(now),
             sessions: SlotMap::default(),
             sessions_by_key: BTreeMap::new(),
@@ -240,6 +243,7 @@ impl<H: Host> Engine<H> {
         if locality == self.locality {
             return;
         }
+        self.has_had_link |= !locality.listeners.is_empty();
         let old = std::mem::replace(&mut self.locality, locality);
         for id in self.session_ids() {
             let Some(peer) = self.sessions.get(id).map(|session| session.peer.address) else {

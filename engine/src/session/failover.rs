@@ -3,23 +3,32 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::blockage::{Blockage, FIRST_QUESTION, Finding};
 use super::engine::{Engine, User};
 use super::flow::Fate;
-use super::handshake::STEP_TIMEOUT;
+use super::handshake::{Handshake, STEP_TIMEOUT};
 use super::host::{Host, Notice};
 use super::paths::Path;
+use super::recall::{REST_WHEN_BLOCKED, REST_WHEN_FRUITLESS};
 use super::state::{Connection, ConnectionId, Previous, SessionId};
 use super::timers::Target;
 use super::wire::Listener;
 use super::wire::control::{Control, Hello, Signature};
 use super::wire::greeting::Cause;
-use crate::link::ChannelId;
+use crate::envelope::Kind;
+use crate::link::{ChannelId, LinkKind};
 use crate::stats::Counter;
 
 /// How long an attempt has to itself before the next path is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(100);
 /// The same when the next path is on a worse link.
 const HEAD_START_OVER_WORSE_LINK: Duration = Duration::from_millis(400);
+/// The same for a first connection: nothing is interrupted yet, so the best link is worth a wait.
+const FIRST_HEAD_START_OVER_WORSE_LINK: Duration = Duration::from_millis(1500);
+/// This many connections in a row that fail young, with nothing acknowledged, show a path that
+/// carries only small packets.
+const FRUITLESS_CONNECTIONS: u32 = 3;
+const YOUNG: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// After this long an outage is not worth four rounds a second.
@@ -43,12 +52,22 @@ pub struct Repair {
     failed_rounds: u32,
     /// Paths on which the peer's host says that the engine is not there.
     vacant: Vec<Path>,
+    blockage: Blockage,
+}
+
+fn head_start_over_worse_link(generation: u32) -> Duration {
+    if generation == 0 { FIRST_HEAD_START_OVER_WORSE_LINK } else { HEAD_START_OVER_WORSE_LINK }
 }
 
 impl<H: Host> Engine<H> {
     pub(super) fn handle_connection_loss(&mut self, id: SessionId) {
+        let had_borne = self.connection(id).is_ok_and(|connection| connection.has_borne_fruit);
         let Some((path, served)) = self.drop_connection(id) else { return };
         let Some(session) = self.sessions.get_mut(id) else { return };
+        let was_fruitless = served < YOUNG && !session.previous.in_flight.is_empty() && !had_borne;
+        session.fruitless_connections =
+            if was_fruitless { session.fruitless_connections + 1 } else { 0 };
+        let is_narrow = session.fruitless_connections >= FRUITLESS_CONNECTIONS;
         let attempts = session.attempts.clone();
         let is_returning = attempts.iter().any(|id| {
             self.handshakes.get(id).and_then(|attempt| attempt.call()?.hello.as_ref()).is_some()
@@ -66,6 +85,9 @@ impl<H: Host> Engine<H> {
             }
         }
         attempts.into_iter().for_each(|attempt| self.tend_handshake(attempt));
+        if is_narrow {
+            self.step_aside(id, REST_WHEN_FRUITLESS);
+        }
         if self
             .sessions
             .get(id)
@@ -112,11 +134,13 @@ impl<H: Host> Engine<H> {
             started_at: self.now,
             failed_rounds: 0,
             vacant: Vec::new(),
+            blockage: Blockage::new(self.now),
         });
         self.schedule(Target::Session(id), self.now);
     }
 
     pub(super) fn advance_repair(&mut self, id: SessionId) {
+        self.look_for_blockage(id);
         while let Some(session) = self.sessions.get_mut(id) {
             let Some(repair) = &mut session.repair else { return };
             let next = repair.untried.front().copied();
@@ -124,9 +148,8 @@ impl<H: Host> Engine<H> {
             if let Some((latest, at)) = repair.latest.filter(|_| !session.attempts.is_empty()) {
                 let head_start = match next {
                     Some(next) if next.link == latest.link => HEAD_START,
-                    // Nothing is interrupted yet, so the best link is worth a longer wait.
-                    _ if session.generation == 0 => STEP_TIMEOUT,
-                    _ => HEAD_START_OVER_WORSE_LINK,
+                    None if session.generation == 0 => STEP_TIMEOUT,
+                    _ => head_start_over_worse_link(session.generation),
                 };
                 due = due.max(at + head_start);
             }
@@ -139,14 +162,60 @@ impl<H: Host> Engine<H> {
             };
             repair.latest = Some((path, self.now));
             if !self.is_attempting(id, path) {
-                self.place_call(id, path);
+                self.place_call(id, path, self.now);
             }
         }
     }
 
-    fn is_attempting(&self, id: SessionId, path: Path) -> bool {
+    /// Has the waiting UDP flows ask, when it is time, whether the peer can be reached without a link.
+    fn look_for_blockage(&mut self, id: SessionId) {
+        let repair = self.sessions.get_mut(id).and_then(|session| session.repair.as_mut());
+        let Some(blockage) = repair.map(|repair| &mut repair.blockage) else { return };
+        match blockage.question_at() {
+            Some(at) if self.now < at => return self.schedule(Target::Session(id), at),
+            Some(_) => blockage.note_question(),
+            None => return,
+        }
+        for flow_id in self.flows_of(id) {
+            let flow = self.flows.get_mut(flow_id).filter(|flow| flow.ends.kind == Kind::Udp);
+            if let Some(flow) = flow.filter(|flow| !flow.queue.is_empty()) {
+                flow.ask_at = self.now;
+                self.seek_route(flow_id);
+            }
+        }
+    }
+
+    /// The peer has answered over plain UDP a question that began at `asked_at`.
+    pub(super) fn handle_sign_of_life(&mut self, id: SessionId, asked_at: Instant) {
+        let has_contact = self.attempts_of(id).any(|attempt| attempt.has_contact());
+        let Some(session) = self.sessions.get_mut(id).filter(|_| !has_contact) else { return };
+        let Some(repair) = &mut session.repair else { return };
+        let paths: Vec<Path> = session.paths.offered().collect();
+        let has_verbs = paths.iter().any(|path| path.link == LinkKind::Verbs);
+        let Some(finding) = repair.blockage.note_answer(asked_at, has_verbs, self.now) else {
+            return;
+        };
+        if finding == Finding::Blocked {
+            return self.step_aside(id, REST_WHEN_BLOCKED);
+        }
+        let worse_links_turn = repair.started_at + head_start_over_worse_link(session.generation);
+        for &path in &paths {
+            // TCP would wait a second before it sent a lost SYN again.
+            let is_worth_repeating = finding == Finding::Suspect && path.link == LinkKind::Tcp;
+            if is_worth_repeating || !self.is_attempting(id, path) {
+                let is_best = path.link == paths[0].link;
+                self.place_call(id, path, if is_best { self.now } else { worse_links_turn });
+            }
+        }
+    }
+
+    pub(super) fn attempts_of(&self, id: SessionId) -> impl Iterator<Item = &Handshake> {
         let attempts = self.sessions.get(id).into_iter().flat_map(|session| &session.attempts);
-        attempts.filter_map(|id| self.handshakes.get(id)).any(|attempt| attempt.path == path)
+        attempts.filter_map(|id| self.handshakes.get(id))
+    }
+
+    fn is_attempting(&self, id: SessionId, path: Path) -> bool {
+        self.attempts_of(id).any(|attempt| attempt.path == path)
     }
 
     fn finish_round(&mut self, id: SessionId) {
@@ -165,7 +234,7 @@ impl<H: Host> Engine<H> {
             let Some(flow) = self.flows.get(flow_id) else { continue };
             if has_never_connected && !flow.was_carried {
                 if was_slow {
-                    self.note_unreachable_engine(flow.ends.destination);
+                    self.note_unlinked(flow.ends.destination.ip(), Duration::ZERO);
                 }
                 self.fall_back(flow_id, Counter::FallbackNoLink);
             }
@@ -195,7 +264,9 @@ impl<H: Host> Engine<H> {
 
     pub(super) fn is_in_doubt(&self, id: SessionId) -> bool {
         self.has_lost_listener(id)
-            || self.repair_of(id).is_some_and(|repair| repair.failed_rounds > 0)
+            || self.repair_of(id).is_some_and(|repair| {
+                repair.failed_rounds > 0 || self.now - repair.started_at >= FIRST_QUESTION
+            })
     }
 
     pub(super) fn handle_failed_attempt(&mut self, id: SessionId, path: Path, failure: Failure) {
@@ -221,6 +292,9 @@ impl<H: Host> Engine<H> {
                 {
                     repair.vacant.push(path);
                     if session.paths.offered().all(|offered| repair.vacant.contains(&offered)) {
+                        for &flow in &session.flows {
+                            self.flows.get_mut(flow).into_iter().for_each(|it| it.rejections += 1);
+                        }
                         return self.end_session(id, Fate::Unknown);
                     }
                     self.question_routes(id);
@@ -263,7 +337,7 @@ impl<H: Host> Engine<H> {
         let room = MAX_TRIALS.saturating_sub(session.attempts.len());
         let paths: Vec<Path> =
             better.filter(|path| !self.is_attempting(id, *path)).take(room).collect();
-        paths.into_iter().for_each(|path| self.place_call(id, path));
+        paths.into_iter().for_each(|path| self.place_call(id, path, self.now));
     }
 
     /// Makes a proved connection the session's own, and tells the peer all that it must know.

@@ -3,11 +3,16 @@
 use std::time::{Duration, Instant};
 
 use super::queue::Queue;
+use super::replay::Pacer;
 use super::state::SessionId;
 use super::timers::Alarm;
 use super::wire::Ends;
 use super::wire::discovery::Holder;
+use crate::link::LinkKind;
 use crate::stats::Counter;
+
+/// The most datagrams in flight on a flow that has been bounced, since each bounce wastes them all.
+pub const THROTTLED_DATAGRAMS: u64 = 256;
 
 pub struct Flow<S> {
     /// Random. The destination's inbox knows the flow by it.
@@ -21,12 +26,15 @@ pub struct Flow<S> {
 
     pub route: Option<Route>,
     pub inquiry: Option<Box<Inquiry>>,
-    /// Why new datagrams go through the kernel. The queue is empty while this is set.
+    /// Why datagrams go through the kernel. New ones wait behind what the queue still holds.
     pub fallback: Option<Counter>,
+    pub pacer: Pacer,
     /// Whether a connection has ever been ready for this flow since it last fell back.
     pub was_carried: bool,
     /// Routes lost or refused since the last acknowledgement.
     pub setbacks: u32,
+    /// Sessions in a row that ended because nobody seemed to listen.
+    pub rejections: u32,
     /// The earliest start of the next inquiry.
     pub ask_at: Instant,
 
@@ -34,11 +42,17 @@ pub struct Flow<S> {
     pub inbox: u64,
     /// Shows any holder of that socket that the source has been proved.
     pub voucher: u64,
+    /// The engine that last granted the flow, and its pass.
+    pub granted_by: u64,
+    pub pass: u64,
+    /// The connection that the flow was last opened on.
+    pub carrier: Option<Carrier>,
     /// Datagrams up to here may be in that socket. They may go there again, and nowhere else.
     pub doubtful: u64,
     pub cursor: Cursor,
     /// Whether the flow is in its session's ring of flows with something to send.
     pub is_ready: bool,
+    pub is_throttled: bool,
 
     /// When the queue last shrank, or stopped being empty.
     pub progressed_at: Instant,
@@ -48,7 +62,13 @@ pub struct Flow<S> {
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub session: SessionId,
-    pub pass: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Carrier {
+    pub engine: u64,
+    pub connection: u64,
+    pub link: LinkKind,
 }
 
 /// How far a flow has got on the current connection.
@@ -77,6 +97,11 @@ pub struct Inquiry {
     /// The ways by which replies have come.
     pub heard: Heard,
     pub was_refused: bool,
+    pub began_at: Instant,
+    /// Answers that the holder has repeated while it left the proof or recall unanswered.
+    pub repeated_answers: u32,
+    /// `Some` if this is a recall, with how long the flow will then keep to the kernel.
+    pub recall_rest: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -98,14 +123,20 @@ impl<S> Flow<S> {
             route: None,
             inquiry: None,
             fallback: None,
+            pacer: Pacer::new(now),
             was_carried: false,
             setbacks: 0,
+            rejections: 0,
             ask_at: now,
             inbox: 0,
             voucher: 0,
+            granted_by: 0,
+            pass: 0,
+            carrier: None,
             doubtful: 0,
             cursor: Cursor::default(),
             is_ready: false,
+            is_throttled: false,
             progressed_at: now,
             alarm: Alarm::default(),
         }
@@ -120,7 +151,14 @@ impl<S> Flow<S> {
     }
 
     pub fn has_unsent(&self) -> bool {
-        !self.cursor.is_paused && self.next_sequence() <= self.queue.last()
+        let next = self.next_sequence();
+        let is_held = self.is_throttled && next - self.queue.first() >= THROTTLED_DATAGRAMS;
+        !self.cursor.is_paused && !is_held && next <= self.queue.last()
+    }
+
+    /// Whether its queue is on the way out through the kernel.
+    pub fn is_replaying(&self) -> bool {
+        self.fallback.is_some() && !self.queue.is_empty()
     }
 
     /// The length of the datagram that has been sent in part.

@@ -53,6 +53,8 @@ pub struct Call {
     /// When both channels came up.
     pub up_since: Option<Instant>,
     pub hello: Option<Hello>,
+    /// Until then it only shows that its link works, while a better one is still being tried.
+    pub yields_until: Instant,
 }
 
 impl Handshake {
@@ -67,6 +69,11 @@ impl Handshake {
             expires_at,
             alarm,
         }
+    }
+
+    /// Whether the peer has accepted either channel.
+    pub fn has_contact(&self) -> bool {
+        self.established != [false; 2]
     }
 
     pub fn call(&self) -> Option<&Call> {
@@ -132,7 +139,7 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    pub(super) fn place_call(&mut self, session_id: SessionId, path: Path) {
+    pub(super) fn place_call(&mut self, session_id: SessionId, path: Path, yields_until: Instant) {
         let Some(session) = self.sessions.get_mut(session_id) else { return };
         let Some(to) = session.paths.listener(path) else { return };
         let id = ConnectionId { number: self.secrets.random(), is_ours: true };
@@ -150,7 +157,8 @@ impl<H: Host> Engine<H> {
             };
             self.commands.push_back(Command::Connect(id, to, request));
         }
-        let side = Side::Caller(Call { session: session_id, up_since: None, hello: None });
+        let side =
+            Side::Caller(Call { session: session_id, up_since: None, hello: None, yields_until });
         self.insert_handshake(id, Handshake::new(path, side, self.now + STEP_TIMEOUT));
     }
 
@@ -263,9 +271,13 @@ impl<H: Host> Engine<H> {
         if self.now >= at {
             return self.fail_handshake(id, Failure::Path);
         }
-        if let Side::Caller(Call { session, up_since: Some(since), hello: None }) = handshake.side {
+        if let Side::Caller(Call { session, up_since: Some(since), hello: None, yields_until }) =
+            handshake.side
+        {
             let is_trial = self.sessions.get(session).is_some_and(|own| own.connection.is_some());
-            if (is_trial && self.now < since + STEADY) || self.has_said_hello(session) {
+            let yields = self.now < yields_until
+                && self.attempts_of(session).any(|other| other.path.link != handshake.path.link);
+            if (is_trial && self.now < since + STEADY) || yields || self.has_said_hello(session) {
                 let control = handshake.channels[Role::Control as usize];
                 self.commands
                     .extend(control.map(|channel| Command::Beat(handshake.path.link, channel)));
@@ -279,8 +291,7 @@ impl<H: Host> Engine<H> {
 
     /// A session has one `Hello` out at a time, so that both ends adopt the same connection.
     fn has_said_hello(&self, id: SessionId) -> bool {
-        let attempts = self.sessions.get(id).into_iter().flat_map(|session| &session.attempts);
-        attempts.filter_map(|id| self.handshakes.get(id)?.call()).any(|call| call.hello.is_some())
+        self.attempts_of(id).filter_map(Handshake::call).any(|call| call.hello.is_some())
     }
 
     fn say_hello(&mut self, id: ConnectionId, is_return: bool) -> Option<()> {

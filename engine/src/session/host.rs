@@ -22,7 +22,8 @@ pub trait Host {
     /// What only the socket's holders know. The first to ask supplies it, from `random`.
     fn secret(socket: &Self::Socket, random: impl FnMut() -> u64) -> [u64; 2];
     fn send_limit(socket: &Self::Socket) -> usize;
-    fn is_stalled(socket: &Self::Socket) -> bool;
+    fn terms(socket: &Self::Socket, ends: Ends) -> Terms;
+    fn backlog(socket: &Self::Socket) -> Backlog;
     /// Whether the program reads the socket only where the library cannot see.
     fn is_unheard(socket: &Self::Socket) -> bool;
 
@@ -50,9 +51,29 @@ pub trait Host {
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery;
+    /// The flow goes on through the kernel, so the socket must yield first what it has queued.
+    /// Returns the last number that it remembers of the flow, or 0.
+    fn hand_to_kernel(&mut self, inlet: &Self::Inlet, flow: u64) -> u64;
 
     fn count(&mut self, counter: Counter, amount: u64);
     fn notify(&mut self, notice: Notice);
+}
+
+/// What a socket's sends to one destination do when it has no room.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    /// They go on for a while, since waiting would hold up the socket's other peers.
+    pub may_overdraw: bool,
+    pub never_waits: bool,
+}
+
+/// How a socket's reader is doing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub is_stalled: bool,
+    pub unread_bytes: usize,
+    /// Only its changes mean anything.
+    pub datagrams_read: u64,
 }
 
 pub enum Located<S> {
@@ -79,6 +100,10 @@ pub enum Notice {
         ends: Ends,
         reason: Counter,
     },
+    /// RDS messages wait for a host that answers, and that no link reaches.
+    Unlinked {
+        ends: Ends,
+    },
     RefusedPeer {
         peer: IpAddr,
         cause: Cause,
@@ -92,7 +117,7 @@ pub enum Notice {
         peer: IpAddr,
         limit: Counter,
     },
-    /// All ports are stalled.
+    /// Senders are held back for lack of receive memory.
     ShortOfMemory,
     BrokeProtocol {
         peer: IpAddr,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::engine::Engine;
 use super::flow::Fate;
 use super::host::{Host, Notice};
-use super::state::{Peer, Session, SessionId, SessionKey};
+use super::state::{FlowId, Peer, Session, SessionId, SessionKey};
 use super::timers::Target;
 use super::transmit::Command;
 use super::wire::control::Control;
@@ -26,7 +26,22 @@ const BATCHES: u32 = 16;
 /// How long a session without a connection is kept if nothing waits to be sent on it.
 const KEPT_WHILE_DOWN: Duration = Duration::from_secs(60);
 
+/// The last datagram that each flow had queued at some moment.
+pub struct Pending(Vec<(FlowId, u64)>);
+
 impl<H: Host> Engine<H> {
+    pub fn pending(&self) -> Pending {
+        Pending(self.flows.iter().map(|(id, flow)| (id, flow.queue.last())).collect())
+    }
+
+    /// When any of these datagrams last came closer to its reader. `None` once all have gone.
+    pub fn last_progress(&self, pending: &Pending) -> Option<Instant> {
+        let waiting = pending.0.iter().filter_map(|&(id, last)| {
+            self.flows.get(id).filter(|flow| flow.queue.get(last).is_some())
+        });
+        waiting.map(|flow| flow.progressed_at).max()
+    }
+
     pub fn has_sessions(&self) -> bool {
         !self.sessions.is_empty()
     }

@@ -10,9 +10,11 @@
 
 #![forbid(unsafe_code)]
 
+mod absences;
 mod acknowledging;
 mod answering;
 mod asking;
+mod blockage;
 mod config;
 mod control;
 mod detour;
@@ -24,7 +26,9 @@ mod host;
 mod lifecycle;
 mod paths;
 mod queue;
+mod recall;
 mod receiving;
+mod replay;
 mod secrets;
 mod sending;
 #[cfg(any(test, fuzzing))]
@@ -39,7 +43,7 @@ pub mod wire;
 
 pub use config::{Config, Limits, Locality};
 pub use engine::Engine;
-pub use host::{Host, Links, Located, Notice};
+pub use host::{Backlog, Host, Links, Located, Notice, Terms};
 pub use sending::Hindrance;
 #[cfg(any(test, fuzzing))]
 pub use simulator::fuzz;

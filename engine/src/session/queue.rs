@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
+use std::time::Instant;
 
 /// What a datagram is charged beyond its payload, so that empty ones are bounded too.
 pub const OVERHEAD_BYTES: usize = 32;
@@ -10,6 +11,9 @@ pub const OVERHEAD_BYTES: usize = 32;
 pub struct Entry {
     /// Of the payload, counted from the flow's first byte.
     position: u64,
+    /// Datagrams dropped before it. Its number on the wire leaves that many out.
+    pub skipped: u64,
+    pub queued_at: Instant,
     pub length: u32,
     pub tos: u8,
     pub ttl: u8,
@@ -23,6 +27,7 @@ pub struct Queue {
     released_bytes: u64,
     /// The sequence number of the last datagram removed.
     released: u64,
+    skipped: u64,
 }
 
 impl Queue {
@@ -46,12 +51,31 @@ impl Queue {
         self.released + self.entries.len() as u64
     }
 
-    pub fn push(&mut self, tos: u8, ttl: u8, payload: &[IoSlice<'_>]) {
+    pub fn push(&mut self, tos: u8, ttl: u8, payload: &[IoSlice<'_>], now: Instant) {
         let start = self.bytes.len();
         payload.iter().for_each(|part| self.bytes.extend(&**part));
         let length = (self.bytes.len() - start) as u32;
         let position = self.released_bytes + start as u64;
-        self.entries.push_back(Entry { position, length, tos, ttl });
+        self.entries.push_back(Entry {
+            position,
+            skipped: self.skipped,
+            queued_at: now,
+            length,
+            tos,
+            ttl,
+        });
+    }
+
+    /// Notes a dropped datagram, which the receiver will see as a gap.
+    pub fn skip(&mut self) {
+        self.skipped += u64::from(self.last() > 0);
+    }
+
+    /// The last datagram whose number on the wire is at most `number`.
+    pub fn last_up_to(&self, number: u64) -> u64 {
+        let sequences = self.entries.iter().zip(self.first()..);
+        let covered = sequences.take_while(|(entry, sequence)| sequence + entry.skipped <= number);
+        self.released + covered.count() as u64
     }
 
     pub fn get(&self, sequence: u64) -> Option<Entry> {

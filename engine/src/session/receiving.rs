@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use slotmap::KeyData;
 
 use super::engine::{Engine, Violation};
-use super::host::Host;
+use super::host::{Host, Notice};
 use super::sending::HOST_COOKIE;
 use super::state::{INTERLEAVED_BYTES, SessionId};
 use super::wire::control::{Bounce, Control};
@@ -28,7 +28,7 @@ pub struct Inbound<H: Host> {
     pub target: Option<(H::Inlet, H::Socket)>,
     cookie: u64,
     inbox: u64,
-    delivered: u64,
+    pub delivered: u64,
     /// Whether segments count. They do not between a bounce and the next `Open`.
     is_open: bool,
     pub partial: Option<Partial>,
@@ -213,11 +213,18 @@ impl<H: Host> Engine<H> {
                 return Some(Bounce::Moved);
             }
         }
+        if self.pressure.is_over_ration(|| H::backlog(socket)) {
+            return Some(Bounce::Full);
+        }
         let mark = Mark { flow: segment.flow, sequence: segment.sequence };
         let delivery = self.host.deliver(inlet, [segment.tos, segment.ttl], mark, link, payload);
         match delivery {
             Delivery::Accepted { .. } => session.totals.received += 1,
             Delivery::Duplicate => self.host.count(Counter::Duplicates, 1),
+            Delivery::Dropped(reason) => {
+                self.host.count(reason, 1);
+                self.host.notify(Notice::Lost { ends: inbound.ends, datagrams: 1, reason });
+            }
             Delivery::Full => return Some(Bounce::Full),
             Delivery::Moved => return Some(Bounce::Moved),
         }

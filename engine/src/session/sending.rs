@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::engine::Engine;
 use super::flow::{Fate, Flow};
-use super::host::{Host, Notice};
+use super::host::{Host, Notice, Terms};
 use super::queue::Queue;
 use super::state::{FlowId, Session};
 use super::timers::Target;
@@ -19,6 +19,10 @@ use crate::stats::Counter;
 const FLOW_REVIEW: Duration = Duration::from_secs(4);
 /// How long an unused flow is kept if it has no route, and a closed socket's datagrams are tried.
 const FLOW_LIFETIME: Duration = Duration::from_secs(60);
+/// What a flow may queue past its window rather than hold up its socket's other peers.
+const OVERDRAFT_BYTES: usize = 16 << 20;
+/// What a flow may queue when memory for sending is nearly used up.
+const ASSURED_BYTES: usize = 16 << 10;
 /// Stands for the socket that answers pings.
 pub const HOST_COOKIE: u64 = 0;
 
@@ -35,7 +39,7 @@ pub enum Hindrance {
 
 enum Admission {
     Queue,
-    Drop,
+    Drop(Counter),
     Refuse(Hindrance),
 }
 
@@ -53,9 +57,12 @@ impl<H: Host> Engine<H> {
             self.last_flow = self.find_or_create_flow(owner, ends, Some(origin))?;
         }
         let id = self.last_flow;
-        match self.admission(id, H::send_limit(origin)) {
+        match self.admission(id, origin) {
             Admission::Queue => self.enqueue(id, envelope, payload),
-            Admission::Drop => self.report_loss(ends, 1, Counter::LostStallTimeout),
+            Admission::Drop(reason) => {
+                self.flows.get_mut(id).into_iter().for_each(|flow| flow.queue.skip());
+                self.report_loss(ends, 1, reason);
+            }
             Admission::Refuse(hindrance) => {
                 self.seek_route(id);
                 return Err(hindrance);
@@ -65,14 +72,15 @@ impl<H: Host> Engine<H> {
     }
 
     /// What [`Self::send`] would refuse with now.
-    pub fn hindrance(&self, owner: u64, send_limit: usize, ends: Ends) -> Option<Hindrance> {
+    pub fn hindrance(&self, origin: &H::Socket, ends: Ends) -> Option<Hindrance> {
+        let (owner, send_limit) = (H::cookie(origin), H::send_limit(origin));
         let Some(id) = self.find_flow(owner, ends) else {
             let is_full = self.unacknowledged_bytes(owner) >= send_limit || self.has_all_flows();
             return (ends.kind == Kind::Rds && is_full).then_some(Hindrance::QueueFull);
         };
-        match self.admission(id, send_limit) {
+        match self.admission(id, origin) {
             Admission::Refuse(hindrance) => Some(hindrance),
-            Admission::Queue | Admission::Drop => None,
+            Admission::Queue | Admission::Drop(_) => None,
         }
     }
 
@@ -164,6 +172,9 @@ impl<H: Host> Engine<H> {
             }
             return Ok(id);
         }
+        if ends.kind == Kind::Rds && !self.has_had_link {
+            return Err(Hindrance::Kernel(Counter::FallbackNoLink));
+        }
         if !self.config.admits(&self.locality, ends.destination.ip()) {
             if ends.kind == Kind::Udp {
                 return Err(Hindrance::Kernel(Counter::FallbackNotAPeer));
@@ -179,7 +190,9 @@ impl<H: Host> Engine<H> {
             });
         }
         let mut flow = Flow::new(self.secrets.random(), ends, owner, origin.cloned(), self.now);
-        self.recall_absence(&mut flow);
+        if let Some(absence) = self.absences.find(ends, self.now) {
+            (flow.fallback, flow.ask_at) = (Some(absence.reason), absence.ask_at);
+        }
         let name = flow.name;
         let id = self.flows.insert(Box::new(flow));
         self.flows_by_owner.entry(owner).or_default().flows.insert(ends, id);
@@ -188,18 +201,33 @@ impl<H: Host> Engine<H> {
         Ok(id)
     }
 
-    fn admission(&self, id: FlowId, send_limit: usize) -> Admission {
-        let Some(flow) = self.flows.get(id) else { return Admission::Drop };
-        if let Some(reason) = flow.fallback {
+    #[inline]
+    fn admission(&self, id: FlowId, origin: &H::Socket) -> Admission {
+        let Some(flow) = self.flows.get(id) else { return Admission::Drop(Counter::LostNoLink) };
+        if let Some(reason) = flow.fallback.filter(|_| flow.queue.is_empty()) {
             return Admission::Refuse(Hindrance::Kernel(reason));
         }
+        let send_limit = H::send_limit(origin);
         let Some((hindrance, since)) = self.obstacle(flow, send_limit) else {
             return Admission::Queue;
         };
-        let timeout = self.config.stall_timeout.filter(|_| flow.ends.kind == Kind::Udp);
-        match timeout {
-            Some(timeout) if self.now - since >= timeout => Admission::Drop,
-            _ => Admission::Refuse(hindrance),
+        if flow.ends.kind == Kind::Rds {
+            return Admission::Refuse(hindrance);
+        }
+        let Terms { may_overdraw, never_waits } = H::terms(origin, flow.ends);
+        let has_overdraft = flow.queue.charged_bytes() < send_limit + OVERDRAFT_BYTES
+            && self.queued_bytes < self.config.limits.send_bytes / 2;
+        let is_stuck = self.config.stall_timeout.is_some_and(|timeout| self.now - since >= timeout);
+        // Until a flow has found its way, a full queue is no sign of a full receiver.
+        let is_starting = !flow.was_carried && (never_waits || is_stuck);
+        if has_overdraft && (is_starting || may_overdraw && !is_stuck) {
+            Admission::Queue
+        } else if never_waits {
+            Admission::Drop(Counter::LostNoWait)
+        } else if is_stuck {
+            Admission::Drop(Counter::LostStallTimeout)
+        } else {
+            Admission::Refuse(hindrance)
         }
     }
 
@@ -225,8 +253,11 @@ impl<H: Host> Engine<H> {
         if is_full {
             return Some((Hindrance::QueueFull, flow.progressed_at));
         }
-        let is_exhausted = self.queued_bytes >= self.config.limits.send_bytes;
-        is_exhausted.then_some((Hindrance::QueueFull, self.exhausted_at))
+        // The last quarter is kept for flows whose peers keep up.
+        let quarters = if flow.queue.charged_bytes() > ASSURED_BYTES { 3 } else { 4 };
+        let is_exhausted = self.queued_bytes >= self.config.limits.send_bytes / 4 * quarters;
+        let since = if quarters == 3 { flow.progressed_at } else { self.exhausted_at };
+        is_exhausted.then_some((Hindrance::QueueFull, since))
     }
 
     fn enqueue(&mut self, id: FlowId, envelope: &Envelope, payload: &[IoSlice<'_>]) {
@@ -235,13 +266,15 @@ impl<H: Host> Engine<H> {
             flow.progressed_at = self.now;
         }
         let (charged, payload_bytes) = (flow.queue.charged_bytes(), flow.queue.payload_bytes());
-        flow.queue.push(envelope.tos, envelope.ttl, payload);
+        flow.queue.push(envelope.tos, envelope.ttl, payload, self.now);
         self.queued_bytes += flow.queue.charged_bytes() - charged;
         self.exhausted_at = self.now;
         if let Some(owner) = self.flows_by_owner.get_mut(&flow.owner) {
             owner.payload_bytes += flow.queue.payload_bytes() - payload_bytes;
         }
-        if !self.make_ready(id) {
+        if flow.fallback.is_some() {
+            self.replay(id);
+        } else if !self.make_ready(id) {
             self.seek_route(id);
         }
     }
@@ -330,6 +363,7 @@ impl<H: Host> Engine<H> {
         };
         self.flows_by_name.remove(&flow.name);
         (flow.name, flow.queue, flow.doubtful) = (self.secrets.random(), Queue::default(), 0);
+        (flow.carrier, flow.is_throttled) = (None, false);
         self.flows_by_name.insert(flow.name, id);
     }
 
@@ -347,6 +381,7 @@ impl<H: Host> Engine<H> {
     }
 
     pub(super) fn tend_flow(&mut self, id: FlowId) {
+        self.replay(id);
         self.tend_inquiry(id);
         let is_crowded = self.flows.len() > self.config.limits.flows / 2;
         let Some(flow) = self.flows.get_mut(id) else { return };

@@ -8,6 +8,7 @@ use super::failover::Repair;
 use super::host::Host;
 use super::paths::{Path, PathMap};
 use super::receiving::Inbound;
+use super::stalling::LocalStall;
 use super::timers::Alarm;
 use super::wire::Ticket;
 use super::wire::control::{Control, Port};
@@ -62,6 +63,8 @@ pub struct Session<H: Host> {
     pub repair: Option<Repair>,
     pub repaired_at: Instant,
     pub previous: Previous,
+    /// Connections in a row that were given datagrams and soon failed, with none acknowledged.
+    pub fruitless_connections: u32,
     /// Connections so far, as both ends count them.
     pub generation: u32,
     /// Whether this end returns the session to its best path. If both did they could disagree.
@@ -75,7 +78,7 @@ pub struct Session<H: Host> {
     /// By flow name.
     pub inbound: BTreeMap<u64, Inbound<H>>,
     /// The full sockets that the peer has been told of.
-    pub local_stalls: Vec<(Port, H::Socket)>,
+    pub local_stalls: Vec<LocalStall<H::Socket>>,
 
     pub totals: Totals,
     /// When a datagram last went either way.
@@ -128,6 +131,8 @@ pub struct Connection {
     pub retired: VecDeque<u64>,
     /// Charged bytes sent since an acknowledgement was last asked for.
     pub unasked_bytes: usize,
+    /// Whether any datagram sent on it has been acknowledged.
+    pub has_borne_fruit: bool,
     pub is_blocked: bool,
     pub is_all_stalled: bool,
     /// Whether the link has been told to look out for acknowledgements.
@@ -178,6 +183,7 @@ impl Connection {
             partial_bytes_sent: 0,
             retired: VecDeque::new(),
             unasked_bytes: 0,
+            has_borne_fruit: false,
             is_blocked: false,
             is_all_stalled: false,
             is_heeding: false,
@@ -212,6 +218,7 @@ impl<H: Host> Session<H> {
             repair: None,
             repaired_at: now,
             previous: Previous::default(),
+            fruitless_connections: 0,
             generation: 0,
             leads: true,
             flows: BTreeSet::new(),

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::engine::{Engine, User};
 use super::failover::Failure;
-use super::flow::Flow;
+use super::flow::{Carrier, Flow, THROTTLED_DATAGRAMS};
 use super::host::{Host, Links};
 use super::queue::OVERHEAD_BYTES;
 use super::state::{
@@ -207,34 +207,35 @@ impl Sender<'_> {
         window: usize,
     ) -> Result<Turn, Busy> {
         let sequence = flow.next_sequence();
-        let (Some(route), Some(entry), true) =
-            (flow.route, flow.queue.get(sequence), flow.has_unsent())
-        else {
+        let Some(entry) = flow.queue.get(sequence).filter(|_| flow.has_unsent()) else {
             return Ok(Turn::Passed);
         };
         let (length, offset) = (entry.length as usize, flow.cursor.offset);
         let partial_bytes = if length > self.segment_bytes { length } else { 0 };
         let is_crowded = self.connection.partial_bytes_sent + partial_bytes > INTERLEAVED_BYTES;
-        if offset == 0 && (self.connection.is_all_stalled || is_crowded) {
+        if offset == 0 && partial_bytes != 0 && (self.connection.is_all_stalled || is_crowded) {
             return Ok(Turn::Passed);
         }
         if !flow.cursor.is_open {
-            let Flow { name, ends, inbox, .. } = *flow;
-            self.announce(&Data::Open { flow: name, ends, inbox, pass: route.pass })?;
+            let Flow { name, ends, inbox, pass, granted_by: engine, .. } = *flow;
+            self.announce(&Data::Open { flow: name, ends, inbox, pass })?;
+            let (connection, link) = (self.connection.id.number, self.connection.path.link);
+            flow.carrier = Some(Carrier { engine, connection, link });
             flow.cursor.is_open = true;
         }
 
         let piece = (length - offset).min(self.segment_bytes);
         let is_last = offset + piece == length;
         let unasked_bytes = self.connection.unasked_bytes + piece + OVERHEAD_BYTES;
-        let is_pressed = unasked_bytes >= window / 4 && flow.queue.charged_bytes() >= window / 4;
+        let is_pressed = unasked_bytes >= window / 4 && flow.queue.charged_bytes() >= window / 4
+            || flow.is_throttled && sequence.is_multiple_of(THROTTLED_DATAGRAMS / 4);
         let segment = Segment {
             wants_acknowledgement: is_last && is_pressed,
             tos: entry.tos,
             ttl: entry.ttl,
             length: entry.length,
             flow: flow.name,
-            sequence,
+            sequence: sequence + entry.skipped,
             acknowledged: self.connection.acknowledgeable(),
         };
         let (header, [front, back]) = (segment.header(), flow.queue.read(entry, offset, piece));

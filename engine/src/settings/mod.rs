@@ -59,6 +59,8 @@ impl RailChoice {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub udp_ports: PortSet,
+    /// Sends to or from these never wait.
+    pub no_wait_ports: PortSet,
     /// The address family served as RDS.
     pub family: Option<i32>,
     /// Best first.
@@ -100,6 +102,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             udp_ports: PortSet::default(),
+            no_wait_ports: PortSet::default(),
             family: Some(libc::AF_RDS),
             links: vec![LinkChoice::Shm, LinkChoice::Verbs, LinkChoice::Tcp],
             rails: Vec::new(),

@@ -15,8 +15,8 @@ use smallvec::SmallVec;
 use super::door::{self, DoorName, Letter, Purpose, trust};
 use super::spare::Housing;
 use super::{Socket, rds, registry};
-use crate::inbox::{Inbox, Record};
-use crate::sys::fd::{Fork, PrivateFd, borrow};
+use crate::inbox::{Flag, Inbox, Record};
+use crate::sys::fd::{self, Fork, PrivateFd, borrow};
 use crate::sys::section::uncancellable;
 use crate::sys::{Errno, Result, process, raw, sleep};
 
@@ -63,12 +63,16 @@ impl Belongings {
     }
 }
 
-fn parcel(fill: impl FnOnce(BorrowedFd<'_>) -> Result<()>) -> Result<OwnedFd> {
+fn parcel(fill: impl Fn(BorrowedFd<'_>) -> Result<()>) -> Result<OwnedFd> {
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
-    let (inlet, parcel) = rustix::net::socketpair(family, SocketType::SEQPACKET, flags, None)?;
-    fill(inlet.as_fd())?;
+    let pair = || rustix::net::socketpair(family, SocketType::SEQPACKET, flags, None);
+    let (inlet, parcel) = fd::despite_limit(pair)?;
+    // The limit on open descriptors is also the limit on those in flight.
+    let is_limited = |error| if error == Errno::TOOMANYREFS { Errno::MFILE } else { error };
+    fd::despite_limit(|| fill(inlet.as_fd()).map_err(is_limited))?;
     raw::set_option(parcel.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, &PARCEL_MARK)?;
-    let parcel = rustix::io::fcntl_dupfd_cloexec(&parcel, LOWEST_PARCEL).unwrap_or(parcel);
+    let high = fd::despite_limit(|| rustix::io::fcntl_dupfd_cloexec(&parcel, LOWEST_PARCEL));
+    let parcel = high.unwrap_or(parcel);
     fcntl_setfd(&parcel, FdFlags::empty())?;
     Ok(parcel)
 }
@@ -163,6 +167,7 @@ impl Socket {
     }
 
     pub(super) fn hand_over(&self, connection: BorrowedFd<'_>) -> Result<()> {
+        self.inbox.set(Flag::Shared, true);
         let mut files: SmallVec<[_; 3]> =
             [self.inbox_file(), self.inbox.bell_fd()].into_iter().collect();
         files.extend(self.door.as_ref().map(AsFd::as_fd));

@@ -8,6 +8,7 @@ use super::grants::{self, GRANTS};
 use super::registry::{self, REGISTRY, Registry};
 pub use super::service::set_leaving;
 use super::spare::{self, Housing};
+use crate::inbox::Flag;
 use crate::net;
 use crate::sys::lock::Freeze;
 use crate::sys::section::uncancellable;
@@ -25,6 +26,7 @@ impl Frozen {
         let registry = REGISTRY.lock();
         let frozen =
             Self { sockets: registry.sockets(), _registry: registry, _spare: spare::end_era() };
+        frozen.sockets.iter().for_each(|socket| socket.inbox.set(Flag::Shared, true));
         // SAFETY: statics stay in place, and `sockets` keeps the rest until `drop` thaws them.
         frozen.for_each_lock(|lock| unsafe { lock.freeze() });
         frozen

@@ -4,6 +4,7 @@
 //! [`Socket`] is one process's view, shared by all of that process's descriptors for it. The
 //! descriptors stay the program's, and calls that need one take it as `fd`.
 
+mod backpressure;
 mod descriptors;
 mod door;
 mod grants;
@@ -16,6 +17,7 @@ mod readiness;
 mod receive;
 pub mod registry;
 pub mod remote;
+mod role;
 mod routes;
 mod send;
 mod service;
@@ -52,6 +54,7 @@ pub struct Socket {
     /// Counts sends refused for want of room, each of which promises an edge to `epoll`.
     refusals: AtomicU32,
     pace: receive::Pace,
+    answering: door::Answering,
     duties: service::Duties,
     notices: rds::Notices,
 }
@@ -74,6 +77,7 @@ impl Socket {
             is_corked: AtomicBool::new(false),
             refusals: AtomicU32::new(0),
             pace: receive::Pace::default(),
+            answering: door::Answering::default(),
             duties: service::Duties::default(),
             notices: rds::Notices::default(),
         });

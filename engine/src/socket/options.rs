@@ -86,6 +86,7 @@ pub(super) enum Report {
     OldPacketInfo6,
     OldHopLimit,
     OriginalDestination6,
+    Drops,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -98,7 +99,7 @@ enum Mirror {
 const TIMESTAMPS: u64 = 0b1_1111;
 
 /// The kernel options that routed datagrams obey.
-const MIRRORED: [(c_int, c_int, Mirror); 33] = {
+const MIRRORED: [(c_int, c_int, Mirror); 34] = {
     use libc::*;
     [
         (SOL_SOCKET, SO_TIMESTAMP, Mirror::Report(Report::Timestamp)),
@@ -134,6 +135,7 @@ const MIRRORED: [(c_int, c_int, Mirror); 33] = {
         (SOL_IPV6, IPV6_2292PKTINFO, Mirror::Report(Report::OldPacketInfo6)),
         (SOL_IPV6, IPV6_2292HOPLIMIT, Mirror::Report(Report::OldHopLimit)),
         (SOL_IPV6, IPV6_RECVORIGDSTADDR, Mirror::Report(Report::OriginalDestination6)),
+        (SOL_SOCKET, SO_RXQ_OVFL, Mirror::Report(Report::Drops)),
     ]
 };
 
@@ -231,6 +233,7 @@ impl Socket {
         let wants = |report: Report| reports & 1 << report as u8 != 0;
         self.inbox.set(Flag::Coalesce, wants(Report::Gro));
         self.inbox.set(Flag::Locate, wants(Report::PacketInfo) || wants(Report::PacketInfo6));
+        self.inbox.set(Flag::CountDrops, wants(Report::Drops));
         self.update_quota();
         if self.inbox.option(Opt::Device) != before {
             self.inbox.unsettle_routes();

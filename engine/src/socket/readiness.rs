@@ -83,7 +83,7 @@ impl Socket {
 
     /// Checks whether destinations that refused a send take datagrams again.
     #[inline(always)]
-    pub fn review(&self) {
+    pub fn review(self: &Arc<Self>) {
         if self.is_obstructed.load(Relaxed) {
             self.review_obstacles(|target| self.note_relief(target.destination.port()));
         }

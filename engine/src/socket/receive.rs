@@ -13,7 +13,7 @@ use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::raw::{self, Incoming, Received};
 use crate::sys::section::{Interruption, interruption, uncancellable};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, process};
 use crate::wait::{self, Entries, Wait};
 use crate::{net, rhythm};
 
@@ -41,10 +41,13 @@ pub(super) struct Pace {
     kernel_first: AtomicU32,
     /// When the datagram last read arrived: 1 if nobody noted it, 0 if the kernel knows.
     last_arrival: AtomicU64,
+    /// The thread that last looked, or 0.
+    reader: AtomicU64,
+    has_read_kernel: AtomicBool,
     pub is_damaged: AtomicBool,
 }
 
-enum Front {
+pub(super) enum Front {
     Taken,
     BehindKernel,
     Empty,
@@ -58,6 +61,7 @@ impl Pace {
     fn note_look(&self) {
         self.until_look.store(DATAGRAMS_PER_LOOK, Relaxed);
         self.looked_at.store(Tick::now().0, Relaxed);
+        self.reader.store(process::thread(), Relaxed);
     }
 }
 
@@ -163,11 +167,20 @@ impl Socket {
 
     /// When both queues have datagrams, they take turns.
     fn is_kernels_turn(&self) -> bool {
-        !self.pace.is_kernels_turn.fetch_not(Relaxed)
+        !self.inbox.is_kernel_fenced() && !self.pace.is_kernels_turn.fetch_not(Relaxed)
+    }
+
+    pub(super) fn has_read(&self) -> bool {
+        self.inbox.queue().position() != 0 || self.pace.has_read_kernel.load(Relaxed)
+    }
+
+    /// The thread of this process that has read the socket lately, if any has.
+    pub(super) fn last_reader(&self) -> Option<u64> {
+        Some(self.pace.reader.load(Relaxed)).filter(|&thread| thread != 0)
     }
 
     #[inline(always)]
-    fn take_from_inbox(
+    pub(super) fn take_from_inbox(
         &self,
         room: &mut Incoming<'_, '_>,
         yields_to_kernel: bool,
@@ -259,12 +272,16 @@ impl Socket {
         self.pace.kernel_is_ready.store(result != Err(Errno::AGAIN), Relaxed);
         if result.is_ok() {
             self.pace.last_arrival.store(0, Relaxed);
+            self.pace.has_read_kernel.store(true, Relaxed);
             stats::add(Counter::RxKernel, u64::from(!has_peeked));
         }
         match result {
             Ok(received) => *out = received,
             Err(Errno::AGAIN) => return Ok(false),
             Err(error) => return Err(error),
+        }
+        if self.inbox.has(Flag::CountDrops) {
+            udp::add_routed_drops(&self.inbox, room.control, out);
         }
         Ok(true)
     }
@@ -331,7 +348,7 @@ impl Socket {
                     entries[0].revents = raw::events_now(fd, entries[0].events);
                 }
                 (kernel_events, bell_was_heard) = (entries[0].revents, entries[2].revents != 0);
-                self.heed(&entries);
+                self.heed(&entries, Self::attend_door);
                 self.review();
             }
             if self.try_receive(fd, room, out)? {
@@ -355,7 +372,7 @@ impl Socket {
     pub(super) fn look(self: &Arc<Self>, fd: RawFd) {
         let mut entries = self.entries(fd);
         let _ = raw::poll_now(&mut entries);
-        self.heed(&entries);
+        self.heed(&entries, |socket| _ = socket.answer_door());
         self.await_other_answerer();
         self.review();
     }
@@ -375,11 +392,11 @@ impl Socket {
         Entries::from_slice(&[kernel, raw::poll_entry(door, libc::POLLIN)])
     }
 
-    fn heed(self: &Arc<Self>, entries: &Entries) {
+    fn heed(self: &Arc<Self>, entries: &Entries, answer_door: fn(&Arc<Self>)) {
         self.pace.note_look();
         self.note_kernel_events(entries[0].revents);
         if entries[1].revents != 0 {
-            self.attend_door();
+            answer_door(self);
         }
         if !self.inbox.is_intact() {
             self.abandon_inbox();

@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::door::DoorName;
 use super::door::approach::Door;
-use super::{Opt, Socket, registry, routes};
+use super::{Opt, Socket, backpressure, registry, routes};
 use crate::envelope::{Envelope, Kind};
 pub use crate::inbox::Mark;
-use crate::inbox::{Record, Rejected};
+use crate::inbox::{Level, Record, Rejected, Share};
 use crate::link::LinkKind;
+use crate::session::wire::Ends;
+use crate::session::{Backlog, Terms};
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
 use crate::sys::{diag, route, sockaddr};
@@ -29,6 +31,8 @@ pub enum Delivery {
     },
     /// The socket has had this mark, perhaps through another holder.
     Duplicate,
+    /// The socket had no room and does not make senders wait, for the reason that the counter names.
+    Dropped(Counter),
     /// Far above the stall mark. Try again later.
     Full,
     /// The envelope no longer leads to this socket in this process. Nothing was written.
@@ -89,6 +93,7 @@ pub struct Inlet {
     /// When the kernel last confirmed the way, and what would have it asked again sooner.
     checked: (Tick, u32, u32),
     found_interface_at: Tick,
+    share: Share,
 }
 
 impl Inlet {
@@ -101,7 +106,8 @@ impl Inlet {
         let socket = held_here(door_on(interface, envelope)?)?;
         let record = Record::new(envelope, interface);
         let checked = (now, bindings, socket.inbox.epoch());
-        Some(Self { socket, envelope: *envelope, record, checked, found_interface_at })
+        let share = Share::default();
+        Some(Self { socket, envelope: *envelope, record, checked, found_interface_at, share })
     }
 
     /// Whether the way still leads to the same socket.
@@ -113,7 +119,7 @@ impl Inlet {
             Self::open(&self.envelope)
         };
         let same = inlet.filter(|inlet| Arc::ptr_eq(&inlet.socket, &self.socket));
-        same.map(|inlet| *self = inlet).is_some()
+        same.map(|inlet| *self = Self { share: self.share, ..inlet }).is_some()
     }
 
     pub fn socket(&self) -> &Arc<Socket> {
@@ -130,6 +136,11 @@ impl Inlet {
         let now = Tick::now();
         if self.checked != (now, routes::bindings(), self.socket.inbox.epoch()) && !self.reopen() {
             return Delivery::Moved;
+        }
+        if self.socket.inbox.stalled_since().is_some()
+            && let Some(refusal) = self.refusal(payload.len())
+        {
+            return refusal;
         }
         let inbox = &self.socket.inbox;
         // The peer may have used kernel UDP until it found this engine.
@@ -149,9 +160,42 @@ impl Inlet {
                 if self.envelope.kind == Kind::Rds {
                     stats::add(Counter::RdsRecvQueued, 1);
                 }
-                Delivery::Accepted { stalled: inbox.stalled_since().is_some() }
+                Delivery::Accepted { stalled: inbox.stalled_since().is_some() && self.must_stall() }
             }
         }
+    }
+
+    /// Judges a datagram for the stalled socket, and charges it to this source's share.
+    #[cold]
+    fn refusal(&mut self, bytes: usize) -> Option<Delivery> {
+        let inbox = &self.socket.inbox;
+        if backpressure::is_shedding(inbox) {
+            return backpressure::reason_to_shed(inbox).map(Delivery::Dropped);
+        }
+        if self.envelope.kind == Kind::Rds {
+            return None;
+        }
+        if inbox.level() == Level::Spent || !self.share.has_room(inbox) && inbox.is_too_long() {
+            return Some(Delivery::Full);
+        }
+        self.share.charge(inbox, bytes);
+        None
+    }
+
+    /// Whether this source, and not only another, has had its fill of the stalled socket.
+    #[cold]
+    fn must_stall(&self) -> bool {
+        let inbox = &self.socket.inbox;
+        !backpressure::is_shedding(inbox)
+            && (self.envelope.kind == Kind::Rds
+                || !self.share.has_room(inbox)
+                || inbox.level() >= Level::Overdrawn)
+    }
+
+    /// The flow goes on through the kernel. Returns the last number that came by a link.
+    pub fn hand_to_kernel(&self, flow: u64) -> u64 {
+        self.socket.inbox.fence_kernel();
+        self.socket.inbox.last_sequence(flow)
     }
 }
 
@@ -165,9 +209,22 @@ impl Socket {
         })
     }
 
-    /// False once this process has closed the socket.
-    pub fn is_stalled(&self) -> bool {
-        self.inbox.confirm_stall().is_some() && !self.holding.lock().is_empty()
+    /// Nothing holds senders back once this process has closed the socket.
+    pub fn backlog(&self) -> Backlog {
+        if self.holding.lock().is_empty() {
+            return Backlog::default();
+        }
+        Backlog {
+            is_stalled: self.inbox.confirm_stall().is_some()
+                && !backpressure::is_shedding(&self.inbox),
+            unread_bytes: self.inbox.queue().depth().bytes,
+            datagrams_read: self.inbox.queue().position(),
+        }
+    }
+
+    pub fn flow_terms(&self, ends: Ends) -> Terms {
+        let terms = self.terms_between(ends.source.port(), ends.destination.port());
+        Terms { may_overdraw: terms.may_overdraw(), never_waits: terms.never_waits }
     }
 
     /// Whether senders should give up on the inbox, because no hook sees the socket being read.

@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::backpressure::{Admission, Debt, Reader, Shares, Terms, idle_since};
 use super::door::approach::Outcome;
+use super::role::{Audience, Role};
 use super::routes::{Path, Route, Routes, Target};
 use super::shortcut::{Precedent, Shortcut, Way};
-use super::{Opt, Socket, udp};
+use super::{Opt, Socket, registry, udp};
 use crate::envelope::{Envelope, Kind};
-use crate::inbox::{Flag, Inbox, Record, Rejected};
+use crate::inbox::{Flag, Inbox, Level, Record, Rejected};
 use crate::log::Throttle;
 use crate::net::{self, Refusal};
 use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
+use crate::sys::process;
 use crate::sys::section::{interruption, uncancellable};
 use crate::wait::Wait;
-use crate::{rhythm, settings};
+use crate::{background, rhythm, settings};
 
 /// How soon a waiting sender notices that the receiver was killed.
 const LIVENESS_CHECK: Duration = Duration::from_millis(50);
@@ -30,6 +33,11 @@ pub(super) struct Sending {
     pub cork: Option<udp::Corked>,
     /// Where non-blocking sends were refused, until each takes datagrams again.
     obstacles: Vec<Target>,
+    audience: Audience,
+    shares: Shares,
+    debt: Debt,
+    /// When a send last saw to the socket's own door.
+    answered_at: Tick,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +58,8 @@ pub(super) struct Datagram<'a> {
 pub(super) enum Declined {
     Stalled,
     QueueFull,
+    /// The sender's own socket is full of this destination's replies.
+    HeldBack,
     /// For RDS, this means that nobody holds the port or that resources ran out.
     Fallback(Counter),
     Unrouted,
@@ -77,18 +87,32 @@ impl Socket {
     ) -> Result<(), Declined> {
         rhythm::note_send();
         let mut sending = self.sending.lock();
+        if self.kind() == Kind::Udp {
+            sending.audience.note_send(&self.inbox, target.destination, || self.has_read(), now);
+            if self.is_full_client() && !datagram.is_under_way {
+                if self.is_held_back(&mut sending.debt, target, datagram.bytes) {
+                    return Err(Declined::HeldBack);
+                }
+                sending.debt.note_request();
+            }
+        }
         if let Some(route) = sending.routes.get(target).filter(|route| route.is_fresh(now))
             && let Path::Inbox { inbox, epoch } = &route.path
             && !route.used_kernel
+            && inbox.stalled_since().is_none()
         {
             let record = self.record(route, datagram);
-            self.write_to(inbox, &record, datagram)?;
+            self.write_to(inbox, target, &record, datagram)?;
             let way = || Way::Inbox { record, inbox: Arc::clone(inbox), epoch: *epoch };
             sending.shortcut = datagram.precedent.map(|it| Shortcut::new(it, route, way()));
             return Ok(());
         }
         sending.shortcut = None;
+        let last_answered_at = std::mem::replace(&mut sending.answered_at, now);
         drop(sending);
+        if ![now, Tick::default()].contains(&last_answered_at) {
+            self.take_in_replies();
+        }
         self.send_by_any_path(target, datagram, now)
     }
 
@@ -105,7 +129,7 @@ impl Socket {
             Path::Unrouted => Err(Declined::Unrouted),
             Path::Inbox { inbox, .. } => {
                 let was_armed = inbox.bell().is_armed();
-                let result = self.write_to(inbox, &record, datagram);
+                let result = self.write_if_admitted(inbox, target, &record, datagram);
                 if !was_armed && inbox.has_data() {
                     // Once a tick, this heals a wake-up that a holder took with it when it died.
                     inbox.ring();
@@ -123,13 +147,19 @@ impl Socket {
             }
             Path::Door(door) => {
                 record.arrived_at = clock::wall_time();
-                match door.send(self, &record, datagram) {
+                let terms = self.terms(target);
+                match door.send(self, &record, datagram, terms.may_overdraw()) {
                     Outcome::Sent => {
                         self.count_sent(datagram.bytes);
                         Ok(())
                     }
                     Outcome::Granted => return self.send_by_any_path(target, datagram, now),
-                    Outcome::Full { since } => self.refuse_or_drop(since, &record),
+                    Outcome::Full { since } => {
+                        let reason = self.reason_to_drop(target, since).ok_or(Declined::Stalled)?;
+                        door.note_drop();
+                        report_drop(reason, target);
+                        return Ok(());
+                    }
                     Outcome::Refused(reason) => Err(Declined::Fallback(reason)),
                 }
             }
@@ -193,28 +223,47 @@ impl Socket {
         }
     }
 
+    fn write_if_admitted(
+        &self,
+        inbox: &Inbox,
+        target: &Target,
+        record: &Record,
+        datagram: &Datagram<'_>,
+    ) -> Result<(), Declined> {
+        let is_joined = datagram.segment_bytes != 0 && !inbox.has(Flag::Coalesce);
+        if let Some(since) = inbox.confirm_stall().filter(|_| !is_joined) {
+            match self.admission(inbox, inbox.level(), since, target) {
+                Admission::Wait if !datagram.is_under_way => return Err(Declined::Stalled),
+                Admission::Drop(reason) => {
+                    inbox.note_drops(1);
+                    report_drop(reason, target);
+                    return Ok(());
+                }
+                Admission::Write | Admission::Wait => {
+                    self.sending.lock().shares.of(target.destination).charge(inbox, datagram.bytes);
+                }
+            }
+        }
+        self.write_to(inbox, target, record, datagram)
+    }
+
     #[inline(always)]
     fn write_to(
         &self,
         inbox: &Inbox,
+        target: &Target,
         record: &Record,
         datagram: &Datagram<'_>,
     ) -> Result<(), Declined> {
         if datagram.segment_bytes != 0 && !inbox.has(Flag::Coalesce) {
             return Err(Declined::Joined);
         }
-        if !datagram.is_under_way
-            && inbox.stalled_since().is_some()
-            && let Some(since) = inbox.confirm_stall()
-        {
-            return self.refuse_or_drop(since, record);
-        }
         match inbox.push(record, datagram.parts, datagram.bytes) {
             Ok(()) => {
                 self.count_sent(datagram.bytes);
                 Ok(())
             }
-            Err(rejected) => self.handle_rejection(inbox, rejected, record),
+            Err(rejected) => self.handle_rejection(inbox, rejected, target),
         }
     }
 
@@ -223,45 +272,106 @@ impl Socket {
         &self,
         inbox: &Inbox,
         why: Rejected,
-        record: &Record,
+        target: &Target,
     ) -> Result<(), Declined> {
         static DAMAGE: Throttle = Throttle::new();
         if why == Rejected::Full && inbox.has_data() {
-            let since = inbox.stalled_since();
-            return since
-                .map_or(Err(Declined::Stalled), |since| self.refuse_or_drop(since, record));
+            let reason = inbox.stalled_since().and_then(|since| self.reason_to_drop(target, since));
+            report_drop(reason.ok_or(Declined::Stalled)?, target);
+            inbox.note_drops(1);
+            return Ok(());
         }
         if why == Rejected::Corrupt {
             stats::add(Counter::RxErrors, 1);
             inbox.set(Flag::KernelOnly, true);
             inbox.unsettle_routes();
             if DAMAGE.allow() {
-                tracing::warn!(
-                    "the inbox of {} is damaged, and no longer used",
-                    record.destination()
-                );
+                let destination = target.destination;
+                tracing::warn!("the inbox of {destination} is damaged, and no longer used");
             }
         }
         Err(Declined::Fallback(Counter::FallbackResources))
     }
 
-    #[cold]
-    fn refuse_or_drop(&self, stalled_since: Tick, record: &Record) -> Result<(), Declined> {
-        static DROPS: Throttle = Throttle::new();
-        if self.waits_for_stall(stalled_since) {
-            return Err(Declined::Stalled);
-        }
-        stats::add(Counter::LostStallTimeout, 1);
-        if DROPS.allow() {
-            let destination = record.destination();
-            tracing::warn!("{destination} is not reading; dropping datagrams to it until it does");
-        }
-        Ok(())
+    fn terms(&self, target: &Target) -> Terms {
+        self.terms_between(target.source_port, target.destination.port())
     }
 
-    fn waits_for_stall(&self, since: Tick) -> bool {
-        let timeout = settings::get().stall_timeout.filter(|_| self.kind() == Kind::Udp);
-        timeout.is_none_or(|timeout| Tick::now().since(since) < timeout)
+    /// RDS has its own rule: a congested port refuses everything, and nothing is dropped.
+    pub(super) fn terms_between(&self, source_port: u16, destination_port: u16) -> Terms {
+        match self.kind() {
+            Kind::Udp => Terms::new(&self.inbox, source_port, destination_port),
+            Kind::Rds => Terms { role: Role::Client, never_waits: false, stall_timeout: None },
+        }
+    }
+
+    fn reason_to_drop(&self, target: &Target, since: Tick) -> Option<Counter> {
+        self.terms(target).reason_to_drop(idle_since(since))
+    }
+
+    fn admission(&self, inbox: &Inbox, level: Level, since: Tick, target: &Target) -> Admission {
+        let has_share = self.kind() == Kind::Udp
+            && self.sending.lock().shares.of(target.destination).has_room(inbox);
+        let reader = || {
+            let held_here = registry::by_cookie(inbox.identity().0);
+            held_here.map_or(Reader::Another, |socket| socket.reader(level == Level::Spent))
+        };
+        self.terms(target).admit(inbox, level, idle_since(since), has_share, reader)
+    }
+
+    /// Who reads this socket, as the calling thread sees it. Being sure costs a system call.
+    fn reader(&self, must_be_sure: bool) -> Reader {
+        let is_alone = || {
+            let threads = 1 + u64::from(background::is_running());
+            !self.inbox.has(Flag::Shared) && process::thread_count().is_some_and(|it| it <= threads)
+        };
+        match self.last_reader() {
+            Some(thread) if thread != process::thread() => Reader::Another,
+            _ if must_be_sure && is_alone() => Reader::Sender,
+            _ => Reader::ProbablySender,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_full_client(&self) -> bool {
+        self.inbox.stalled_since().is_some() && self.inbox.has(Flag::Asks)
+    }
+
+    #[cold]
+    fn is_held_back(&self, debt: &mut Debt, target: &Target, bytes: usize) -> bool {
+        let terms = self.terms(target);
+        let is_held = terms.role != Role::Server
+            && !terms.never_waits
+            && !self.inbox.has(Flag::Sheds)
+            && debt.holds_back(&self.inbox, target.destination, bytes);
+        let Some(since) = self.inbox.confirm_stall().filter(|_| is_held) else { return false };
+        let is_stuck = terms.reason_to_drop(idle_since(since)).is_some();
+        self.inbox.set(Flag::Sheds, is_stuck);
+        !is_stuck
+    }
+
+    /// A blocking send is held back. If no other thread will read the replies, it goes after all and
+    /// the socket loses what has no room, as with UDP. Returns whether that is so.
+    pub(super) fn refuse_to_wait_for_itself(&self) -> bool {
+        let is_futile = match self.reader(true) {
+            Reader::Sender => true,
+            Reader::ProbablySender => self.last_reader().is_some(),
+            Reader::Another => false,
+        };
+        if is_futile && settings::get().stall_timeout.is_some() {
+            self.inbox.set(Flag::Sheds, true);
+        } else if is_futile {
+            self.sending.lock().debt = Debt::default();
+        }
+        is_futile
+    }
+
+    /// A client that only sends would otherwise leave its replies at the door, and never see itself
+    /// fall behind.
+    fn take_in_replies(self: &Arc<Self>) {
+        if self.inbox.has(Flag::Asks) && self.own_door_fd().is_some_and(|it| self.has_callers(it)) {
+            self.answer_door();
+        }
     }
 
     #[inline(always)]
@@ -273,13 +383,21 @@ impl Socket {
     }
 
     /// Whether a send to `target` would be declined for now.
-    fn is_declining(&self, target: &Target) -> bool {
+    fn is_declining(self: &Arc<Self>, target: &Target) -> bool {
+        if self.is_full_client() && {
+            let mut sending = self.sending.lock();
+            let bytes = sending.debt.request_bytes();
+            self.is_held_back(&mut sending.debt, target, bytes)
+        } {
+            return true;
+        }
         let route = self.route(target, Tick::now());
         match &route.path {
-            Path::Inbox { inbox, .. } => {
-                inbox.confirm_stall().is_some_and(|it| self.waits_for_stall(it))
-            }
-            Path::Door(door) => door.full_since().is_some_and(|it| self.waits_for_stall(it)),
+            Path::Inbox { inbox, .. } => inbox.confirm_stall().is_some_and(|since| {
+                self.admission(inbox, inbox.level(), since, target) == Admission::Wait
+            }),
+            Path::Door(door) => (door.full_since(self.terms(target).may_overdraw()))
+                .is_some_and(|since| self.reason_to_drop(target, since).is_none()),
             Path::Net => {
                 let (source, destination) = (route.source, target.destination);
                 let envelope = Envelope { kind: self.kind(), source, destination, tos: 0, ttl: 0 };
@@ -291,7 +409,7 @@ impl Socket {
     }
 
     /// Returns when it is worth trying again, or a signal has come.
-    pub(super) fn await_room(&self, target: &Target, wait: &mut Wait) {
+    pub(super) fn await_room(self: &Arc<Self>, target: &Target, wait: &mut Wait) {
         match self.route(target, Tick::now()).path {
             Path::Inbox { inbox, .. } if inbox.stalled_since().is_some() => {
                 // A spinning sender would jump the queue of those that sleep.
@@ -326,7 +444,7 @@ impl Socket {
     }
 
     /// Forgets the obstacles that have cleared, and passes each to `cleared`.
-    pub(super) fn review_obstacles(&self, mut cleared: impl FnMut(&Target)) {
+    pub(super) fn review_obstacles(self: &Arc<Self>, mut cleared: impl FnMut(&Target)) {
         let mut gone = self.sending.lock().obstacles.clone();
         gone.retain(|target| !self.is_declining(target));
         let mut sending = self.sending.lock();
@@ -343,5 +461,14 @@ impl Socket {
             Kind::Rds => buffer / 2,
             Kind::Udp => buffer.max(settings::get().inbox_bytes),
         }
+    }
+}
+
+#[cold]
+fn report_drop(reason: Counter, target: &Target) {
+    static DROPS: Throttle = Throttle::new();
+    stats::add(reason, 1);
+    if DROPS.allow() {
+        tracing::warn!("{}: to {}. {}", reason.name(), target.destination, reason.help());
     }
 }

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use super::{Opt, Socket};
 use crate::background::{self, Next, Task};
 use crate::envelope::Kind;
-use crate::log::Throttle;
 use crate::net;
 use crate::settings::{self, LinkChoice};
 use crate::sys::clock::Tick;
@@ -17,7 +16,7 @@ use crate::sys::fd::borrow;
 use crate::sys::lock::Lock;
 use crate::sys::process::PerProcess;
 use crate::sys::section::uncancellable;
-use crate::sys::{process, raw};
+use crate::sys::{fork_lock, process, raw};
 
 /// The program's own threads get this long to answer the door, which spares a hand-off.
 const HEAD_START: Duration = Duration::from_millis(1);
@@ -111,7 +110,6 @@ impl Socket {
 
     /// Starts whatever tasks this process lacks. A forked child gets here at its first routed call.
     pub fn take_up_duties(self: &Arc<Self>) {
-        static FAILURES: Throttle = Throttle::new();
         let generation = process::generation() + 1;
         if !self.inbox.is(Opt::Served)
             || !self.is_open()
@@ -120,12 +118,8 @@ impl Socket {
             return;
         }
         uncancellable(|| {
-            if let Err(error) = self.start_tasks()
-                && FAILURES.allow()
-            {
-                tracing::warn!(
-                    "no background thread ({error}): sockets progress only during calls"
-                );
+            if let Err(error) = self.start_tasks() {
+                fork_lock::when_free(move || background::warn_of_absence(&error));
             }
             let settings = settings::get();
             let is_private = self.names().local.is_some_and(|name| name.ip().is_loopback());
@@ -140,6 +134,7 @@ impl Socket {
     fn start_tasks(self: &Arc<Self>) -> std::io::Result<()> {
         let is_missing =
             |task: &Option<background::Handle>| task.as_ref().is_none_or(|it| it.is_inherited());
+        let _hold = fork_lock::Hold::begin();
         let mut holding = self.holding.lock();
         let Some(fd) = holding.any().or(self.door.as_ref().map(|_| -1)) else { return Ok(()) };
         if is_missing(&holding.doorman) {
@@ -190,6 +185,9 @@ fn is_leaving() -> &'static Lock<bool> {
 /// socket's other holders. This waits for it to finish, and keeps it from starting again.
 pub fn set_leaving(on: bool) {
     *is_leaving().lock() = on;
+    if !on {
+        net::resume();
+    }
 }
 
 struct Doorman {

@@ -81,7 +81,8 @@ impl Socket {
             && bytes <= precedent.most_bytes
             && *checked_at == now
             && *bindings == routes::bindings()
-            && sending.cork.is_none();
+            && sending.cork.is_none()
+            && !self.is_full_client();
         let (record, inbox, epoch) = match way {
             _ if !holds => return None,
             Way::Inbox { record, inbox, epoch } => (record, inbox, *epoch),

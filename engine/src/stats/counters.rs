@@ -79,7 +79,7 @@ counters! {
     total Resent "resent" "Datagrams sent again because their connection failed."
     total Duplicates "duplicates" "Datagrams that arrived again and were not delivered again."
     total Bounces "bounces" "Flows sent back because their socket was full or had moved."
-    total StallAllSent "stall_all_sent" "Times that all ports were stalled for lack of memory."
+    total StallAllSent "stall_all_sent" "Times that receive memory ran short, and senders were held back."
     total HeartbeatsSent "heartbeats_sent" "Tests of an idle path."
     total DiscoverySent "discovery_sent" "Discovery messages sent."
     total SessionsOpened "sessions_opened" "Sessions that connected."
@@ -100,4 +100,8 @@ counters! {
     total RdsPings "rds_pings" "RDS pings answered."
     total HalfOpenDropped "half_open_dropped" "TCP connections dropped before they asked for a session."
     total Allocations "allocations" "Calls of the library's allocator, as of exit."
+    total LostNoWait "lost_no_wait" "Datagrams dropped: the socket was full, and a port is in KEELGRAM_NO_WAIT_PORTS."
+    total LostOwnSocket "lost_own_socket" "Datagrams dropped: the socket was full, and its only reader was busy sending."
+    total LostNoRoom "lost_no_room" "Datagrams dropped: a sender left more at the door than the inbox holds."
+    total LostExiting "lost_exiting" "Datagrams lost: they arrived while their socket's only holder was exiting."
 }

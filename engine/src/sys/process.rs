@@ -66,6 +66,19 @@ pub fn is_gone(id: u32) -> bool {
         .is_none_or(|pid| rustix::process::test_kill_process(pid) == Err(super::Errno::SRCH))
 }
 
+/// Like `is_gone`, and also true of a process that has died and that nobody has reaped.
+pub fn has_ended(id: u32) -> bool {
+    let executable = format!("/proc/{id}/exe");
+    is_gone(id)
+        || thread_count().is_some()
+            && rustix::fs::stat(executable).err() == Some(super::Errno::NOENT)
+}
+
+/// `None` without `/proc`.
+pub fn thread_count() -> Option<u64> {
+    rustix::fs::stat(c"/proc/self/task").ok()?.st_nlink.checked_sub(2)
+}
+
 pub fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }

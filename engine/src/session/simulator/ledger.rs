@@ -18,6 +18,8 @@ pub struct Ledger {
     pub streams: Vec<Vec<(usize, Outcome)>>,
     /// The last datagram of each stream in each socket.
     latest: BTreeMap<(usize, u64), usize>,
+    /// Whether each stream has one socket throughout, so that the kernel too must keep its order.
+    pub has_one_order: bool,
 }
 
 fn filler(index: usize, length: usize) -> impl Iterator<Item = u8> {
@@ -42,6 +44,7 @@ impl Ledger {
         assert!(is_whole, "datagram {index} of stream {stream} is damaged");
         assert!(*outcome == Outcome::Pending, "datagram {index} of stream {stream} arrived twice");
         *outcome = socket.map_or(Outcome::Kernel, |_| Outcome::Linked);
+        let socket = if self.has_one_order { Some(0) } else { socket };
         let before = socket.and_then(|cookie| self.latest.insert((stream, cookie), index));
         assert!(before < Some(index), "datagram {index} of stream {stream} came after {before:?}");
     }

@@ -11,7 +11,7 @@ use crate::envelope::{Envelope, Kind};
 use crate::link::LinkKind;
 use crate::session::wire::Ends;
 use crate::session::wire::discovery::Discovery;
-use crate::session::{Host, Located, Notice};
+use crate::session::{Backlog, Host, Located, Notice, Terms};
 use crate::socket::remote::{Delivery, Mark};
 use crate::stats::Counter;
 
@@ -31,6 +31,10 @@ pub struct Socket {
     /// Whether a reader takes each datagram as it comes.
     pub is_read: Cell<bool>,
     pub is_unheard: Cell<bool>,
+    pub terms: Cell<Terms>,
+    /// What `SO_RXQ_OVFL` would report.
+    pub drops: Cell<u64>,
+    reads: Cell<u64>,
     pub empty_messages: Cell<usize>,
     secret: OnceCell<[u64; 2]>,
     marks: RefCell<BTreeMap<u64, u64>>,
@@ -47,6 +51,9 @@ impl Socket {
             is_stalled: false.into(),
             is_read: true.into(),
             is_unheard: false.into(),
+            terms: Cell::default(),
+            drops: 0.into(),
+            reads: 0.into(),
             empty_messages: 0.into(),
             secret: OnceCell::new(),
             marks: RefCell::default(),
@@ -54,6 +61,7 @@ impl Socket {
     }
 
     pub fn read(&self, bytes: usize) {
+        self.reads.update(|reads| reads + u64::from(bytes > 0));
         self.unread_bytes.set(self.unread_bytes.get().saturating_sub(bytes));
         self.is_stalled.set(self.is_stalled.get() && self.unread_bytes.get() >= STALL_BYTES / 2);
     }
@@ -121,8 +129,13 @@ impl Host for Process {
         SEND_LIMIT
     }
 
-    fn is_stalled(socket: &Rc<Socket>) -> bool {
-        socket.is_stalled.get()
+    fn terms(socket: &Rc<Socket>, _: Ends) -> Terms {
+        socket.terms.get()
+    }
+
+    fn backlog(socket: &Rc<Socket>) -> Backlog {
+        let (is_stalled, unread_bytes) = (socket.is_stalled.get(), socket.unread_bytes.get());
+        Backlog { is_stalled, unread_bytes, datagrams_read: socket.reads.get() }
     }
 
     fn is_unheard(socket: &Rc<Socket>) -> bool {
@@ -197,7 +210,8 @@ impl Host for Process {
             return Delivery::Full;
         }
         if !kernels.forgets_marks {
-            marks.insert(mark.flow, mark.sequence);
+            let last = marks.insert(mark.flow, mark.sequence);
+            socket.drops.update(|drops| drops + last.map_or(0, |last| mark.sequence - last - 1));
         }
         if payload.is_empty() {
             socket.empty_messages.update(|count| count + 1);
@@ -209,6 +223,10 @@ impl Host for Process {
             socket.is_stalled.update(|is| is || socket.unread_bytes.get() >= STALL_BYTES);
         }
         Delivery::Accepted { stalled: socket.is_stalled.get() }
+    }
+
+    fn hand_to_kernel(&mut self, socket: &Rc<Socket>, flow: u64) -> u64 {
+        socket.marks.borrow().get(&flow).copied().unwrap_or(0)
     }
 
     fn count(&mut self, counter: Counter, amount: u64) {

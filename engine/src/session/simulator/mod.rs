@@ -19,6 +19,8 @@ mod scenario;
 mod situations;
 #[cfg(test)]
 mod stage;
+#[cfg(test)]
+mod stepping_aside;
 mod world;
 
 use std::panic::catch_unwind;

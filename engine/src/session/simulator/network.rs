@@ -38,6 +38,12 @@ pub enum Item {
     End(Ending),
 }
 
+impl Item {
+    fn bytes(&self) -> usize {
+        if let Self::Packet(bytes) = self { bytes.len() } else { 0 }
+    }
+}
+
 pub struct End {
     pub process: usize,
     pub link: LinkKind,
@@ -66,6 +72,16 @@ enum Step {
     Watch(ChannelId),
 }
 
+/// What a firewall or a switch does to one host's channels, and not to its datagrams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    DropsBothWays,
+    DropsIncoming,
+    Rejects,
+    /// Drops packets that are longer.
+    Narrows(usize),
+}
+
 pub struct Network {
     pub now: Instant,
     pub random: fastrand::Rng,
@@ -73,6 +89,8 @@ pub struct Network {
     pub channel_bytes: usize,
     /// Counts of the faults that stop each host's traffic on each rail, outgoing and incoming.
     pub cuts: BTreeMap<(usize, usize), [u32; 2]>,
+    /// By host.
+    pub filters: Vec<(usize, Filter)>,
     pub listeners: BTreeMap<(LinkKind, SocketAddr), usize>,
     pub ends: BTreeMap<ChannelId, End>,
     /// By process.
@@ -98,6 +116,7 @@ impl Network {
             longest_delay: Duration::from_micros(200),
             channel_bytes: 64 << 10,
             cuts: BTreeMap::new(),
+            filters: Vec::new(),
             listeners: BTreeMap::new(),
             ends: BTreeMap::new(),
             arrived: BTreeMap::new(),
@@ -115,6 +134,22 @@ impl Network {
             |host, rail, way: usize| self.cuts.get(&(host, rail)).is_none_or(|cut| cut[way] == 0);
         let carries = |rail| is_whole(sender, rail, 0) && is_whole(receiver, rail, 1);
         sender == receiver || if rail == VIRTUAL { (0..RAILS).any(carries) } else { carries(rail) }
+    }
+
+    /// What stops a packet of this length on a channel, if the rails pass it.
+    fn filter(&self, from: IpAddr, to: IpAddr, bytes: usize) -> Option<Filter> {
+        let (sender, receiver) = (place(from).0, place(to).0);
+        let applies = |&&(host, filter): &&(usize, Filter)| match filter {
+            _ if sender == receiver => false,
+            Filter::DropsIncoming | Filter::Rejects => host == receiver,
+            Filter::DropsBothWays => host == sender || host == receiver,
+            Filter::Narrows(most) => bytes > most && (host == sender || host == receiver),
+        };
+        self.filters.iter().find(applies).map(|&(_, filter)| filter)
+    }
+
+    fn carries(&self, from: IpAddr, to: IpAddr, bytes: usize) -> bool {
+        self.passes(from, to) && self.filter(from, to, bytes).is_none()
     }
 
     pub fn delay(&mut self) -> Duration {
@@ -155,7 +190,9 @@ impl Network {
         let Some(end) = self.ends.get_mut(&channel) else { return };
         end.is_watched = false;
         let (local, remote) = (end.local, end.remote.ip());
-        if !self.passes(local, remote) || !self.passes(remote, local) {
+        let items = self.wires.get(&channel).into_iter().flat_map(|wire| &wire.items);
+        let longest = items.map(Item::bytes).max().unwrap_or(0);
+        if !self.carries(local, remote, longest) || !self.carries(remote, local, 0) {
             self.fail(channel);
         }
     }
@@ -170,9 +207,17 @@ impl Network {
     fn carry(&mut self, channel: ChannelId) {
         let Some(mut wire) = self.wires.remove(&channel) else { return };
         let mut pause = RETRANSMISSION;
-        if self.passes(wire.from, wire.to.ip()) {
+        let (from, to) = (wire.from, wire.to.ip());
+        if self.passes(from, to) && self.filter(from, to, 0) == Some(Filter::Rejects) {
+            let is_request = matches!(wire.items[0], Item::Request(_));
+            let why = if is_request { Ending::NoListener } else { Ending::Closed };
+            self.ends.entry(channel).and_modify(|end| end.has_failed = true);
+            return self.hand_over(channel, Item::End(why));
+        } else if self.carries(from, to, wire.items[0].bytes()) {
             for _ in 0..self.random.usize(1..=wire.items.len()) {
-                let Some(item) = wire.items.pop_front() else { break };
+                let passes =
+                    wire.items.front().is_some_and(|it| self.carries(from, to, it.bytes()));
+                let Some(item) = passes.then(|| wire.items.pop_front()).flatten() else { break };
                 self.arrive(channel, &wire, item);
             }
             pause = self.delay();
@@ -195,7 +240,8 @@ impl Network {
         }
         if self.ends.contains_key(&twin(from)) {
             self.hand_over(twin(from), item);
-        } else if self.passes(wire.to.ip(), wire.from) && !self.wires.contains_key(&twin(from)) {
+        } else if self.carries(wire.to.ip(), wire.from, 0) && !self.wires.contains_key(&twin(from))
+        {
             self.hand_over(from, Item::End(reset));
         }
     }

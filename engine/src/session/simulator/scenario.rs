@@ -8,11 +8,12 @@ use fastrand::Rng;
 
 use super::ledger::Outcome;
 use super::machine::Socket;
-use super::network::{RAILS, VIRTUAL};
+use super::network::{Filter, RAILS, VIRTUAL};
 use super::world::{Sabotage, World};
 use crate::envelope::{Kind, MAX_MESSAGE_BYTES};
 use crate::link::LinkKind;
-use crate::session::Hindrance;
+use crate::session::recall::REST_WHEN_FRUITLESS;
+use crate::session::{Hindrance, Terms};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
@@ -23,6 +24,8 @@ enum Weather {
     Outages,
     /// Sockets pass from one serving process to another. Nothing may be lost.
     Replacements,
+    /// Links are blocked while UDP works. Flows may use the kernel, in order, and lose nothing.
+    Blockades,
     /// All that, and crashes, restarts and timeouts. Every loss must be counted.
     Chaos,
 }
@@ -49,6 +52,11 @@ enum Fault {
         receiver: usize,
     },
     Delay,
+    SlowAnswers,
+    Filter {
+        host: usize,
+        filter: Filter,
+    },
     /// The receiver's process ends, and another begins when the fault does.
     Death {
         receiver: usize,
@@ -76,6 +84,7 @@ struct Scenario {
     streams: Vec<(usize, bool)>,
     /// With the time at which each ends.
     faults: Vec<(Duration, Fault)>,
+    has_narrowed: bool,
 }
 
 /// Panics if a promise is broken. Returns a digest of what happened.
@@ -93,12 +102,14 @@ pub fn run(seed: u64, sabotage: Sabotage) -> u64 {
 impl Scenario {
     fn new(seed: u64, sabotage: Sabotage) -> Self {
         let mut random = Rng::with_seed(!seed);
-        let weather = [Weather::Outages, Weather::Replacements, Weather::Chaos][random.usize(..3)];
+        let weather = [Weather::Outages, Weather::Replacements, Weather::Blockades, Weather::Chaos]
+            [random.usize(..4)];
         let mut world = World::new(seed);
         world.trace(format_args!("{weather:?}"));
         world.sabotage = sabotage;
         world.kernels.borrow_mut().forgets_marks = sabotage == Sabotage::DuplicateSuppression
             || (weather == Weather::Outages && random.bool());
+        world.kernels.borrow_mut().ledger.has_one_order = weather == Weather::Blockades;
         world.network.channel_bytes = 1 << random.u32(10..18);
         world.config.links = match random.u8(..4) {
             0 => vec![LinkKind::Tcp],
@@ -138,17 +149,33 @@ impl Scenario {
             for _ in 0..random.usize(1..=2) {
                 let sender = if receiver < 2 { 0 } else { random.usize(..processes.len()) };
                 let origin = world.bind(processes[sender], kind, rail, 6000 + streams.len() as u16);
+                if matches!(weather, Weather::Blockades | Weather::Chaos) {
+                    let never_waits = weather == Weather::Chaos && random.u8(..8) == 0;
+                    origin
+                        .terms
+                        .set(Terms { may_overdraw: random.bool() && !never_waits, never_waits });
+                }
                 world.stream(&origin, socket.address);
                 streams.push((receiver, false));
             }
             receivers.push(socket);
         }
         receivers[0].is_read.set(false);
-        Self { world, random, weather, hosts, rail, receivers, streams, faults: Vec::new() }
+        Self {
+            world,
+            random,
+            weather,
+            hosts,
+            rail,
+            receivers,
+            streams,
+            faults: Vec::new(),
+            has_narrowed: false,
+        }
     }
 
     fn storm(&mut self) {
-        if self.weather != Weather::Chaos {
+        if matches!(self.weather, Weather::Outages | Weather::Replacements) {
             // A first datagram that finds no engine rightly goes through the kernel.
             (0..self.streams.len()).for_each(|stream| self.send(stream));
             assert!(self.world.run_until(SECOND, is_drained), "no session opened");
@@ -168,6 +195,9 @@ impl Scenario {
         }
         self.end_faults(Duration::MAX);
         self.world.datagram_loss_percent = 0;
+        if self.has_narrowed {
+            self.world.run_for(REST_WHEN_FRUITLESS + SECOND);
+        }
     }
 
     fn can_send(&self, stream: usize) -> bool {
@@ -199,11 +229,12 @@ impl Scenario {
         let (host, rail) = (random.usize(..self.hosts), random.usize(..RAILS));
         let receiver = random.usize(..self.receivers.len());
         let kinds = match self.weather {
-            Weather::Outages => 0..7,
-            Weather::Replacements => 5..9,
-            Weather::Chaos => 0..13,
+            Weather::Outages => &[0, 1, 2, 3, 4, 5, 6][..],
+            Weather::Replacements => &[5, 6, 7, 8],
+            Weather::Blockades => &[5, 6, 13, 14, 15, 16, 17],
+            Weather::Chaos => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17],
         };
-        let fault = match random.u8(kinds) {
+        let fault = match kinds[random.usize(..kinds.len())] {
             0 => Fault::Silence { host, rail, ways: [true, true] },
             1 => Fault::Silence {
                 host,
@@ -218,7 +249,12 @@ impl Scenario {
             7 | 8 => Fault::Death { receiver, is_orderly: random.bool(), socket_survives: true },
             9 | 10 => Fault::Death { receiver, is_orderly: random.bool(), socket_survives: false },
             11 => Fault::Rebind { receiver },
-            _ => Fault::Cancel { stream: random.usize(..self.streams.len()) },
+            12 => Fault::Cancel { stream: random.usize(..self.streams.len()) },
+            13 => Fault::SlowAnswers,
+            14 => Fault::Filter { host, filter: Filter::DropsBothWays },
+            15 => Fault::Filter { host, filter: Filter::DropsIncoming },
+            16 => Fault::Filter { host, filter: Filter::Rejects },
+            _ => Fault::Filter { host, filter: Filter::Narrows(random.usize(150..1500)) },
         };
         if self.weather == Weather::Replacements && matches!(fault, Fault::Death { .. }) {
             // The successor is there at once. With a gap, datagrams may rightly fall back.
@@ -257,6 +293,12 @@ impl Scenario {
             }
             Fault::Delay => {
                 world.network.longest_delay = MILLISECOND * if begins { 50 } else { 1 } / 5
+            }
+            Fault::SlowAnswers => world.datagram_delay = MILLISECOND * if begins { 150 } else { 0 },
+            Fault::Filter { host, filter } => {
+                self.has_narrowed |= matches!(filter, Filter::Narrows(_));
+                world.network.filters.retain(|other| *other != (host, filter));
+                world.network.filters.extend(begins.then_some((host, filter)));
             }
             Fault::Death { receiver, is_orderly, socket_survives } => {
                 let process = self.receivers[receiver].process.get();
@@ -355,8 +397,10 @@ impl Scenario {
             let acknowledged = world.counted(id, "tx_verbs") + world.counted(id, "tx_tcp");
             assert_eq!((acknowledged + lost, fell_back), (missing + linked, kernel), "miscounted");
             assert_eq!(world.counted(id, "rx_errors"), 0, "an engine broke the protocol");
-            if self.weather != Weather::Chaos {
-                assert_eq!((lost, fell_back), (0, 0), "process {id} gave up");
+            match self.weather {
+                Weather::Chaos => {}
+                Weather::Blockades => assert_eq!(lost, 0, "process {id} lost datagrams"),
+                _ => assert_eq!((lost, fell_back), (0, 0), "process {id} gave up"),
             }
         }
     }

@@ -114,18 +114,19 @@ fn all_ports_stall_while_reassembly_memory_is_short() {
 }
 
 #[test]
-fn all_ports_stall_while_sockets_hold_too_much_unread() {
+fn too_much_unread_holds_back_only_the_sockets_that_have_it() {
     let (mut world, socket) = pair(Kind::Udp, |_, config| config.limits.unread_bytes = 4000);
     let other = world.bind(RECEIVER, Kind::Udp, VIRTUAL, 5001);
-    let held_back = another_stream(&mut world, SENDER, &other);
+    let bystander = another_stream(&mut world, SENDER, &other);
     socket.is_read.set(false);
     world.send(STREAM, 3500).unwrap();
     world.run_for(10 * MILLISECOND);
-    world.send(held_back, 0).unwrap();
-    for (read_bytes, delivered) in [(1000, 0), (1000, 1)] {
+    world.send(STREAM, 0).unwrap();
+    for (read_bytes, delivered) in [(1000, 1), (1000, 2)] {
+        carry(&mut world, bystander, 10 * MILLISECOND);
         socket.read(read_bytes);
         world.run_for(SECOND);
-        assert_eq!(world.outcomes(held_back, Linked), delivered);
+        assert_eq!(world.outcomes(STREAM, Linked), delivered);
     }
 }
 

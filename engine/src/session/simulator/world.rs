@@ -65,6 +65,8 @@ pub struct World {
     pub pulled_cables: BTreeSet<(usize, usize)>,
     pub removed_adapters: BTreeSet<(usize, usize)>,
     pub datagram_loss_percent: u8,
+    /// The most that is added to each datagram's way, as when an engine is slow to answer.
+    pub datagram_delay: Duration,
     pub sends_icmp: bool,
     /// Whether hosts drop UDP that comes by another rail than its source's, as `rp_filter` can.
     pub filters_paths: bool,
@@ -106,6 +108,7 @@ impl World {
             pulled_cables: BTreeSet::new(),
             removed_adapters: BTreeSet::new(),
             datagram_loss_percent: 0,
+            datagram_delay: Duration::ZERO,
             sends_icmp: true,
             filters_paths: false,
             datagram_capture: None,
@@ -282,7 +285,8 @@ impl World {
     pub fn inject(&mut self, datagram: Datagram) {
         self.datagram_capture.iter_mut().for_each(|capture| capture.push(datagram.clone()));
         if self.network.random.u8(0..100) >= self.datagram_loss_percent {
-            let key = (self.network.now + self.network.delay(), self.number());
+            let slowness = self.datagram_delay / 100 * self.network.random.u32(50..=100);
+            let key = (self.network.now + self.network.delay() + slowness, self.number());
             self.datagrams.insert(key, datagram);
         }
     }

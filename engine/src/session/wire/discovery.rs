@@ -54,6 +54,11 @@ tagged! {
         /// closed, the voucher of an earlier grant stands in for it.
         5 => Proof { asker: Asker, flow: u64, voucher: u64 },
         6 => Grant { pass: u64, voucher: u64 },
+        /// To the holder's private port: no link works, so the flow goes on through the kernel.
+        /// Nothing more may be delivered from `connection`. The first release ignores this.
+        7 => Recall { asker: Asker, flow: u64, pass: u64, connection: u64 },
+        /// The flow's last number that reached the socket, or 0.
+        8 => Recalled { delivered: u64 },
     }
 }
 

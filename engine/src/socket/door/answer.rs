@@ -3,20 +3,18 @@
 use std::io::IoSlice;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use rustix::net::{Shutdown, SocketFlags};
 use smallvec::SmallVec;
 
-use super::{Letter, Purpose, send_grant};
+use super::{Letter, Purpose, send_grant, turn};
 use crate::envelope::{Kind, MAX_UDP_BYTES};
 use crate::inbox::Record;
 use crate::log::Throttle;
 use crate::net;
-use crate::socket::Socket;
+use crate::socket::{Socket, backpressure};
 use crate::stats::{self, Counter};
-use crate::sys::clock::Tick;
 use crate::sys::fd::{self, borrow};
 use crate::sys::lock::Lock;
 use crate::sys::process::PerProcess;
@@ -26,8 +24,8 @@ use crate::sys::{Errno, raw, sleep};
 /// Connections answered together, whose datagrams are put in the order they were sent.
 const BATCH: usize = 16;
 const BATCH_BYTES: usize = 256 << 10;
-/// A holder that has been answering for this long is taken to be stopped or dead.
-const TURN: Duration = Duration::from_millis(200);
+/// Past this, one connection's datagrams go to the inbox as they are read, which bounds the heap.
+const MOST_BATCH_BYTES: usize = 2 << 20;
 /// A caller connects and then writes, and may lose its processor in between.
 const FIRST_LETTER_WAIT: Duration = Duration::from_millis(2);
 const QUERY_BYTES: usize = 512;
@@ -54,19 +52,19 @@ impl Socket {
     pub fn answer_door(self: &Arc<Self>) -> bool {
         uncancellable(|| {
             self.await_other_answerer();
-            let turn = &self.inbox.header().readers.answering_since;
-            let (seen, now) = (turn.load(Relaxed), Tick::now());
-            if !self.inbox.has_room_for_door(self.duties.is_lent())
-                || is_current(seen, now)
-                || turn.compare_exchange(seen, now.0, Acquire, Relaxed).is_err()
+            if !backpressure::is_shedding(&self.inbox)
+                && !self.inbox.has_room_for_door(self.duties.is_lent())
             {
+                self.update_beacon();
                 return false;
             }
+            let Some(turn) = self.answering.take_turn(&self.inbox) else { return false };
             let mut batch = Batch::default();
             let is_finished = self.gather(&mut batch);
             self.inbox.note_from_door(batch.bytes);
-            self.admit(&mut batch);
-            turn.store(0, Release);
+            self.admit_datagrams(&mut batch);
+            self.answer_callers(&mut batch);
+            drop(turn);
             for query in batch.queries {
                 net::relayed(self, &query);
             }
@@ -78,13 +76,7 @@ impl Socket {
     /// whether there was such a holder.
     #[inline]
     pub fn await_other_answerer(&self) -> bool {
-        let turn = &self.inbox.header().readers.answering_since;
-        let mut has_waited = false;
-        while turn.load(Acquire) != 0 && is_current(turn.load(Acquire), Tick::now()) {
-            sleep::briefly(Duration::from_micros(10));
-            has_waited = true;
-        }
-        has_waited
+        turn::await_end(&self.inbox)
     }
 
     fn gather(&self, batch: &mut Batch) -> bool {
@@ -148,6 +140,9 @@ impl Socket {
                     batch.bytes += letter.payload.len() + size_of::<Record>();
                     let stranger = (!is_trusted).then_some(user);
                     batch.datagrams.extend(self.screen(letter, stranger, &mut vetted));
+                    if batch.bytes > MOST_BATCH_BYTES {
+                        self.admit_datagrams(batch);
+                    }
                 }
             }
             if purpose != Purpose::Datagram {
@@ -182,6 +177,7 @@ impl Socket {
             known.or_else(|| self.vet(record, user, proof.as_ref().map(AsFd::as_fd)))
         else {
             stats::add(Counter::LostUntrusted, 1);
+            self.inbox.note_drops(1);
             if FORGERIES.allow() {
                 let source = record.source();
                 tracing::warn!("dropped a datagram from user {user}, who does not hold {source}");
@@ -194,14 +190,31 @@ impl Socket {
         Some(letter)
     }
 
-    fn admit(&self, batch: &mut Batch) {
+    fn admit_datagrams(&self, batch: &mut Batch) {
+        static LOSSES: Throttle = Throttle::new();
         batch.datagrams.sort_by_key(|letter| letter.sent_at);
-        for letter in &batch.datagrams {
-            let payload = [IoSlice::new(&letter.payload)];
-            if self.inbox.push(&letter.record, &payload, letter.payload.len()).is_err() {
-                stats::add(Counter::LostStallTimeout, 1);
+        for Letter { mut record, payload, .. } in batch.datagrams.drain(..) {
+            self.inbox.note_drops(std::mem::take(&mut record.drops));
+            let loss = backpressure::reason_to_shed(&self.inbox).or_else(|| {
+                let pushed = self.inbox.push(&record, &[IoSlice::new(&payload)], payload.len());
+                pushed.is_err().then_some(Counter::LostNoRoom)
+            });
+            if let Some(reason) = loss {
+                self.inbox.note_drops(1);
+                stats::add(reason, 1);
+                if LOSSES.allow() {
+                    tracing::warn!(
+                        "{}: from {}. {}",
+                        reason.name(),
+                        record.source(),
+                        reason.help()
+                    );
+                }
             }
         }
+    }
+
+    fn answer_callers(&self, batch: &mut Batch) {
         for caller in batch.callers.drain(..) {
             if caller.is_new_holder {
                 let _ = self.hand_over(caller.connection.as_fd());
@@ -218,8 +231,4 @@ impl Socket {
 fn shut(connection: BorrowedFd<'_>) -> bool {
     let _ = rustix::net::shutdown(connection, Shutdown::Read);
     true
-}
-
-fn is_current(turn: u64, now: Tick) -> bool {
-    turn != 0 && turn.abs_diff(now.0) < TURN.as_nanos() as u64
 }

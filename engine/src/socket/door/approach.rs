@@ -26,8 +26,12 @@ const GRANT_WAIT: Duration = Duration::from_millis(2);
 const TRIES: usize = 8;
 /// An unread grant counts against its user's limit on descriptors in flight, which the program needs.
 const MOST_AWAITED_GRANTS: usize = 16;
-/// How often a door whose socket no hook has read is asked again.
-const HEARING_CHECK: Duration = Duration::from_millis(250);
+/// How often the beacon of a door that is full, or whose socket no hook has read, is looked up.
+const BEACON_CHECK: Duration = Duration::from_millis(100);
+/// What one connection may carry in files, which its buffer does not count.
+const LINE_FILE_BYTES: usize = 1 << 20;
+/// The connections that an RDS sender, or one with an overdraft, may leave full.
+const MANY_FULL_LINES: usize = 31;
 
 /// A door, and the user who must have opened it if the kernel names one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,10 +58,13 @@ struct Visit {
     line: Option<Line>,
     /// Earlier connections that were left full, and that no holder is known to have read.
     full_lines: usize,
+    /// When the door filled or, if later, its reader was last seen to make progress.
     full_since: Option<Tick>,
+    /// Datagrams dropped that the holder has not been told of.
+    drops: u32,
     began_at: Tick,
-    /// Whether a hook had read the socket when the door was last asked, and when that was.
-    hearing: (bool, Tick),
+    /// The beacon when it was last looked up, and when that was.
+    beacon: (Option<u32>, Tick),
 }
 
 struct Line {
@@ -67,12 +74,19 @@ struct Line {
     /// The socket that `proof` is for.
     origin: u64,
     user: u32,
+    file_bytes: usize,
 }
 
 static VISITS: PerProcess<Lock<VecDeque<Visit>>> = PerProcess::new();
 
 impl Door {
-    pub fn send(self, origin: &Socket, record: &Record, datagram: &Datagram<'_>) -> Outcome {
+    pub fn send(
+        self,
+        origin: &Socket,
+        record: &Record,
+        datagram: &Datagram<'_>,
+        may_overdraw: bool,
+    ) -> Outcome {
         let (payload, now) = (datagram.parts, Tick::now());
         let mut visits = VISITS.get_or_init(Lock::default).lock();
         let Some(index) = visits.iter().rposition(|visit| visit.name == self.name) else {
@@ -84,7 +98,7 @@ impl Door {
                 visits.push_back(Visit::new(self.name, now));
             }
             drop(visits);
-            return outcome.unwrap_or_else(|| self.send(origin, record, datagram));
+            return outcome.unwrap_or_else(|| self.send(origin, record, datagram, may_overdraw));
         };
         if visits[index].is_unheard(now) {
             return Outcome::Refused(Counter::FallbackUnheard);
@@ -93,21 +107,32 @@ impl Door {
         let has_line =
             visit.line.is_some() || visit.full_since.is_some() || may_open_line(&mut visits, now);
         let visit = &mut visits[index];
+        let record = &Record { drops: visit.drops, ..*record };
         let outcome = match has_line {
-            true => self.send_on_line(visit, origin, record, datagram),
+            true => self.send_on_line(visit, origin, record, datagram, may_overdraw),
             false => (0..TRIES).find_map(|_| self.send_one(origin, record, payload)),
         };
+        if matches!(outcome, Some(Outcome::Sent)) {
+            visit.drops = 0;
+        }
         visit.full_since = outcome.is_none().then(|| visit.full_since.unwrap_or(now));
         outcome.unwrap_or(Outcome::Full { since: visit.full_since.unwrap_or(now) })
     }
 
+    /// Tells the holder, with the next datagram, of one that was dropped.
+    pub fn note_drop(self) {
+        let mut visits = VISITS.get_or_init(Lock::default).lock();
+        if let Some(visit) = visits.iter_mut().rfind(|visit| visit.name == self.name) {
+            visit.drops = visit.drops.wrapping_add(1);
+        }
+    }
+
     /// Since when, if `send` would find the door as full as it last did.
-    pub fn full_since(self) -> Option<Tick> {
+    pub fn full_since(self, may_overdraw: bool) -> Option<Tick> {
         let mut visits = VISITS.get_or_init(Lock::default).lock();
         let visit = visits.iter_mut().rfind(|visit| visit.name == self.name)?;
-        let is_stuck =
-            visit.line.as_ref()?.events(libc::POLLIN | libc::POLLOUT) == 0 || visit.is_overdrawn();
-        visit.full_since.filter(|_| is_stuck && !visit.is_unheard(Tick::now()))
+        let is_stuck = !visit.line.as_ref()?.has_room() || visit.is_overdrawn(may_overdraw);
+        (is_stuck && !visit.is_unheard(Tick::now())).then_some(visit.full_since?)
     }
 
     /// `None` if it is worth trying again.
@@ -136,8 +161,9 @@ impl Door {
         origin: &Socket,
         record: &Record,
         datagram: &Datagram<'_>,
+        may_overdraw: bool,
     ) -> Option<Outcome> {
-        if !datagram.is_under_way && visit.is_overdrawn() {
+        if !datagram.is_under_way && visit.is_overdrawn(may_overdraw) {
             return None;
         }
         for _ in 0..TRIES {
@@ -148,7 +174,8 @@ impl Door {
             match line.send(origin, record, datagram.parts) {
                 Ok(()) => return Some(Outcome::Sent),
                 Err(Errno::AGAIN)
-                    if visit.full_lines < visit.most_full_lines() || datagram.is_under_way =>
+                    if visit.full_lines < visit.most_full_lines(may_overdraw)
+                        || datagram.is_under_way =>
                 {
                     visit.line = None;
                     visit.full_lines += 1;
@@ -170,7 +197,7 @@ impl Door {
         let _ =
             raw::set_option(connection.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUF, &(1 << 19));
         let connection = PrivateFd::duplicate(connection.as_fd(), Fork::Close)?;
-        Ok(Line { connection, opened_at: Tick::now(), proof: None, origin: 0, user })
+        Ok(Line { connection, opened_at: Tick::now(), proof: None, origin: 0, user, file_bytes: 0 })
     }
 
     fn connect(self) -> Result<(std::os::fd::OwnedFd, u32)> {
@@ -213,40 +240,39 @@ fn may_open_line(visits: &mut VecDeque<Visit>, now: Tick) -> bool {
 
 impl Visit {
     fn new(name: DoorName, now: Tick) -> Self {
-        let hearing = (false, Tick::default());
-        Self { name, line: None, full_lines: 0, full_since: None, began_at: now, hearing }
+        let beacon = (None, Tick::default());
+        Self { name, line: None, full_lines: 0, full_since: None, drops: 0, began_at: now, beacon }
     }
 
     /// Whether the socket has gone so long with no hook reading it that none seems likely to.
     fn is_unheard(&mut self, now: Tick) -> bool {
-        let is_old = |since| now.since(since) >= inbox::patience();
-        if matches!(self.name, DoorName::Rds(_)) || !is_old(self.began_at) {
+        if matches!(self.name, DoorName::Rds(_)) {
             return false;
         }
-        let (was_heard, asked_at) = self.hearing;
-        let is_in_doubt = match was_heard {
-            // It may have passed to another program since.
-            true => self.full_since.is_some_and(is_old) && is_old(asked_at),
-            false => now.since(asked_at) >= HEARING_CHECK,
-        };
-        if is_in_doubt {
-            self.hearing = (self.name.is_heard(), now);
+        let is_old = now.since(self.began_at) >= inbox::patience();
+        let (before, asked_at) = self.beacon;
+        let has_been_full = self.full_since.is_some_and(|since| since != now);
+        if (has_been_full || is_old && before.is_none()) && now.since(asked_at) >= BEACON_CHECK {
+            self.beacon = (self.name.beacon(), now);
+            if before.is_some() && self.beacon.0 != before {
+                self.full_since = self.full_since.map(|_| now);
+            }
         }
-        !self.hearing.0
+        is_old && self.beacon.0.is_none()
     }
 
-    /// One connection holds some hundred small datagrams. With these, a stopped receiver takes
-    /// about what its kernel socket would.
-    fn most_full_lines(&self) -> usize {
+    /// One connection holds some hundred small datagrams. With two, a stopped receiver takes about
+    /// what its kernel socket would.
+    fn most_full_lines(&self, may_overdraw: bool) -> usize {
         match self.name {
-            DoorName::Udp(_) => 1,
-            DoorName::Rds(_) => 31,
+            DoorName::Udp(_) if !may_overdraw => 1,
+            _ => MANY_FULL_LINES,
         }
     }
 
-    /// The rest of a segmented send has taken one line more, which no holder has answered yet.
-    fn is_overdrawn(&self) -> bool {
-        self.full_lines > self.most_full_lines()
+    /// Whether a segmented send, which cannot stop half-way, has filled more connections than it may.
+    fn is_overdrawn(&self, may_overdraw: bool) -> bool {
+        self.full_lines > self.most_full_lines(may_overdraw)
             && self.line.as_ref().is_some_and(|line| line.events(libc::POLLIN) == 0)
     }
 
@@ -254,6 +280,7 @@ impl Visit {
     fn end_answered_line(&mut self) -> bool {
         self.full_lines = 0;
         let inbox = self.line.take().and_then(Line::into_grant);
+        inbox.as_ref().inspect(|inbox| inbox.note_drops(std::mem::take(&mut self.drops)));
         inbox.map(|inbox| grants::insert(self.name, inbox)).is_some()
     }
 }
@@ -263,13 +290,24 @@ impl Line {
         raw::events_now(self.connection.as_raw_fd(), asked)
     }
 
+    /// An answered line counts as having room, since the next send replaces it.
+    fn has_room(&self) -> bool {
+        let room = if self.file_bytes < LINE_FILE_BYTES { libc::POLLOUT } else { 0 };
+        self.events(libc::POLLIN | room) != 0
+    }
+
     fn send(&mut self, origin: &Socket, record: &Record, payload: &[IoSlice<'_>]) -> Result<()> {
+        if self.file_bytes >= LINE_FILE_BYTES && !self.has_room() {
+            return Err(Errno::AGAIN);
+        }
         if self.origin != origin.cookie {
             self.proof = origin.proof_for(self.user).or(Err(Errno::PERM))?;
             self.origin = origin.cookie;
         }
         let proof = self.proof.as_ref().map(|file| file.as_fd());
-        Letter::send(self.connection.as_fd(), Purpose::Datagram, record, payload, proof)
+        Letter::send(self.connection.as_fd(), Purpose::Datagram, record, payload, proof)?;
+        self.file_bytes += Letter::file_bytes(payload).unwrap_or(0);
+        Ok(())
     }
 
     fn into_grant(self) -> Option<Inbox> {

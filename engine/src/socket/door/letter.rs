@@ -59,6 +59,11 @@ pub struct Letter {
 impl Letter {
     pub const BUFFER_BYTES: usize = size_of::<Head>() + INLINE_BYTES;
 
+    /// The length of a payload that travels in a file.
+    pub fn file_bytes(payload: &[IoSlice<'_>]) -> Option<usize> {
+        Some(raw::total_bytes(payload)).filter(|&it| it > INLINE_BYTES || payload.len() >= 1024)
+    }
+
     pub fn send(
         connection: BorrowedFd<'_>,
         purpose: Purpose,
@@ -66,7 +71,7 @@ impl Letter {
         payload: &[IoSlice<'_>],
         proof: Option<BorrowedFd<'_>>,
     ) -> Result<()> {
-        let is_large = raw::total_bytes(payload) > INLINE_BYTES || payload.len() >= 1024;
+        let is_large = Self::file_bytes(payload).is_some();
         let file =
             is_large.then(|| memory::create_sealed(c"keelgram-message", payload)).transpose()?;
         let now = clock_gettime(ClockId::Monotonic);

@@ -8,6 +8,7 @@ mod answer;
 pub(super) mod approach;
 mod letter;
 pub(super) mod trust;
+mod turn;
 
 use std::io::Write;
 use std::net::SocketAddr;
@@ -15,6 +16,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 pub(super) use letter::{Letter, Purpose, receive_grant, send_grant};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+pub(super) use turn::Answering;
 
 use super::{Opt, Socket};
 use crate::envelope::Kind;
@@ -23,9 +25,11 @@ use crate::sys::{Errno, Result, diag, fd, raw};
 
 const RDS_PREFIX: &str = "keelgram/rds/";
 const BACKLOG: i32 = 4096;
-/// A listener has no use for its receive buffer's size, and anyone can look that up. One below this
-/// tells senders who lack the inbox that a hook has read the socket.
+/// The door's `SO_RCVBUF` is a beacon for senders who lack the inbox: a listener has no use for that
+/// option, and anyone can look it up. A value below this says that a hook has read the socket.
 const HEARD_BELOW_BYTES: u32 = 8192;
+/// Within this range, which Linux doubles, the beacon changes as the reader makes progress.
+const PROGRESS_VALUES: std::ops::Range<u64> = 1200..4001;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum DoorName {
@@ -57,9 +61,9 @@ impl DoorName {
         Ok((connection, user))
     }
 
-    /// Costs a walk over the host's Unix listeners.
-    pub(super) fn is_heard(self) -> bool {
-        diag::unix_listener_buffer(&self.to_string()).is_some_and(|bytes| bytes < HEARD_BELOW_BYTES)
+    /// The door's beacon, if a hook has read the socket. Costs a walk over the host's Unix listeners.
+    pub(super) fn beacon(self) -> Option<u32> {
+        diag::unix_listener_buffer(&self.to_string()).filter(|&bytes| bytes < HEARD_BELOW_BYTES)
     }
 
     fn address(self) -> Result<SocketAddrUnix> {
@@ -103,8 +107,14 @@ impl Socket {
     #[cold]
     pub(super) fn set_heard(&self, is_heard: bool) {
         self.inbox.set_heard(is_heard);
+        self.update_beacon();
+    }
+
+    fn update_beacon(&self) {
         if let Some(door) = self.own_door_fd() {
-            let bytes = if is_heard { 0 } else { HEARD_BELOW_BYTES };
+            let (first, end) = (PROGRESS_VALUES.start, PROGRESS_VALUES.end);
+            let progress = (first + self.inbox.queue().position() % (end - first)) as u32;
+            let bytes = if self.inbox.has(Flag::Heard) { progress } else { HEARD_BELOW_BYTES };
             let _ = raw::set_option(door, libc::SOL_SOCKET, libc::SO_RCVBUF, &bytes);
         }
     }

@@ -167,13 +167,14 @@ impl Socket {
                     return Err(Errno::AGAIN);
                 }
                 Declined::QueueFull if queueing.is_over() => return Err(Errno::TIMEDOUT),
-                Declined::Stalled => (&mut congestion, true),
+                Declined::Stalled | Declined::HeldBack => (&mut congestion, true),
                 Declined::QueueFull => (&mut queueing, timeout.is_none()),
                 Declined::Fallback(Counter::FallbackResources) => return Err(Errno::NOMEM),
                 Declined::Fallback(Counter::FallbackNoLink) => {
                     note_unlinked(target.destination);
                     return Err(Errno::HOSTUNREACH);
                 }
+                Declined::Fallback(Counter::FallbackUntrusted) => return Err(Errno::ACCESS),
                 Declined::Fallback(_) | Declined::Unrouted | Declined::Joined => {
                     note_unheld(target.destination);
                     return Ok(());

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::inbox::Record;
+use crate::inbox::{Record, Store};
 use crate::socket::options::Report;
 use crate::sys::cmsg::{ControlWriter, control_messages};
 use crate::sys::raw::Received;
@@ -30,6 +30,9 @@ pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &
     }
     if wants(Report::Timestamping) {
         out.put(SOL_SOCKET, libc::SO_TIMESTAMPING, &[seconds, nanoseconds, 0, 0, 0, 0]);
+    }
+    if wants(Report::Drops) && record.drops != 0 {
+        out.put(SOL_SOCKET, libc::SO_RXQ_OVFL, &record.drops);
     }
     let mut report = |report, level, kind, data: &[u8]| {
         if wants(report) {
@@ -65,6 +68,26 @@ pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &
         report(Report::OldPacketInfo6, SOL_IPV6, libc::IPV6_2292PKTINFO, &info6);
         report(Report::OldHopLimit, SOL_IPV6, libc::IPV6_2292HOPLIMIT, &ttl);
         report(Report::OriginalDestination6, SOL_IPV6, libc::IPV6_ORIGDSTADDR, name);
+    }
+}
+
+/// Makes the `SO_RXQ_OVFL` of a datagram from the kernel count the inbox's losses too.
+#[cold]
+pub fn add_routed_drops(inbox: &Store, room: &mut [u8], received: &mut Received) {
+    let is_count =
+        |message: &(c_int, c_int, &[u8])| (message.0, message.1) == (SOL_SOCKET, libc::SO_RXQ_OVFL);
+    let found = control_messages(&room[..received.control_bytes]).flatten().find(is_count);
+    match found
+        .map(|(_, _, data)| (data.as_ptr().addr() - room.as_ptr().addr(), data.first_chunk()))
+    {
+        Some((at, Some(&count))) => {
+            inbox.note_kernel_drops(u32::from_ne_bytes(count));
+            room[at..at + count.len()].copy_from_slice(&inbox.all_drops().to_ne_bytes());
+        }
+        None if inbox.all_drops() != 0 => {
+            ControlWriter { room, received }.put(SOL_SOCKET, libc::SO_RXQ_OVFL, &inbox.all_drops());
+        }
+        _ => {}
     }
 }
 

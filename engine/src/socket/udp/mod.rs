@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub(super) use ancillary::write_reports;
+pub(super) use ancillary::{add_routed_drops, write_reports};
 pub(super) use cork::Corked;
 use rustix::fs::OFlags;
 use rustix::net::{Shutdown, SocketFlags};
@@ -125,6 +125,10 @@ impl Socket {
             let v6_only = raw::get_option::<u32>(fd, libc::SOL_IPV6, libc::IPV6_V6ONLY);
             self.inbox.set_option(Opt::V6Only, v6_only.unwrap_or(0));
         }
+        let never_waits = |name: SocketAddr| settings::get().no_wait_ports.contains(name.port());
+        if local.is_some_and(never_waits) {
+            self.inbox.set(Flag::NoWait, true);
+        }
         self.inbox.set_names(Names { local, peer });
         routes::note_binding();
     }
@@ -157,6 +161,7 @@ impl Socket {
 
     /// Turns senders away, to kernel UDP.
     pub(super) fn leave_to_kernel(&self) {
+        self.inbox.fence_kernel();
         self.inbox.set(Flag::KernelOnly, true);
         self.inbox.unsettle_routes();
         if let Some(door) = &self.door {

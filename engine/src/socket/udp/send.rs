@@ -249,7 +249,7 @@ impl Socket {
                 }
                 Declined::Joined => return self.send_segments(fd, target, datagram, flags),
                 Declined::Stalled | Declined::QueueFull if datagram.is_under_way => {}
-                Declined::Stalled | Declined::QueueFull => {
+                Declined::Stalled | Declined::QueueFull | Declined::HeldBack => {
                     if flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking() || wait.is_over() {
                         self.add_obstacle(target);
                         stats::add(Counter::Ewouldblocks, 1);
@@ -262,7 +262,9 @@ impl Socket {
                     }
                 }
             }
-            self.await_room(target, &mut wait);
+            if declined != Declined::HeldBack || !self.refuse_to_wait_for_itself() {
+                self.await_room(target, &mut wait);
+            }
             match self.try_send(target, datagram, Tick::now()) {
                 Ok(()) => return Ok(Sent::Routed(datagram.bytes)),
                 Err(again) => declined = again,
