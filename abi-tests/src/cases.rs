@@ -2,7 +2,8 @@
 //!
 //! Without arguments such a file lists its cases, one a line: a name, then any `VARIABLE=VALUE`
 //! settings, `mixed` if the kernel is meant to carry some datagrams, the name of a `fallback_`
-//! counter if the library must give that reason for it, and `root` if the case needs other users.
+//! counter if the library must give that reason for it, that of a `lost_` counter that must count,
+//! and `root` if the case needs other users.
 //! Given a name it runs that case, prints what it observed and exits with 0.
 //! `ABI_CASE=text` runs only the cases whose names contain that text.
 
@@ -49,6 +50,8 @@ impl Case<'_> {
         let kernel = host.kernel_udp();
         let reason = self.words.iter().find(|word| word.starts_with("fallback_"));
         assert!(reason.is_none_or(|reason| output.counter(reason) > 0), "no {reason:?}: {output}");
+        let loss = self.words.iter().find(|word| word.starts_with("lost_"));
+        assert!(loss.is_none_or(|loss| output.counter_sum(loss) > 0), "no {loss:?}: {output}");
         let allowed = reason.is_some() || self.words.contains(&"mixed") || kernel.was_bypassed();
         assert!(allowed, "datagrams went through the kernel: {kernel:?}\n{output}");
         Ok(output.stdout)

@@ -11,9 +11,10 @@ use harness::{Command, Host, Output, Process, example};
 const SERVER: &str = "10.77.1.2:5000";
 
 fn stream(host: &Host) -> Command {
-    // Timeouts that a loaded machine cannot reach by accident. Tests of them set their own.
-    let stream = host.command(example("numbered_stream")).routed("5000-5001");
-    stream.env("KEELGRAM_DISCOVERY_TIMEOUT", "10s").env("KEELGRAM_STALL_TIMEOUT", "30s")
+    // Readers here pause on purpose, which leaves a loaded machine little of the default.
+    host.command(example("numbered_stream"))
+        .routed("5000-5001")
+        .env("KEELGRAM_STALL_TIMEOUT", "30s")
 }
 
 fn receive(host: &Host) -> Command {

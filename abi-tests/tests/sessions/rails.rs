@@ -30,8 +30,7 @@ fn new_sockets_converse_while_the_rail_of_their_addresses_is_down() {
         // A loose filter wants some route to the source, and an interface that is down has none.
         b.sh("ip route add default dev b2");
         let [server, client] = [(&b, "server"), (&a, "client")].map(|(host, role)| {
-            let peer = peer_script(host, &format!("converse {role} {kind}")).routed(5000);
-            peer.env("KEELGRAM_DISCOVERY_TIMEOUT", "10s").spawn()
+            peer_script(host, &format!("converse {role} {kind}")).routed(5000).spawn()
         });
         server.wait_for("ready");
         for word in ["before", "during", "still"] {
