@@ -1,13 +1,16 @@
 //! The library's one thread, started on first need. It runs tasks when their descriptor turns
 //! readable or their time comes.
 
+mod census;
+mod placement;
 mod thread;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
@@ -16,13 +19,17 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use self::thread::Thread;
 use crate::log::Throttle;
+use crate::sys::clock::Tick;
 use crate::sys::fd::{Fork, PrivateFd, borrow};
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::section::Section;
-use crate::sys::{fork_lock, raw, sleep};
+use crate::sys::{Result, fork_lock, raw, sandbox, sleep};
 
 const ALARM: u64 = 0;
+/// A task could be waiting for the loader's lock, which whoever waits for the thread may hold.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+const PLACEMENT_CHECK: Duration = Duration::from_millis(20);
 
 pub trait Task: Send + Sync {
     fn run(&self, now: Instant) -> Next;
@@ -50,6 +57,7 @@ struct Reactor {
     /// Held while a task runs.
     working: Lock<()>,
     thread: Thread,
+    placement_due: AtomicU64,
 }
 
 #[derive(Default)]
@@ -70,10 +78,15 @@ struct Entry {
 
 static REACTOR: PerProcess<Reactor> = PerProcess::new();
 
+/// Does at load what would take the loader's lock when the thread starts.
+pub fn prepare() {
+    census::Census::find();
+}
+
 /// Adds a task. It first runs when `fd` is readable or after `Handle::wake_at`.
 pub fn start(task: Arc<dyn Task>, fd: Option<BorrowedFd<'_>>) -> io::Result<Handle> {
     let reactor = REACTOR.get_or_try_init(Reactor::new)?;
-    let spawn = || reactor.thread.ensure(|| reactor.run());
+    let spawn = || reactor.thread.ensure();
     if fork_lock::is_held() {
         fork_lock::when_free(move || drop(spawn().inspect_err(warn_of_absence)));
     } else {
@@ -112,7 +125,7 @@ impl Handle {
         schedule.set_timer(self.id, at);
         if schedule.asleep.take_if(|until| until.is_none_or(|until| at < until)).is_some() {
             drop(schedule);
-            let _ = rustix::io::write(&self.reactor.alarm, &1u64.to_ne_bytes());
+            self.reactor.wake();
         }
     }
 
@@ -142,7 +155,85 @@ impl Drop for Handle {
 
 #[inline]
 pub fn is_running() -> bool {
-    REACTOR.get().is_some()
+    REACTOR.get().is_some() && !sandbox::is_shut_out()
+}
+
+/// Whether the program has no thread but the caller, and the library has one.
+pub fn is_alone_with_caller() -> bool {
+    REACTOR.get().is_some_and(|reactor| reactor.thread.is_alone_with_caller())
+}
+
+/// Whether the thread should take on what the caller does to its own privileges.
+pub fn follows_caller() -> bool {
+    REACTOR.get().is_some_and(|reactor| reactor.thread.follows_caller())
+}
+
+/// Runs `work` while the thread does not exist. It then starts again, as a copy of the caller.
+pub fn pause<R>(work: impl FnOnce() -> R) -> R {
+    match REACTOR.get() {
+        Some(reactor) => reactor.thread.pause(|| reactor.wake(), work),
+        None => work(),
+    }
+}
+
+/// No task runs after this.
+pub fn end() {
+    REACTOR.get().inspect(|reactor| reactor.thread.end(|| reactor.wake()));
+}
+
+/// Call now and then from a busy thread, which may have become a real-time one.
+#[inline]
+pub fn make_way(now: Tick) {
+    if let Some(reactor) = REACTOR.get().filter(|it| it.placement_due.load(Relaxed) <= now.0) {
+        reactor.placement_due.store(now.after(PLACEMENT_CHECK).0, Relaxed);
+        reactor.thread.avoid_caller();
+    }
+}
+
+/// Runs `job` on the thread, if there is one.
+pub fn run_and_wait(job: impl FnOnce() + Send + 'static) {
+    struct Job<F: 'static>(Lock<Option<F>>);
+    impl<F: FnOnce() + Send> Task for Job<F> {
+        fn run(&self, _: Instant) -> Next {
+            self.0.lock().take().into_iter().for_each(|job| job());
+            Next::default()
+        }
+    }
+    let (finish, finished) = mpsc::sync_channel(1);
+    let job = Job(Lock::new(Some(move || {
+        job();
+        let _ = finish.try_send(());
+    })));
+    let has_thread = REACTOR.get().is_some_and(|reactor| reactor.thread.is_running());
+    let Some(Ok(task)) = has_thread.then(|| start(Arc::new(job), None)) else { return };
+    let asked_at = Instant::now();
+    task.wake_at(asked_at);
+    // A blocking receive would register a destructor with libc, which allocates.
+    while finished.try_recv().is_err() && asked_at.elapsed() < LONGEST_WAIT {
+        sleep::briefly(Duration::from_micros(20));
+    }
+}
+
+/// Keeps watching the descriptor `old` once `change` has given it the number that it returns.
+pub(crate) fn renumber(
+    old: RawFd,
+    change: impl FnOnce() -> Result<Option<RawFd>>,
+) -> Result<Option<RawFd>> {
+    let Some(reactor) = REACTOR.get() else { return change() };
+    let mut schedule = reactor.schedule.lock();
+    let Some(new) = change()? else { return Ok(None) };
+    for (&id, entry) in schedule.tasks.iter_mut().filter(|(_, entry)| entry.fd == Some(old)) {
+        entry.fd = Some(new);
+        let _ = epoll::delete(&reactor.epoll, borrow(old));
+        epoll::add(&reactor.epoll, borrow(new), EventData::new_u64(id), entry.interest())?;
+    }
+    Ok(Some(new))
+}
+
+impl Entry {
+    fn interest(&self) -> EventFlags {
+        EventFlags::ONESHOT | if self.watching { EventFlags::IN } else { EventFlags::empty() }
+    }
 }
 
 /// A descriptor that a task opens has a low number for a moment. `work` may overwrite or close any
@@ -183,15 +274,20 @@ impl Reactor {
             alarm,
             schedule: Lock::default(),
             working: Lock::default(),
-            thread: Thread::default(),
+            thread: Thread::new(|| REACTOR.get().into_iter().for_each(Self::run)),
+            placement_due: AtomicU64::new(0),
         })
+    }
+
+    fn wake(&self) {
+        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
     }
 
     fn run(&self) {
         let _section = Section::enter();
         let mut events = Vec::with_capacity(64);
         let mut due = Vec::new();
-        loop {
+        while !self.thread.must_stop() {
             self.sleep();
             let _ =
                 epoll::wait(&self.epoll, spare_capacity(&mut events), Some(&Default::default()));
@@ -214,8 +310,7 @@ impl Reactor {
             drop(schedule);
             for (id, task) in due.drain(..) {
                 let _working = self.working.lock();
-                let next = catch_unwind(AssertUnwindSafe(|| task.run(Instant::now())));
-                self.reschedule(id, next.unwrap_or_default());
+                self.reschedule(id, task.run(Instant::now()));
             }
         }
     }
@@ -235,12 +330,32 @@ impl Reactor {
         let Some(entry) = schedule.tasks.get_mut(&id) else { return };
         if let Some(fd) = entry.fd.filter(|_| entry.watching != next.watch) {
             entry.watching = next.watch;
-            let wanted = if next.watch { EventFlags::IN } else { EventFlags::empty() };
-            let data = EventData::new_u64(id);
-            let _ = epoll::modify(&self.epoll, borrow(fd), data, wanted | EventFlags::ONESHOT);
+            let _ =
+                epoll::modify(&self.epoll, borrow(fd), EventData::new_u64(id), entry.interest());
         }
         if let Some(at) = next.at {
             schedule.set_timer(id, at);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::{env, process};
+
+    #[test]
+    fn a_panic_in_a_task_ends_the_process_and_says_why() {
+        const NAME: &str = "background::tests::a_panic_in_a_task_ends_the_process_and_says_why";
+        if env::var_os("IS_THE_CHILD").is_some() {
+            crate::log::abort_on_panic();
+            super::REACTOR.get_or_try_init(super::Reactor::new).unwrap().thread.ensure().unwrap();
+            return super::run_and_wait(|| panic!("on purpose"));
+        }
+        let mut command = process::Command::new("sh");
+        command.args(["-c", "ulimit -c 0; exec \"$0\" \"$1\""]).arg(env::current_exe().unwrap());
+        let output = command.arg(NAME).env("IS_THE_CHILD", "1").output().unwrap();
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("on purpose"), "{output:?}");
     }
 }

@@ -30,6 +30,8 @@ pub mod log;
 #[doc(hidden)]
 pub mod net;
 #[doc(hidden)]
+pub mod renumber;
+#[doc(hidden)]
 pub mod session;
 #[doc(hidden)]
 pub mod settings;

@@ -5,10 +5,11 @@ use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 
 use super::{ChannelId, Ending, Event, Sink, watch_interval};
+use crate::sys::epoll::PrivateEpoll;
 use crate::sys::fd::{Fork, PrivateFd};
 
 const EVENTS_PER_CALL: usize = 32;
@@ -23,24 +24,24 @@ impl Readiness {
 }
 
 /// A level-triggered epoll that is never waited on from inside the link.
-pub struct Poller(PrivateFd);
+pub struct Poller(PrivateEpoll);
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(PrivateFd::new(epoll::create(CreateFlags::CLOEXEC)?, Fork::Close)?))
+        PrivateEpoll::new().map(Self)
     }
 
     pub fn add(&self, fd: impl AsFd, token: u64, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::add(&self.0, fd, EventData::new_u64(token), interest)?)
+        Ok(self.0.add(fd, token, interest)?)
     }
 
     pub fn modify(&self, fd: impl AsFd, token: u64, interest: EventFlags) -> io::Result<()> {
-        Ok(epoll::modify(&self.0, fd, EventData::new_u64(token), interest)?)
+        Ok(self.0.modify(fd, token, interest)?)
     }
 
     /// Closing is not enough: a child between `vfork` and `exec` keeps the entry alive.
     pub fn remove(&self, fd: impl AsFd) {
-        let _ = epoll::delete(&self.0, fd);
+        self.0.remove(fd);
     }
 
     pub fn ready<'a>(

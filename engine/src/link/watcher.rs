@@ -30,7 +30,7 @@ impl Watcher {
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
         // Port 0 would take the process id, which programs bind their own netlink sockets to.
         let mut port = [0; 4];
-        rustix::rand::getrandom(&mut port, rustix::rand::GetRandomFlags::INSECURE)?;
+        rustix::rand::getrandom(&mut port, rustix::rand::GetRandomFlags::empty())?;
         net::bind(&socket, &SocketAddrNetlink::new(u32::from_ne_bytes(port) | 1 << 30, groups))?;
         Ok(Self(PrivateFd::new(socket, Fork::Close)?))
     }

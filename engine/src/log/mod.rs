@@ -30,6 +30,15 @@ pub fn init() {
     let _ = tracing::subscriber::set_global_default(Logger(&settings::get().log));
 }
 
+/// After a panic the library's state cannot be trusted, and C cannot be unwound. It is reported
+/// whatever the filter.
+pub fn abort_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        write_line(Level::ERROR, format_args!("a bug in Keelgram ends this process: {panic}"));
+        std::process::abort();
+    }));
+}
+
 /// Says what is wrong with a variable. A bad value is reported whatever the filter.
 pub(crate) fn report_problem(problem: &Problem) {
     if problem.is_fatal() {

@@ -291,6 +291,11 @@ pub fn drain() {
     publish_rows();
 }
 
+/// Call once no thread will drive the engine again.
+pub fn end() {
+    NET.get().inspect(|net| net.is_active.store(false, Relaxed));
+}
+
 /// The process goes on after all.
 pub fn resume() {
     with_driver(|driver| driver.engine.host.is_leaving = false);

@@ -1,5 +1,7 @@
 //! Sockets through `fork`, `setuid` and exit.
 
+pub mod aside;
+
 use std::sync::{Arc, MutexGuard};
 
 use super::Socket;

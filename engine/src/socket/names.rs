@@ -2,10 +2,13 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
 
 use super::Socket;
 use crate::inbox::Store;
 use crate::sys::sockaddr;
+
+const MAX_READS: usize = 64;
 
 /// IPv4 is never mapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,12 +21,20 @@ impl Store {
     #[inline(always)]
     pub fn names(&self) -> Names {
         let state = &self.header().socket;
-        let words = &state.names[state.names_version.load(Acquire) as usize % 2];
+        // A second change reuses the copy being read. The bound is for a peer that scribbles.
+        let mut words = [0; 6];
+        for _ in 0..MAX_READS {
+            let version = state.names_version.load(Acquire);
+            words = state.names[version as usize % 2].each_ref().map(|word| word.load(Relaxed));
+            fence(Acquire);
+            if state.names_version.load(Relaxed) == version {
+                break;
+            }
+        }
         let name = |at: usize| {
-            let rest = words[at + 2].load(Relaxed);
+            let rest = words[at + 2];
             (rest & 1 << 16 != 0).then(|| {
-                let ip =
-                    sockaddr::ip_from_words([words[at].load(Relaxed), words[at + 1].load(Relaxed)]);
+                let ip = sockaddr::ip_from_words([words[at], words[at + 1]]);
                 sockaddr::scoped(ip, rest as u16, (rest >> 32) as u32)
             })
         };
@@ -43,6 +54,7 @@ impl Store {
                 ]
             })
         });
+        fence(Release);
         for (word, &value) in state.names[version as usize % 2].iter().zip(values.as_flattened()) {
             word.store(value, Relaxed);
         }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicI32, AtomicU8};
 use budget::Limits;
 pub use budget::Need;
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use super::lock::{Freeze, Lock};
 use super::process::PerProcess;
@@ -145,16 +145,17 @@ pub fn for_each_public_range(
     if start <= last { each(start, last) } else { Ok(()) }
 }
 
-/// Gives up the number `fd`, which the program is about to overwrite.
-pub fn vacate(fd: RawFd) -> Result<()> {
+/// Gives up the number `fd`, which the program is about to overwrite, and returns the new one.
+pub(crate) fn vacate(fd: RawFd) -> Result<Option<RawFd>> {
     let mut owners = OWNERS.lock();
-    if owners.contains_key(&fd) {
-        let moved = duplicate_high(borrow(fd), owners.len())?;
-        if let Some(owner) = withdraw(&mut owners, fd) {
-            enter(&mut owners, moved, owner)?;
-        }
+    if !owners.contains_key(&fd) {
+        return Ok(None);
     }
-    Ok(())
+    let moved = duplicate_high(borrow(fd), owners.len())?;
+    let new = moved.as_raw_fd();
+    withdraw(&mut owners, fd)
+        .map(|owner| enter(&mut owners, moved, owner).map(|()| new))
+        .transpose()
 }
 
 pub(crate) fn fork_lock() -> &'static impl Freeze {
@@ -162,13 +163,21 @@ pub(crate) fn fork_lock() -> &'static impl Freeze {
 }
 
 pub(crate) fn close_unwanted_in_child() {
+    close_all_but(Some(Fork::Keep));
+}
+
+pub fn close_all() {
+    close_all_but(None);
+}
+
+fn close_all_but(kept: Option<Fork>) {
     OWNERS.lock().retain(|&fd, owner| {
-        if owner.fork == Fork::Close {
+        if Some(owner.fork) != kept {
             owner.number.store(-1, Relaxed);
             unmark(fd);
             close(fd);
         }
-        owner.fork == Fork::Keep
+        Some(owner.fork) == kept
     });
 }
 
@@ -215,9 +224,16 @@ fn with_highest_limit<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     static RAISING: PerProcess<Lock<()>> = PerProcess::new();
     let _raising = RAISING.get_or_init(Lock::default).lock();
     let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    let raised = Rlimit { current: limit.maximum, ..limit };
+    let swap = |new| prlimit(None, Resource::Nofile, new);
+    let programs = swap(raised)?;
     let result = work();
-    setrlimit(Resource::Nofile, limit).and(result)
+    // A limit that the program has set meanwhile stands.
+    match swap(programs) {
+        Ok(found) if found != raised => drop(swap(found)),
+        _ => {}
+    }
+    result
 }
 
 /// Takes a number from the top quarter of the program's range or, once the library holds its allowance

@@ -46,11 +46,12 @@ pub fn get_option<T: FromBytes + IntoBytes>(fd: RawFd, level: c_int, name: c_int
     get_option_bytes(fd, level, name, value.as_mut_bytes()).map(|_| value)
 }
 
-/// Not for options whose value holds a pointer.
+/// Four bytes cannot hold a pointer for the kernel to follow.
 pub fn set_option<T>(fd: RawFd, level: c_int, name: c_int, value: &T) -> Result<()>
 where
-    T: IntoBytes + Immutable + ?Sized,
+    T: IntoBytes + Immutable,
 {
+    const { assert!(size_of::<T>() <= size_of::<c_int>()) };
     let value = value.as_bytes();
     let arguments =
         [fd as usize, level as usize, name as usize, value.as_ptr() as usize, value.len(), 0];

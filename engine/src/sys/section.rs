@@ -8,9 +8,19 @@
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU64, compiler_fence};
+use std::sync::atomic::{
+    AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
+};
+use std::time::Duration;
 
 use super::raw;
+
+/// A signal stack below this size leaves too little for the library's deepest calls.
+const ROOMY_STACK_BYTES: usize = 64 << 10;
+
+static ALWAYS_NEEDS_CARE: AtomicBool = AtomicBool::new(false);
+static RECALLS: AtomicU32 = AtomicU32::new(0);
+static SITTING_OUT: AtomicU32 = AtomicU32::new(0);
 
 /// What the signals held back so far mean for a blocking call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +33,10 @@ pub enum Interruption {
 /// Atomics, because a signal handler on the same thread changes them.
 pub(super) struct Thread {
     inside: AtomicBool,
+    /// The start and size of the thread's signal stack, if it is a small one.
+    small_stack: [AtomicUsize; 2],
+    /// A wait has ended because of a [`Recall`], and for no other reason.
+    was_recalled: AtomicBool,
     interruption: AtomicU8,
     /// Signals blocked only to hold them back.
     held: AtomicU64,
@@ -39,6 +53,8 @@ thread_local! {
     pub(super) static THREAD: Thread = const {
         Thread {
             inside: AtomicBool::new(false),
+            small_stack: [const { AtomicUsize::new(0) }; 2],
+            was_recalled: AtomicBool::new(false),
             interruption: AtomicU8::new(0),
             held: AtomicU64::new(0),
             let_in: AtomicU64::new(0),
@@ -65,6 +81,20 @@ impl Section {
             Some(Self(PhantomData))
         })
     }
+
+    /// Whether the library's code cannot simply run here. One test covers all the rare reasons.
+    #[inline(always)]
+    pub fn needs_care(&self) -> bool {
+        ALWAYS_NEEDS_CARE.load(Relaxed) || self.is_on_small_stack()
+    }
+
+    #[inline(always)]
+    pub fn is_on_small_stack(&self) -> bool {
+        let local = std::mem::MaybeUninit::<u8>::uninit();
+        THREAD.with(|Thread { small_stack: [start, bytes], .. }| {
+            local.as_ptr().addr().wrapping_sub(start.load(Relaxed)) < bytes.load(Relaxed)
+        })
+    }
 }
 
 impl Drop for Section {
@@ -84,6 +114,7 @@ impl Drop for Section {
 #[cold]
 fn release_signals(thread: &Thread) {
     thread.interruption.store(0, Relaxed);
+    thread.was_recalled.store(false, Relaxed);
     let (held, let_in) = (thread.held.swap(0, Relaxed), thread.let_in.swap(0, Relaxed));
     let owed = thread.owed.swap(0, Relaxed);
     for signal in (1..=64).filter(|signal| owed & 1 << (signal - 1) != 0) {
@@ -99,6 +130,61 @@ fn release_signals(thread: &Thread) {
 #[inline(always)]
 pub fn is_inside() -> bool {
     THREAD.with(|thread| thread.inside.load(Relaxed))
+}
+
+/// Call when the thread has set its signal stack.
+pub fn note_signal_stack(stack: &libc::stack_t) {
+    let is_small = stack.ss_flags & libc::SS_DISABLE == 0 && stack.ss_size < ROOMY_STACK_BYTES;
+    THREAD.with(|Thread { small_stack: [start, bytes], .. }| {
+        start.store(stack.ss_sp.addr(), Relaxed);
+        bytes.store(if is_small { stack.ss_size } else { 0 }, Relaxed);
+    });
+}
+
+/// Makes [`Section::needs_care`] true in every thread, for good.
+pub fn take_care_always() {
+    ALWAYS_NEEDS_CARE.store(true, Relaxed);
+}
+
+/// While it lives, every wait in the process ends as if a signal had come.
+pub struct Recall(());
+
+impl Recall {
+    const PAUSE: Duration = Duration::from_micros(100);
+
+    pub fn begin() -> Self {
+        RECALLS.fetch_add(1, SeqCst);
+        Self(())
+    }
+
+    /// If a recall has ended this thread's call, waits for it to be over and returns true.
+    #[cold]
+    pub fn sit_out() -> bool {
+        let was_recalled = THREAD.with(|thread| thread.was_recalled.swap(false, Relaxed));
+        if was_recalled {
+            SITTING_OUT.fetch_add(1, SeqCst);
+            while RECALLS.load(SeqCst) != 0 {
+                super::sleep::briefly(Self::PAUSE);
+            }
+            SITTING_OUT.fetch_sub(1, SeqCst);
+        }
+        was_recalled
+    }
+
+    pub fn forget_in_child() {
+        RECALLS.store(0, SeqCst);
+        SITTING_OUT.store(0, SeqCst);
+    }
+}
+
+impl Drop for Recall {
+    /// What comes next may be a filter that forbids the others' pauses.
+    fn drop(&mut self) {
+        RECALLS.fetch_sub(1, SeqCst);
+        for _ in (0..10_000).take_while(|_| SITTING_OUT.load(SeqCst) != 0) {
+            super::sleep::briefly(Self::PAUSE);
+        }
+    }
 }
 
 /// Returns whether the signal was being held already, and if so keeps it for the section's end.
@@ -124,7 +210,11 @@ pub fn hold_signal(signal: c_int, was_blocked: bool, effect: Interruption) {
 #[inline]
 pub fn interruption() -> Option<Interruption> {
     match THREAD.with(|thread| thread.interruption.load(Relaxed)) {
-        0 => None,
+        0 if RECALLS.load(Relaxed) == 0 => None,
+        0 => {
+            THREAD.with(|thread| thread.was_recalled.store(true, Relaxed));
+            Some(Interruption::Restart)
+        }
         1 => Some(Interruption::Restart),
         _ => Some(Interruption::Fail),
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::thread::futex;
 
 use super::section::{THREAD, interruption};
-use super::{Errno, Result, raw, wide_poll};
+use super::{Errno, Result, raw, sandbox, wide_poll};
 
 /// The exception: a short pause that is no cancellation point.
 pub fn briefly(length: Duration) {
@@ -67,6 +67,10 @@ pub fn on_word(word: &AtomicU32, expected: u32, timeout: Duration) {
 /// Changes the word and wakes the `most` that have slept longest. Returns whether others may sleep on.
 pub fn wake(word: &AtomicU32, most: u32) -> bool {
     let (value, most) = (word.fetch_add(1, SeqCst).wrapping_add(1), most.min(1 << 30));
+    if sandbox::is_shut_out() {
+        // The sleepers have a timeout.
+        return false;
+    }
     // Moving one more to the word that it is on already counts it, and changes nothing.
     let found = futex::cmp_requeue(word, futex::Flags::empty(), most, 1, word, value);
     found.map_or_else(

@@ -181,7 +181,7 @@ fn duplicate_onto(old: c_int, new: c_int, duplicate: impl Fn() -> c_int) -> c_in
         return note_duplicate(old, duplicate());
     }
     if private::is_private(new)
-        && let Some(Err(error)) = call::restructure(|| private::vacate(new))
+        && let Some(Err(error)) = call::restructure(|| keelgram_engine::renumber::vacate(new))
     {
         return call::fail(error);
     }
