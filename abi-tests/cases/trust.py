@@ -10,10 +10,11 @@ import os
 import random
 import socket
 import struct
+import time
 
 from suite import NOBODY, Gate, become, case, drain, library_files, main, until, warm, warm_pair
 from af_rds_probe import bound, recvmsg
-from udp_probe import ANY, LO, LO2, at, attempt, child, client, echo, polled, server, udp
+from udp_probe import ANY, LO, LO2, at, attempt, call, child, client, echo, polled, server, udp
 
 SO_COOKIE = 57
 ONE_DATAGRAM, DATAGRAM, CLAIM = 0, 1, 3
@@ -82,6 +83,61 @@ def a_claim_needs_the_socket_itself():
     assert files_granted(s, NOBODY, CLAIM, [lambda: udp().detach()]) == 0
     copy = s.dup()
     assert files_granted(s, NOBODY, CLAIM, [copy.fileno]) > 0
+
+
+def enter_namespace_as(inner):
+    """Makes this process `inner`, and the only mapped user, in a new user namespace."""
+    new_user_namespace, set_dumpable, outer = 0x10000000, 4, os.getuid()
+    assert call("prctl", set_dumpable, 1) == 0 and call("unshare", new_user_namespace) == 0
+    with open("/proc/self/uid_map", "w") as mapping:
+        mapping.write(f"{inner} {outer} 1")
+
+
+@case("root")
+def an_unmapped_user_is_not_taken_for_nobody():
+    def serve(inner):
+        enter_namespace_as(inner)
+        s = server()
+        ready.open()
+        for _ in range(200):
+            s.recv(9)
+        ready.open()
+        done.wait()
+
+    def send():
+        ready.wait()
+        c = client()
+        for _ in range(200):
+            c.send(b"a")
+            time.sleep(0.001)
+        ready.wait()
+        with open("/proc/self/maps") as maps:
+            return sum("keelgram-inbox" in line for line in maps)
+
+    for inner in 1000, NOBODY:
+        ready, done = Gate(), Gate()
+        receiver = as_user(4001, lambda inner=inner: serve(inner))
+        assert as_user(4002, send)() == "1", "the sender has only its own inbox"
+        done.open()
+        assert receiver() == "ok"
+
+
+@case("root", "mixed")
+def a_sender_does_not_take_two_unmapped_users_for_one():
+    """It cannot tell whether the door is the socket's user's or a squatter's."""
+
+    def send():
+        become(4002)
+        enter_namespace_as(1000)
+        ready.wait()
+        client().send(b"a")
+
+    ready = Gate()
+    sender, s = child(send), server()
+    ready.open()
+    assert (s.recv(9), sender()) == (b"a", "ok")
+    with open("/proc/net/snmp") as table:
+        assert [line for line in table if line.startswith("Udp:")][1].split()[1] == "1"
 
 
 def maps_file(inode):

@@ -3,6 +3,7 @@
 mod configuration;
 mod drops;
 mod filter;
+mod kernel;
 mod rdma;
 mod reach;
 
@@ -82,6 +83,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let (chosen, problems) = options.flags.load();
     settings::install(chosen);
     configuration::check(&mut report, &options.flags, &problems);
+    kernel::check(&mut report);
     rdma::check(&mut report);
     reach::check_rails(&mut report);
     let engines = stats::survey();
