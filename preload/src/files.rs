@@ -1,4 +1,4 @@
-//! The program's UDP sockets, RDS sockets and epolls, from creation to the last close, and the
+//! The program's UDP sockets, RDS sockets, epolls and rings, from creation to the last close, and the
 //! moment at which a UDP socket becomes routed.
 //!
 //! Everything here runs inside a section.
@@ -22,6 +22,7 @@ use smallvec::SmallVec;
 use crate::epoll::Epoll;
 use crate::signals;
 use crate::table::{self, Slot, Use};
+use crate::uring::Ring;
 
 /// Held for every change of structure. `File::record` is taken only under it, so that `fork` need
 /// hold nothing else of this module.
@@ -34,6 +35,7 @@ static HAS_SOCKETS: AtomicBool = AtomicBool::new(false);
 pub struct File {
     pub socket: OnceLock<Arc<Socket>>,
     pub epoll: Option<Box<Epoll>>,
+    pub ring: Option<Box<Ring>>,
     pub record: Lock<Record>,
 }
 
@@ -98,6 +100,11 @@ pub fn add_routed(fd: RawFd, socket: Arc<Socket>) {
 pub fn add_epoll(fd: RawFd) {
     forget(fd);
     enter(fd, Arc::new(File { epoll: Some(Box::default()), ..File::default() }), Use::Epoll);
+}
+
+pub fn add_ring(fd: RawFd, ring: Ring) {
+    forget(fd);
+    enter(fd, Arc::new(File { ring: Some(Box::new(ring)), ..File::default() }), Use::Ring);
 }
 
 /// Takes up a descriptor that came from another process, if it is a socket of ours.
@@ -178,7 +185,7 @@ pub fn note_option(fd: RawFd, changes: Changes) {
     let _structure = STRUCTURE.lock();
     if let Some(file) = table::file(fd) {
         let mut record = file.record.lock();
-        record.changes = record.changes.with(changes);
+        record.changes = record.changes.followed_by(changes);
     }
 }
 
@@ -217,7 +224,7 @@ fn set_usage(fd: RawFd, usage: Use) {
 
 /// Makes a UDP socket routed, if it can be.
 pub fn route(fd: RawFd) -> Option<Arc<Socket>> {
-    let file = table::file(fd).filter(|file| file.epoll.is_none())?;
+    let file = table::file(fd).filter(|file| file.epoll.is_none() && file.ring.is_none())?;
     let mut is_routed_elsewhere = false;
     let socket = route_with(fd, &file, |record, is_plain| {
         let attached = attach(fd, record, is_plain);

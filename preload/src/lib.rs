@@ -22,3 +22,4 @@ mod real;
 mod signals;
 mod streak;
 mod table;
+mod uring;

@@ -104,7 +104,7 @@ pub fn wait_on<R>(
     let mut places = waits.iter_mut();
     for fd in descriptors {
         match table::usage(fd) {
-            Use::Foreign => {}
+            Use::Foreign | Use::Ring => {}
             Use::Plain => *places.next()? = Some(PlainWait::begin(fd)?),
             _ => return None,
         }

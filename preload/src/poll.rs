@@ -79,7 +79,7 @@ impl<'a> Poll<'a> {
                 .rotate_left(9);
             let may_block = entry.events & READABLE != 0 && timeout != Some(Duration::ZERO);
             match table::usage(fd) {
-                Use::Foreign => continue,
+                Use::Foreign | Use::Ring => continue,
                 Use::Routed => {}
                 Use::Epoll | Use::RoutedEpoll => Epoll::note_nested(fd),
                 // Another thread's first send may route it while this one waits.

@@ -154,6 +154,7 @@ functions! {
     old fn clone(entry: CloneEntry, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int;
     old fn system(command: *const c_char) -> c_int;
     old fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
+    old fn mlockall(flags: c_int) -> c_int;
     old fn chroot(path: *const c_char) -> c_int;
     old fn setuid(user: uid_t) -> c_int;
     old fn seteuid(user: uid_t) -> c_int;

@@ -24,6 +24,8 @@ pub enum Use {
     Epoll,
     /// An epoll that holds a routed socket, and so has entries that the program must not see.
     RoutedEpoll,
+    /// An io_uring that was made through libc.
+    Ring,
 }
 
 impl Use {

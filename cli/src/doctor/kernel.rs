@@ -15,9 +15,10 @@ pub fn check(report: &mut Report) {
             Err(NO_MODULE) => {
                 (format!("{name} is missing, so {loss}"), format!("run `modprobe {name}` as root"))
             }
-            Err(error) => {
-                (format!("cannot ask {name}, so {loss}: {error}"), "allow AF_NETLINK sockets".into())
-            }
+            Err(error) => (
+                format!("cannot ask {name}, so {loss}: {error}"),
+                "allow AF_NETLINK sockets".into(),
+            ),
         };
         report.fault(Status::Problem, "kernel", detail, &remedy);
     }

@@ -7,8 +7,11 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{CHUNK_STATES_AT, ChunkState, MOST_CHUNKS};
+use super::backing::Claim;
+use super::layout::{CHUNK_STATES_AT, ChunkState, ENTRIES_AT, MOST_CHUNKS};
+use super::queue::Rejected;
 use super::store::Store;
+use crate::sys::memory::PAGE_BYTES;
 use crate::sys::process;
 
 /// A chunk whose records have all been read starts again at these marks, which keeps a quiet socket
@@ -42,18 +45,18 @@ impl Drop for Space<'_> {
 
 impl Store {
     #[inline(always)]
-    pub(super) fn allocate<'a>(&'a self, bytes: usize) -> Option<Space<'a>> {
+    pub(super) fn allocate<'a>(&'a self, bytes: usize) -> Result<Space<'a>, Rejected> {
         // Taken apart, so that the usual case stays in registers.
         let parts = |space: Space<'a>| {
             let space = ManuallyDrop::new(space);
             (space.chunk, space.offset, space.end_in_chunk)
         };
         let (chunk, offset, end_in_chunk) =
-            match self.append_to(self.last_chunk.load(Relaxed), bytes) {
+            match self.append_to(self.last_chunk.load(Acquire), bytes) {
                 Some(space) => parts(space),
                 None => parts(self.search(bytes)?),
             };
-        Some(Space { chunk, offset, end_in_chunk })
+        Ok(Space { chunk, offset, end_in_chunk })
     }
 
     /// Where `allocate` is likely to find room next.
@@ -64,15 +67,20 @@ impl Store {
     }
 
     #[cold]
-    fn search(&self, bytes: usize) -> Option<Space<'_>> {
+    fn search(&self, bytes: usize) -> Result<Space<'_>, Rejected> {
+        // Only the first and last pages of the chunk states have had memory from the start.
+        self.provide(PAGE_BYTES, ENTRIES_AT - ENTRIES_AT % PAGE_BYTES, Claim::Regardless)?;
         let first_fit = || {
-            (0..self.shape.chunks).find_map(|index| {
-                let space = self.append_to(index, bytes)?;
-                self.last_chunk.store(index, Relaxed);
-                Some(space)
-            })
+            for index in 0..self.shape.chunks {
+                self.reach(index)?;
+                if let Some(space) = self.append_to(index, bytes) {
+                    self.last_chunk.store(index, Release);
+                    return Ok(space);
+                }
+            }
+            Err(Rejected::Full)
         };
-        first_fit().or_else(|| {
+        first_fit().or_else(|_| {
             self.recover_from_dead_writers();
             first_fit()
         })

@@ -9,6 +9,7 @@ use std::io::IoSlice;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::Inbox;
+use super::backing::Claim;
 use super::layout::{FLOWS, FLOWS_AT, Flow, Record};
 use super::queue::{PLACES, Rejected, Slot};
 use super::store::Store;
@@ -72,7 +73,7 @@ impl Inbox {
         record: &Record,
         payload: &[u8],
     ) -> Result<(), Rejected> {
-        let flow = self.flow(mark.flow);
+        let flow = self.flow(mark.flow)?;
         flow.used_at.store(now.0, Relaxed);
         let last = flow.sequence.load(SeqCst);
         if last >= mark.sequence {
@@ -86,7 +87,14 @@ impl Inbox {
             self.note_drops((mark.sequence - last - 1) as u32);
         }
         let is_wanted = |slot| self.intend(flow, mark.sequence, slot);
-        let result = self.push_if(record, &[IoSlice::new(payload)], payload.len(), is_wanted);
+        let push = || self.push_if(record, &[IoSlice::new(payload)], payload.len(), is_wanted);
+        let result = match push() {
+            // No read could make room for it.
+            Err(Rejected::NoMemory) if !self.has_data() => {
+                self.insist_on_room(payload.len()).and_then(|()| push())
+            }
+            result => result,
+        };
         if result == Err(Rejected::Unwanted) {
             // Its writer may have died before it woke anyone.
             self.ring();
@@ -101,7 +109,7 @@ impl Inbox {
 impl Store {
     /// The last number accepted from a flow, or 0.
     pub fn last_sequence(&self, flow: u64) -> u64 {
-        self.flow(flow).sequence.load(SeqCst)
+        self.flow(flow).map_or(0, |flow| flow.sequence.load(SeqCst))
     }
 
     /// Announces an attempt on the free entry `slot`, unless the datagram is published already. Where
@@ -131,18 +139,20 @@ impl Store {
         false
     }
 
-    fn flow(&self, id: u64) -> &Flow {
+    fn flow(&self, id: u64) -> Result<&Flow, Rejected> {
         let flows: &[Flow] = self.memory.slice(FLOWS_AT, FLOWS);
         let first = (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % (FLOWS - PROBES);
         let places = &flows[first..first + PROBES];
-        places.iter().find(|flow| flow.id.load(Relaxed) == id).unwrap_or_else(|| {
+        let at = FLOWS_AT + first * size_of::<Flow>();
+        self.provide(at, at + size_of_val(places), Claim::Regardless)?;
+        Ok(places.iter().find(|flow| flow.id.load(Relaxed) == id).unwrap_or_else(|| {
             let oldest = places.iter().min_by_key(|flow| flow.used_at.load(Relaxed));
             let flow = oldest.unwrap_or(&places[0]);
             flow.sequence.store(0, SeqCst);
             flow.intent.store(0, SeqCst);
             flow.id.store(id, SeqCst);
             flow
-        })
+        }))
     }
 }
 
@@ -156,7 +166,7 @@ mod tests {
     /// A writer's steps up to its intent. `meanwhile` then says whether it lives to try its entry.
     fn begin(inbox: &Inbox, mut meanwhile: impl FnMut() -> bool) {
         let is_wanted =
-            |slot| inbox.intend(inbox.flow(MARK.flow), MARK.sequence, slot) && meanwhile();
+            |slot| inbox.intend(inbox.flow(MARK.flow).unwrap(), MARK.sequence, slot) && meanwhile();
         let _ = inbox.push_if(&Record::default(), &[IoSlice::new(b"x")], 1, is_wanted);
     }
 

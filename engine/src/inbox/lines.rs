@@ -41,24 +41,24 @@ impl Store {
     /// Writes a record.
     #[inline(always)]
     pub(super) fn fill(&self, start: usize, record: &Record, parts: &[IoSlice<'_>]) {
-        let mut at = start + PLACE_BYTES;
+        let (memory, mut at) = (self.records(), start + PLACE_BYTES);
         // A spinning reader shares these lines.
-        self.memory.prefetch_for_write(at);
-        self.memory.prefetch_for_write(entry_at(self.queue().tail_hint.load(Relaxed)));
+        memory.prefetch_for_write(at);
+        memory.prefetch_for_write(entry_at(self.queue().tail_hint.load(Relaxed)));
         let mut old = [0_u128; 4];
-        self.memory.read(start, old.as_mut_bytes());
+        memory.read(start, old.as_mut_bytes());
         let new: [u128; 4] = zerocopy::transmute!(*record);
         // Datagrams of one size land where earlier ones did, and a line left alone need not cross.
         let repeats = (0..4).fold(0, |differ, word| differ | old[word] ^ new[word]) == 0;
         if !repeats {
-            self.memory.write(start, record.as_bytes());
+            memory.write(start, record.as_bytes());
         }
         self.foresight.headers_repeat.store(repeats, Relaxed);
         for part in parts {
             if part.len() >= LONG_BYTES && self.foresight.is_streaming.load(Relaxed) {
-                self.memory.write_past_cache(at, part);
+                memory.write_past_cache(at, part);
             } else {
-                self.memory.write(at, part);
+                memory.write(at, part);
             }
             at += part.len();
         }
@@ -79,13 +79,14 @@ impl Store {
 
     #[inline(never)]
     fn claim_records(&self, first: usize, size: usize) {
+        let memory = self.records();
         let kept = if self.foresight.headers_repeat.load(Relaxed) { PLACE_BYTES } else { 0 };
         for start in (first..first + BURST_BYTES).step_by(size) {
-            self.memory.prefetch(start);
-            lines(start + kept, size - kept).for_each(|line| self.memory.prefetch_for_write(line));
+            memory.prefetch(start);
+            lines(start + kept, size - kept).for_each(|line| memory.prefetch_for_write(line));
         }
         let entries = entry_at(self.queue().tail_hint.load(Relaxed).wrapping_add(8));
-        lines(entries, 3 * LINE_BYTES).for_each(|line| self.memory.prefetch_for_write(line));
+        lines(entries, 3 * LINE_BYTES).for_each(|line| memory.prefetch_for_write(line));
     }
 
     /// Lets a record cross together with its entry, rather than after it.
@@ -121,7 +122,7 @@ impl Store {
 }
 
 #[inline(always)]
-fn entry_at(position: u64) -> usize {
+pub(super) fn entry_at(position: u64) -> usize {
     ENTRIES_AT + position as usize % ENTRIES * size_of::<AtomicU64>()
 }
 

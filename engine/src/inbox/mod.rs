@@ -1,5 +1,6 @@
 //! A socket's receive queue, in memory shared by all its holders and its trusted senders.
 
+mod backing;
 mod bell;
 mod chunks;
 mod flows;
@@ -101,14 +102,22 @@ impl Inbox {
         Ok((Self { store, bell }, PrivateFd::duplicate(file.as_fd(), Fork::Keep)?))
     }
 
-    /// Opens what another process granted.
+    /// Opens what another holder has handed over.
     pub fn open(file: BorrowedFd<'_>, bell: BorrowedFd<'_>) -> Result<Self> {
+        Self::with_bell(Store::open(file, MapFlags::SHARED)?, bell)
+    }
+
+    /// Opens what a holder has granted to a sender.
+    pub fn open_for_writing(file: BorrowedFd<'_>, bell: BorrowedFd<'_>) -> Result<Self> {
+        Self::with_bell(Store::open_for_writing(file)?, bell)
+    }
+
+    fn with_bell(store: Store, bell: BorrowedFd<'_>) -> Result<Self> {
         const ANON_INODE_FS_MAGIC: i64 = 0x0904_1934;
         // Ringing must not write to a real file on a stranger's behalf.
         if rustix::fs::fstatfs(bell)?.f_type != ANON_INODE_FS_MAGIC {
             return Err(Errno::PROTO);
         }
-        let store = Store::open(file, MapFlags::SHARED)?;
         Ok(Self { store, bell: PrivateFd::duplicate(bell, Fork::Keep)? })
     }
 
@@ -121,6 +130,15 @@ impl Inbox {
         bytes: usize,
     ) -> Result<(), Rejected> {
         self.push_if(record, parts, bytes, |_| true)
+    }
+
+    /// Like `push`, for a datagram that has been accepted and so takes memory whatever the budget.
+    pub fn push_accepted(&self, record: &Record, payload: &[u8]) -> Result<(), Rejected> {
+        let push = || self.push(record, &[IoSlice::new(payload)], payload.len());
+        match push() {
+            Err(Rejected::NoMemory) => self.insist_on_room(payload.len()).and_then(|()| push()),
+            result => result,
+        }
     }
 
     #[inline(always)]

@@ -24,6 +24,8 @@ pub const PLACES: usize = 1 << PLACE_BITS;
 pub enum Rejected {
     Full,
     Corrupt,
+    /// The machine or the program has no memory or address space to spare for it.
+    NoMemory,
     /// The writer itself withdrew it.
     Unwanted,
 }

@@ -1,25 +1,39 @@
 //! An inbox's memory: writing and reading records. Everything in it is checked before use.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use once_cell::race::OnceBox;
 use rustix::mm::MapFlags;
 use zerocopy::IntoBytes;
 
+use super::backing::{Backing, Claim};
 use super::layout::{
-    CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, Header, PLACE_BYTES, RECORDS_AT,
-    Record, Shape,
+    CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, FLOWS_AT, Header, PLACE_BYTES,
+    RECORDS_AT, Record, Shape,
 };
-use super::lines::Foresight;
+use super::lines::{Foresight, entry_at};
 use super::queue::{Queue, Rejected, Slot};
 use crate::envelope::Kind;
-use crate::sys::memory::{self, Mapping};
+use crate::sys::memory::{self, Mapping, budget};
 use crate::sys::{Errno, Result, process};
 
+/// What a sender maps at first. Only a backlog, or a crowd of writers, takes it further.
+const WINDOW_CHUNKS: usize = 2;
+/// Readers look at the entry after the last, and other writers may take this one's.
+const ENTRIES_AHEAD: u64 = 64;
+/// A chunk that has outgrown the first of these gets its memory in steps of the second.
+const QUIET_BYTES: usize = 16 << 10;
+const GROWTH_BYTES: usize = 64 << 10;
+
 pub struct Store {
+    /// The whole file or, in a sender, its start.
     pub(super) memory: Mapping<RECORDS_AT>,
+    /// A sender's mapping of the whole file, once it has needed one.
+    whole: OnceBox<Mapping<RECORDS_AT>>,
+    backing: Backing,
     pub(super) shape: Shape,
     pub(super) last_chunk: AtomicUsize,
     head_seen: AtomicU64,
@@ -33,8 +47,16 @@ pub struct Corrupt;
 impl Store {
     pub fn create(kind: Kind) -> Result<(Self, OwnedFd)> {
         let shape = Shape::of(kind);
+        // RDS has no kernel socket to leave the job to.
+        if kind == Kind::Udp && budget::spare_address_space() < shape.file_bytes() {
+            return Err(Errno::NOMEM);
+        }
         let file = memory::create_file(FILE_NAME, shape.file_bytes())?;
         let store = Self::new(Mapping::new(&file, MapFlags::SHARED)?, shape);
+        // What a reader touches in an empty inbox: the header, and the two ends of the ring.
+        for offset in [0, ENTRIES_AT, FLOWS_AT - 1] {
+            store.provide(offset, offset + 1, Claim::Regardless).or(Err(Errno::NOMEM))?;
+        }
         store.format();
         Ok((store, file))
     }
@@ -42,15 +64,30 @@ impl Store {
     /// Maps an inbox of this version.
     pub fn open(file: impl AsFd, sharing: MapFlags) -> Result<Self> {
         let memory = Mapping::new(file, sharing)?;
-        let shapes = [Kind::Udp, Kind::Rds].map(Shape::of);
-        let shape = shapes.into_iter().find(|shape| shape.file_bytes() == memory.bytes());
-        let store = Self::new(memory, shape.ok_or(Errno::PROTO)?);
-        if store.is_intact() { Ok(store) } else { Err(Errno::PROTO) }
+        let shape = shape_of(memory.bytes())?;
+        Self::new(memory, shape).if_intact()
+    }
+
+    /// Maps as much as a sender usually needs. Records beyond that cannot be read.
+    pub fn open_for_writing(file: BorrowedFd<'_>) -> Result<Self> {
+        let shape = shape_of(memory::fixed_size(file)?)?;
+        Self::new(Mapping::window(file, Self::window_bytes(shape.kind))?, shape).if_intact()
+    }
+
+    /// The address space that `open_for_writing` takes.
+    pub fn window_bytes(kind: Kind) -> usize {
+        RECORDS_AT + WINDOW_CHUNKS * Shape::of(kind).chunk_bytes
+    }
+
+    fn if_intact(self) -> Result<Self> {
+        if self.is_intact() { Ok(self) } else { Err(Errno::PROTO) }
     }
 
     fn new(memory: Mapping<RECORDS_AT>, shape: Shape) -> Self {
         Self {
             memory,
+            whole: OnceBox::new(),
+            backing: Backing::new(shape.file_bytes()),
             shape,
             last_chunk: AtomicUsize::new(0),
             head_seen: AtomicU64::new(0),
@@ -117,12 +154,71 @@ impl Store {
         is_wanted: impl FnMut(Slot) -> bool,
     ) -> Result<u64, Rejected> {
         let (size, queue) = (size_with_header(bytes), self.queue());
-        let space = self.allocate(size).ok_or(Rejected::Full)?;
+        let space = self.allocate(size)?;
         let start = RECORDS_AT + space.offset;
+        // A chunk fills from its start, so a record's last page vouches for the others.
+        if !self.backing.covers(start + size - 1) || !self.backing.covers(self.entry_ahead()) {
+            self.provide_record(space.offset, size, self.usual_claim())?;
+        }
         self.fill(start, record, parts);
         let position = queue.publish(space.offset / PLACE_BYTES, bytes, is_wanted)?;
         space.keep_until(position.wrapping_add(1));
         Ok(position)
+    }
+
+    /// Gives memory to the place where the next datagram of this length is likely to go.
+    pub(super) fn insist_on_room(&self, bytes: usize) -> Result<(), Rejected> {
+        let size = size_with_header(bytes);
+        let space = self.allocate(size)?;
+        self.provide_record(space.offset, size, Claim::Regardless)
+    }
+
+    fn usual_claim(&self) -> Claim {
+        if self.kind() == Kind::Udp { Claim::WithinBudget } else { Claim::Regardless }
+    }
+
+    #[inline(always)]
+    fn entry_ahead(&self) -> usize {
+        entry_at(self.queue().tail_hint.load(Relaxed).wrapping_add(ENTRIES_AHEAD))
+    }
+
+    #[cold]
+    fn provide_record(&self, offset: usize, size: usize, claim: Claim) -> Result<(), Rejected> {
+        let entry = self.entry_ahead();
+        self.provide(entry, entry + 1, claim)?;
+        let (in_chunk, chunk_bytes) = (offset % self.shape.chunk_bytes, self.shape.chunk_bytes);
+        let end = match in_chunk + size {
+            end @ ..=QUIET_BYTES => end,
+            end => end.next_multiple_of(GROWTH_BYTES).min(chunk_bytes),
+        };
+        self.provide(RECORDS_AT + offset, RECORDS_AT + offset - in_chunk + end, claim)
+    }
+
+    #[inline(always)]
+    pub(super) fn provide(&self, start: usize, end: usize, claim: Claim) -> Result<(), Rejected> {
+        if self.backing.covers(start) && self.backing.covers(end - 1) {
+            return Ok(());
+        }
+        self.backing.provide(self.records(), start, end, claim)
+    }
+
+    /// The mapping through which records are written.
+    #[inline(always)]
+    pub(super) fn records(&self) -> &Mapping<RECORDS_AT> {
+        self.whole.get().unwrap_or(&self.memory)
+    }
+
+    /// Makes sure that `records` includes this chunk.
+    pub(super) fn reach(&self, chunk: usize) -> Result<(), Rejected> {
+        let bytes = self.shape.file_bytes();
+        if RECORDS_AT + (chunk + 1) * self.shape.chunk_bytes <= self.records().bytes() {
+            return Ok(());
+        }
+        if self.usual_claim() == Claim::WithinBudget && budget::spare_address_space() < bytes {
+            return Err(Rejected::NoMemory);
+        }
+        let _ = self.whole.set(Box::new(self.memory.widened(bytes).or(Err(Rejected::NoMemory))?));
+        Ok(())
     }
 
     /// Copies the record of `slot`. Like `copy_payload`, this holds only if the slot is still unread
@@ -167,6 +263,11 @@ impl Store {
     pub(super) fn start_of(&self, slot: Slot) -> usize {
         RECORDS_AT + slot.place * PLACE_BYTES
     }
+}
+
+fn shape_of(file_bytes: usize) -> Result<Shape> {
+    let shapes = [Kind::Udp, Kind::Rds].map(Shape::of);
+    shapes.into_iter().find(|shape| shape.file_bytes() == file_bytes).ok_or(Errno::PROTO)
 }
 
 #[inline(always)]

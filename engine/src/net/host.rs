@@ -9,9 +9,10 @@ use crate::link::LinkKind;
 use crate::log::Throttle;
 use crate::session::wire::Ends;
 use crate::session::{Backlog, Host, Located, Notice, Terms};
-use crate::socket::Socket;
 use crate::socket::remote::{self, Delivery, Holder, Inlet, Mark};
+use crate::socket::{Socket, registry};
 use crate::stats::{self, Counter};
+use crate::sys::fd::{self, Need};
 
 pub struct Process {
     pub private: DiscoverySocket,
@@ -51,6 +52,11 @@ impl Host for Process {
 
     fn unread_bytes(&self) -> usize {
         remote::unread_bytes()
+    }
+
+    /// RDS has no other way to go, and so takes what it needs.
+    fn can_spare_session(&self, open: usize) -> bool {
+        fd::can_spare(Need::Session { open: open as u64 }) || registry::has_rds()
     }
 
     fn send_from(

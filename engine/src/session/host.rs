@@ -30,6 +30,11 @@ pub trait Host {
     /// What all of the process's sockets hold unread. It may visit each.
     fn unread_bytes(&self) -> usize;
 
+    /// Whether the program can spare what one more session takes, beside those that are `open`.
+    fn can_spare_session(&self, _open: usize) -> bool {
+        true
+    }
+
     /// Sends kernel UDP from a program's socket.
     fn send_from(
         &mut self,

@@ -77,7 +77,8 @@ impl<H: Host> Engine<H> {
         if let Some(id) = self.sessions_by_key.get(&key) {
             return Some(*id);
         }
-        if self.sessions.len() >= self.config.limits.sessions {
+        let open = self.sessions.len();
+        if open >= self.config.limits.sessions || !self.host.can_spare_session(open) {
             let mut sessions = self.sessions.iter();
             let (spare, _) = sessions
                 .find(|(_, session)| session.connection.is_none() && session.flows.is_empty())?;

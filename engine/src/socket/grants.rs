@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use super::door::DoorName;
 use super::registry;
-use crate::inbox::{Flag, Inbox};
+use crate::envelope::Kind;
+use crate::inbox::{Flag, Inbox, Store};
 use crate::sys::clock::Tick;
 use crate::sys::diag;
+use crate::sys::fd::{self, Need};
 use crate::sys::lock::Lock;
+use crate::sys::memory::budget;
 
 const FIRST_SWEEP: usize = 16;
 /// How long an unused grant is kept when there are many, and when there are few.
@@ -27,6 +30,7 @@ pub(super) struct Grants {
     by_door: BTreeMap<DoorName, Grant>,
     sweep_at: usize,
     swept_at: Tick,
+    made_way_at: Tick,
 }
 
 impl Grants {
@@ -38,8 +42,30 @@ impl Grants {
     }
 }
 
-pub(super) static GRANTS: Lock<Grants> =
-    Lock::new(Grants { by_door: BTreeMap::new(), sweep_at: FIRST_SWEEP, swept_at: Tick(0) });
+pub(super) static GRANTS: Lock<Grants> = Lock::new(Grants {
+    by_door: BTreeMap::new(),
+    sweep_at: FIRST_SWEEP,
+    swept_at: Tick(0),
+    made_way_at: Tick(0),
+});
+
+/// Whether the program can spare what one more grant takes. Idle ones make way.
+pub(super) fn has_room(now: Tick) -> bool {
+    let can_spare = || {
+        fd::can_spare(Need::Grant)
+            && budget::spare_address_space() >= Store::window_bytes(Kind::Rds)
+    };
+    can_spare() || {
+        let mut grants = GRANTS.lock();
+        let is_due = now.since(grants.made_way_at) >= IDLE;
+        if is_due {
+            grants.made_way_at = now;
+            grants.sweep(now, IDLE);
+        }
+        drop(grants);
+        is_due && can_spare()
+    }
+}
 
 pub(super) fn insert(door: DoorName, inbox: Inbox) {
     let now = Tick::now();

@@ -12,13 +12,13 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use smallvec::SmallVec;
 
-use super::door::{self, DoorName, Letter, Purpose, trust};
+use super::door::{self, DoorName, Letter, Purpose, Sign, trust};
 use super::spare::Housing;
-use super::{Socket, rds, registry};
+use super::{Socket, rds, registry, udp};
 use crate::inbox::{Flag, Inbox, Record};
 use crate::sys::fd::{self, Fork, PrivateFd, borrow};
 use crate::sys::section::uncancellable;
-use crate::sys::{Errno, Result, process, raw, sleep};
+use crate::sys::{Errno, Result, process, raw, sleep, users};
 
 /// Kept in a parcel's `SO_RCVLOWAT`.
 const PARCEL_MARK: i32 = 0x4b47_5041;
@@ -54,12 +54,13 @@ impl Belongings {
     /// Makes `fd`, which has this cookie, a routed socket here.
     pub fn settle(self, fd: RawFd) -> Arc<Socket> {
         let cookie = self.cookie();
-        Socket::assemble(
-            fd,
-            cookie,
-            Housing::from_another_process(self.inbox, self.file),
-            self.door,
-        )
+        let housing = Housing::from_another_process(self.inbox, self.file);
+        let socket = Socket::assemble(fd, cookie, housing, self.door);
+        if socket.inbox.has(Flag::Coalesce) {
+            socket.post(Sign::Joins);
+        }
+        udp::unseen::leave_if_expected(&socket);
+        socket
     }
 }
 
@@ -130,7 +131,7 @@ fn ask_at_door(name: DoorName, fd: RawFd) -> Result<Belongings> {
         let (connection, user) = name.connect()?;
         // The proof is the socket itself, which a squatter must not get.
         if !trust::may_keep_door(user, owner)
-            && user != process::user()
+            && !users::are_same(user, process::user())
             && matches!(name, DoorName::Udp(_))
         {
             return Err(Errno::CONNREFUSED);

@@ -55,6 +55,8 @@ pub struct Socket {
     refusals: AtomicU32,
     pace: receive::Pace,
     answering: door::Answering,
+    signs: door::Signs,
+    askers: udp::Askers,
     duties: service::Duties,
     notices: rds::Notices,
 }
@@ -78,6 +80,8 @@ impl Socket {
             refusals: AtomicU32::new(0),
             pace: receive::Pace::default(),
             answering: door::Answering::default(),
+            signs: door::Signs::default(),
+            askers: udp::Askers::of(cookie),
             duties: service::Duties::default(),
             notices: rds::Notices::default(),
         });

@@ -65,6 +65,11 @@ pub enum Opt {
     /// Random once a session has needed them, and 0 until then.
     SecretHigh,
     SecretLow,
+    /// io_uring may read the socket.
+    UnseenReader,
+    ReusesPort,
+    /// A program chooses among the sockets that share its port.
+    Steered,
 }
 
 /// A control message that the program asked to receive.
@@ -87,6 +92,7 @@ pub(super) enum Report {
     OldHopLimit,
     OriginalDestination6,
     Drops,
+    TimestampingNew,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,10 +102,16 @@ enum Mirror {
     Report(Report),
 }
 
+/// The reports of a datagram's time.
 const TIMESTAMPS: u64 = 0b1_1111;
+/// With any of these, Linux does not keep the time for `SIOCGSTAMP`.
+pub(super) const INSTEAD_OF_STAMP: u64 = TIMESTAMPS | 1 << Report::Drops as u8;
+/// The first rows of `MIRRORED`.
+const TIMESTAMP_OPTIONS: u64 = 0b11_1111;
+const SO_RCVPRIORITY: c_int = 82;
 
 /// The kernel options that routed datagrams obey.
-const MIRRORED: [(c_int, c_int, Mirror); 34] = {
+const MIRRORED: [(c_int, c_int, Mirror); 36] = {
     use libc::*;
     [
         (SOL_SOCKET, SO_TIMESTAMP, Mirror::Report(Report::Timestamp)),
@@ -107,6 +119,8 @@ const MIRRORED: [(c_int, c_int, Mirror); 34] = {
         (SOL_SOCKET, SO_TIMESTAMPNS, Mirror::Report(Report::TimestampNs)),
         (SOL_SOCKET, SO_TIMESTAMPNS_NEW, Mirror::Report(Report::TimestampNsNew)),
         (SOL_SOCKET, SO_TIMESTAMPING, Mirror::Report(Report::Timestamping)),
+        (SOL_SOCKET, SO_TIMESTAMPING_NEW, Mirror::Report(Report::TimestampingNew)),
+        (SOL_SOCKET, SO_REUSEPORT, Mirror::Number(Opt::ReusesPort)),
         (SOL_SOCKET, SO_RCVBUF, Mirror::Number(Opt::ReceiveBuffer)),
         (SOL_SOCKET, SO_SNDBUF, Mirror::Number(Opt::SendBuffer)),
         (SOL_SOCKET, SO_RCVTIMEO, Mirror::Timeout(Opt::ReceiveTimeout)),
@@ -145,24 +159,55 @@ pub struct Changes(pub u64);
 
 impl Changes {
     pub const UNKNOWN: Self = Self((1 << MIRRORED.len()) - 1);
+    /// A timeout was negative, which Linux reads back as none and obeys as no wait at all.
+    const NO_RECEIVE_WAIT: Self = Self(1 << 57);
+    const NO_SEND_WAIT: Self = Self(1 << 58);
+    pub(super) const STEERED: Self = Self(1 << 59);
+    pub const UNSEEN_READER: Self = Self(1 << 60);
     pub const READ_SHUT: Self = Self(1 << 61);
     /// The socket has a filter or the like, which only the kernel can apply.
     pub const KERNEL_RECEIVES: Self = Self(1 << 62);
     pub const KERNEL_SENDS: Self = Self(1 << 63);
 
     /// What a successful `setsockopt` changed.
+    pub fn by_setting(level: c_int, name: c_int, value: &[u8]) -> Self {
+        use libc::*;
+        let is_on = value.iter().take(size_of::<c_int>()).any(|&byte| byte != 0);
+        let is_negative = value.first_chunk().is_some_and(|&it| i64::from_ne_bytes(it) < 0);
+        Self::by_option(level, name).with(match (level, name) {
+            (SOL_SOCKET, SO_RCVTIMEO | SO_RCVTIMEO_NEW) if is_negative => Self::NO_RECEIVE_WAIT,
+            (SOL_SOCKET, SO_SNDTIMEO | SO_SNDTIMEO_NEW) if is_negative => Self::NO_SEND_WAIT,
+            (SOL_SOCKET, SO_RCVMARK | SO_RCVPRIORITY) | (SOL_IPV6, IPV6_FLOWINFO) if is_on => {
+                Self::KERNEL_RECEIVES
+            }
+            (SOL_SOCKET, SO_DONTROUTE)
+            | (SOL_UDP, UDP_NO_CHECK6_TX)
+            | (SOL_IP, IP_UNICAST_IF)
+            | (
+                SOL_IPV6,
+                IPV6_UNICAST_IF
+                | IPV6_ADDR_PREFERENCES
+                | IPV6_MTU
+                | IPV6_FLOWINFO_SEND
+                | IPV6_HOPOPTS
+                | IPV6_DSTOPTS
+                | IPV6_RTHDRDSTOPTS
+                | IPV6_2292PKTOPTIONS,
+            ) if is_on => Self::KERNEL_SENDS,
+            _ => Self::default(),
+        })
+    }
+
+    /// What setting an option changes, whatever its value.
     pub fn by_option(level: c_int, name: c_int) -> Self {
         use libc::*;
         let name = match (level, name) {
-            (
-                SOL_SOCKET,
-                SO_ATTACH_FILTER
-                | SO_ATTACH_BPF
-                | SO_ATTACH_REUSEPORT_CBPF
-                | SO_ATTACH_REUSEPORT_EBPF
-                | SO_PEEK_OFF,
-            )
-            | (SOL_UDP, UDP_ENCAP) => return Self::KERNEL_RECEIVES,
+            (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF) => {
+                return Self::KERNEL_RECEIVES.with(Self::STEERED);
+            }
+            (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_PEEK_OFF) | (SOL_UDP, UDP_ENCAP) => {
+                return Self::KERNEL_RECEIVES;
+            }
             (SOL_SOCKET, SO_MARK)
             | (SOL_IP, IP_OPTIONS | IP_TRANSPARENT | IP_XFRM_POLICY | IP_IPSEC_POLICY)
             | (SOL_IPV6, IPV6_PKTINFO | IPV6_TRANSPARENT | IPV6_XFRM_POLICY | IPV6_RTHDR) => {
@@ -173,7 +218,7 @@ impl Changes {
                 SOL_SOCKET,
                 SO_TIMESTAMP | SO_TIMESTAMP_NEW | SO_TIMESTAMPNS | SO_TIMESTAMPNS_NEW
                 | SO_TIMESTAMPING | SO_TIMESTAMPING_NEW,
-            ) => return Self(TIMESTAMPS),
+            ) => return Self(TIMESTAMP_OPTIONS),
             (SOL_SOCKET, SO_RCVBUFFORCE) => SO_RCVBUF,
             (SOL_SOCKET, SO_SNDBUFFORCE) => SO_SNDBUF,
             (SOL_SOCKET, SO_RCVTIMEO_NEW) => SO_RCVTIMEO,
@@ -187,6 +232,15 @@ impl Changes {
 
     pub fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+
+    /// These changes, and then `later` ones, whose timeouts replace the earlier.
+    pub fn followed_by(self, later: Self) -> Self {
+        let timeouts =
+            [(libc::SO_RCVTIMEO, Self::NO_RECEIVE_WAIT), (libc::SO_SNDTIMEO, Self::NO_SEND_WAIT)];
+        let is_replaced = |it: &(c_int, Self)| later.has(Self::by_option(libc::SOL_SOCKET, it.0));
+        let kept = timeouts.into_iter().filter(is_replaced).fold(self.0, |bits, it| bits & !it.1.0);
+        Self(kept).with(later)
     }
 
     pub fn has(self, other: Self) -> bool {
@@ -228,6 +282,14 @@ impl Socket {
                 self.mirror(fd, level, name, mirror);
             }
         }
+        for (change, timeout) in [
+            (Changes::NO_RECEIVE_WAIT, Opt::ReceiveTimeout),
+            (Changes::NO_SEND_WAIT, Opt::SendTimeout),
+        ] {
+            if changes.has(change) {
+                self.inbox.set_option(timeout, 1u64);
+            }
+        }
         let reports = self.inbox.option(Opt::Reports);
         self.inbox.set(Flag::Stamp, reports & TIMESTAMPS != 0 || self.inbox.is(Opt::AsksForStamps));
         let wants = |report: Report| reports & 1 << report as u8 != 0;
@@ -246,6 +308,8 @@ impl Socket {
     fn mirror(&self, fd: RawFd, level: c_int, name: c_int, mirror: Mirror) {
         const TRANSMIT_TIMESTAMPS: u32 = 0b11_0000_0011;
         const SOFTWARE_TIMESTAMPS: u32 = libc::SOF_TIMESTAMPING_SOFTWARE;
+        const RECEIVE_SOFTWARE: u32 = libc::SOF_TIMESTAMPING_RX_SOFTWARE;
+        const RECEIVE_FILTER: u32 = 1 << 17;
         let number = || raw::get_option::<u32>(fd, level, name).unwrap_or(0);
         match mirror {
             Mirror::Number(option) => self.inbox.set_option(option, number()),
@@ -258,11 +322,12 @@ impl Socket {
             }
             Mirror::Report(report) => {
                 let mut value = number();
-                if report == Report::Timestamping {
+                if matches!(report, Report::Timestamping | Report::TimestampingNew) {
                     if value & TRANSMIT_TIMESTAMPS != 0 {
                         self.inbox.set_option(Opt::KernelSends, true);
                     }
-                    value &= SOFTWARE_TIMESTAMPS;
+                    let is_withheld = value & (RECEIVE_FILTER | RECEIVE_SOFTWARE) == RECEIVE_FILTER;
+                    value &= if is_withheld { 0 } else { SOFTWARE_TIMESTAMPS };
                 }
                 let others = self.inbox.option(Opt::Reports) & !(1 << report as u8);
                 self.inbox.set_option(Opt::Reports, others | u64::from(value != 0) << report as u8);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use super::options::INSTEAD_OF_STAMP;
 use super::{Opt, Socket, udp};
 use crate::envelope::Kind;
 use crate::inbox::{Corrupt, Flag, Record, Slot};
@@ -203,7 +204,10 @@ impl Socket {
             let copied = self.inbox.copy_payload(slot, room.parts);
             if if is_peek { queue.is_front(slot) } else { queue.take(slot) } {
                 self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
-                self.pace.last_arrival.store(record.arrived_at.max(1), Relaxed);
+                self.note_arrival(record.arrived_at.max(1));
+                if self.askers.may_have_any() {
+                    self.note_way_from(record.source(), true);
+                }
                 if !is_peek {
                     self.inbox.look_past(slot);
                     self.after_taking(&record, slot);
@@ -252,6 +256,13 @@ impl Socket {
         }
     }
 
+    #[inline(always)]
+    fn note_arrival(&self, time: u64) {
+        if self.inbox.option(Opt::Reports) & INSTEAD_OF_STAMP == 0 {
+            self.pace.last_arrival.store(time, Relaxed);
+        }
+    }
+
     /// A peek and the read after it must find the same datagram, even in another process.
     #[inline(always)]
     fn note_peek(&self, queue: u32) {
@@ -265,18 +276,24 @@ impl Socket {
         room: &mut Incoming<'_, '_>,
         out: &mut Received,
     ) -> Result<bool> {
-        let result =
-            if self.has_descriptor(fd) { raw::receive(fd, room) } else { Err(Errno::AGAIN) };
+        let result = if self.has_descriptor(fd) {
+            udp::receive_with_source(fd, room)
+        } else {
+            Err(Errno::AGAIN)
+        };
         let has_peeked = result.is_ok() && room.flags & libc::MSG_PEEK != 0;
         self.note_peek(if has_peeked { PEEKED_KERNEL } else { 0 });
         self.pace.kernel_is_ready.store(result != Err(Errno::AGAIN), Relaxed);
         if result.is_ok() {
-            self.pace.last_arrival.store(0, Relaxed);
+            self.note_arrival(0);
             self.pace.has_read_kernel.store(true, Relaxed);
             stats::add(Counter::RxKernel, u64::from(!has_peeked));
         }
         match result {
-            Ok(received) => *out = received,
+            Ok((received, source)) => {
+                *out = received;
+                source.inspect(|&source| self.note_way_from(source, false));
+            }
             Err(Errno::AGAIN) => return Ok(false),
             Err(error) => return Err(error),
         }

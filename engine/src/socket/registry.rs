@@ -48,6 +48,10 @@ pub(super) fn by_door(name: DoorName) -> Option<Arc<Socket>> {
     registry.by_cookie.get(cookie).cloned()
 }
 
+pub fn has_rds() -> bool {
+    !REGISTRY.lock().rds_cookies.is_empty()
+}
+
 pub fn all() -> Vec<Arc<Socket>> {
     REGISTRY.lock().sockets()
 }

@@ -8,7 +8,7 @@ use super::door::approach::Door;
 use super::{Opt, Socket, backpressure, registry, routes};
 use crate::envelope::{Envelope, Kind};
 pub use crate::inbox::Mark;
-use crate::inbox::{Level, Record, Rejected, Share};
+use crate::inbox::{Flag, Level, Record, Rejected, Share};
 use crate::link::LinkKind;
 use crate::session::wire::Ends;
 use crate::session::{Backlog, Terms};
@@ -98,7 +98,12 @@ pub struct Inlet {
 
 impl Inlet {
     pub fn open(envelope: &Envelope) -> Option<Self> {
-        Self::open_on(find_interface(envelope)?, Tick::now(), envelope)
+        let inlet = Self::open_on(find_interface(envelope)?, Tick::now(), envelope)?;
+        let inbox = &inlet.socket.inbox;
+        if !inbox.has(Flag::Heard) && !inbox.has(Flag::Asks) {
+            inlet.socket.look_later();
+        }
+        Some(inlet)
     }
 
     fn open_on(interface: u32, found_interface_at: Tick, envelope: &Envelope) -> Option<Self> {
@@ -113,7 +118,7 @@ impl Inlet {
     /// Whether the way still leads to the same socket.
     #[cold]
     fn reopen(&mut self) -> bool {
-        let inlet = if Tick::now().since(self.found_interface_at) < routes::ROUTING_TABLE_LIFE {
+        let inlet = if Tick::now().since(self.found_interface_at) < route::TABLE_LIFE {
             Self::open_on(self.record.interface, self.found_interface_at, &self.envelope)
         } else {
             Self::open(&self.envelope)
@@ -148,7 +153,7 @@ impl Inlet {
         (self.record.flags, self.record.tos, self.record.ttl) = (Record::REMOTE | first, tos, ttl);
         match inbox.push_once(mark, now, &self.record, payload) {
             Err(Rejected::Unwanted) => Delivery::Duplicate,
-            Err(Rejected::Full) => Delivery::Full,
+            Err(Rejected::Full | Rejected::NoMemory) => Delivery::Full,
             Err(Rejected::Corrupt) => {
                 self.socket.abandon_inbox();
                 Delivery::Moved

@@ -2,26 +2,25 @@
 //! until either socket changes.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::door::DoorName;
 use super::door::approach::Door;
-use super::{grants, registry};
+use super::door::{DoorName, Sign};
+use super::{Opt, grants, registry};
 use crate::envelope::Kind;
 use crate::inbox::{Flag, Inbox};
 use crate::log::Throttle;
 use crate::settings::{self, LinkChoice};
 use crate::stats::Counter;
 use crate::sys::clock::Tick;
-use crate::sys::route::{self, RouteKind};
+use crate::sys::route::{Query, RouteKind, TABLE_LIFE, UdpSelectors};
 use crate::sys::{diag, sockaddr};
 
-/// Addresses and routing tables change far less often than sockets do.
-pub(super) const ROUTING_TABLE_LIFE: Duration = Duration::from_millis(500);
 /// How long an unused route still vouches for a host that the routing table has lost.
 const REMOTE_MEMORY: Duration = Duration::from_secs(30);
 const FIRST_SWEEP: usize = 32;
@@ -46,6 +45,17 @@ pub(super) struct Target {
     pub source: Option<IpAddr>,
     pub source_port: u16,
     pub device: u32,
+    /// The bits of the TOS byte that a routing rule may select by.
+    pub dscp: u8,
+}
+
+/// What a route depends on in the socket that sends.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub kind: Kind,
+    pub owner: u32,
+    /// The destination's last datagram to it came by kernel UDP.
+    pub was_asked_by_kernel: bool,
 }
 
 #[derive(Clone)]
@@ -70,6 +80,7 @@ pub(super) struct Route {
     pub path: Path,
     /// The last datagram went through the kernel.
     pub used_kernel: bool,
+    query: Query,
     kind: RouteKind,
     /// Asked only for a socket that forbids fragments.
     mtu: Option<u32>,
@@ -87,18 +98,19 @@ impl Route {
     }
 
     /// Asks the kernel, using what is still good of `old`.
-    pub fn find(kind: Kind, target: Target, old: Option<&Self>, now: Tick) -> Self {
+    pub fn find(origin: Origin, target: Target, old: Option<&Self>, now: Tick) -> Self {
         let mut route = match old {
-            Some(old) if now.since(old.routed_at) < ROUTING_TABLE_LIFE => old.clone(),
-            _ => Self::from_routing_table(kind, target, old, now),
+            Some(old) if now.since(old.routed_at) < TABLE_LIFE => old.clone(),
+            _ => Self::from_routing_table(origin, target, old, now),
         };
         route.used_kernel = old.is_some_and(|old| old.used_kernel);
         route.bindings = BINDINGS.load(Relaxed);
         route.path = match route.kind {
             RouteKind::Other => Path::Unrouted,
             RouteKind::Local if settings::get().allows(LinkChoice::Shm) => {
-                route.local_path(kind, old.map(|old| &old.path), now)
+                route.local_path(origin, old.map(|old| &old.path), now)
             }
+            _ if origin.was_asked_by_kernel => Path::Kernel(Counter::FallbackNoEngine),
             RouteKind::Local | RouteKind::Unicast => Path::Net,
         };
         // Nothing would tell us when these change.
@@ -113,11 +125,7 @@ impl Route {
 
     /// The largest payload that leaves in one packet.
     pub fn most_unfragmented_bytes(&mut self) -> usize {
-        let is_local = self.kind == RouteKind::Local;
-        let way_out = if is_local { route::LOOPBACK_INTERFACE } else { self.interface };
-        let mtu = *self
-            .mtu
-            .get_or_insert_with(|| route::interface(way_out).map_or(u32::MAX, |it| it.mtu));
+        let mtu = *self.mtu.get_or_insert_with(|| self.query.mtu().unwrap_or(u32::MAX));
         (mtu as usize).saturating_sub(if self.source.is_ipv4() { 28 } else { 48 })
     }
 
@@ -126,14 +134,26 @@ impl Route {
         (self.path, self.checked_at) = (Path::Kernel(reason), now);
     }
 
-    fn from_routing_table(kind: Kind, target: Target, old: Option<&Self>, now: Tick) -> Self {
-        let destination = target.destination;
-        let found = route::lookup(target.source, destination.ip(), target.device);
+    fn from_routing_table(origin: Origin, target: Target, old: Option<&Self>, now: Tick) -> Self {
+        let (kind, Target { destination, source, source_port, device, dscp }) =
+            (origin.kind, target);
+        let (destination_port, user) = (destination.port(), origin.owner);
+        let udp = (kind == Kind::Udp).then_some(UdpSelectors {
+            source_port,
+            destination_port,
+            tos: dscp,
+            user,
+        });
+        let query = Query { source, destination: destination.ip(), device, udp };
+        let found = query.route();
         let remote = old.filter(|old| old.kind == RouteKind::Unicast);
         let source = found.as_ref().map(|route| route.source).ok();
         let source = source.or(remote.map(|old| old.source.ip())).or(target.source);
         let route_kind = match &found {
             Ok(route) => route.kind,
+            Err(error) if kind == Kind::Udp && error.kind() == ErrorKind::PermissionDenied => {
+                RouteKind::Other
+            }
             // A session may have another rail, and RDS waits for the route to return.
             Err(_) if remote.is_some() || kind == Kind::Rds => RouteKind::Unicast,
             Err(_) => RouteKind::Other,
@@ -146,6 +166,7 @@ impl Route {
             interface,
             path: Path::Unrouted,
             used_kernel: false,
+            query,
             kind: route_kind,
             mtu: None,
             routed_at: if route_kind == RouteKind::Other { Tick::default() } else { now },
@@ -154,9 +175,8 @@ impl Route {
         }
     }
 
-    fn local_path(&self, kind: Kind, old: Option<&Path>, now: Tick) -> Path {
-        static UNHEARD: Throttle = Throttle::new();
-        let destination = self.target.destination;
+    fn local_path(&self, origin: Origin, old: Option<&Path>, now: Tick) -> Path {
+        let (kind, destination) = (origin.kind, self.target.destination);
         // Read first, so that a change during the lookup is noticed by the next send.
         let known = match old {
             Some(Path::Inbox { inbox, .. }) => Some((inbox, inbox.epoch())),
@@ -165,10 +185,15 @@ impl Route {
         let door = match kind {
             Kind::Rds => Door { name: DoorName::Rds(destination), owner: None },
             Kind::Udp => match diag::udp_receiver(self.source, destination, self.interface) {
+                // A socket that is connected to this very address was not translated on its way here.
+                Ok(Some(found)) if origin.was_asked_by_kernel && !found.is_connected => {
+                    return Path::Kernel(Counter::FallbackNoEngine);
+                }
                 Ok(Some(found)) => {
                     Door { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
                 }
                 Ok(None) => return Path::Kernel(Counter::FallbackNoSocket),
+                Err(diag::NO_MODULE) => return Path::Kernel(Counter::FallbackUnsupported),
                 Err(_) => return Path::Kernel(Counter::FallbackResources),
             },
         };
@@ -185,18 +210,29 @@ impl Route {
         let Some((inbox, epoch)) = grants::find(door.name, now).or_else(kept) else {
             return Path::Door(door);
         };
-        if kind == Kind::Udp && inbox.has(Flag::KernelOnly) {
+        if kind == Kind::Udp && inbox.has(Flag::KernelOnly) && !inbox.is(Opt::UnseenReader) {
             return Path::Kernel(Counter::FallbackUnsupported);
         }
-        if kind == Kind::Udp && inbox.is_unheard(now) {
-            if UNHEARD.allow() {
-                tracing::warn!("no hook has seen {destination} being read; sending by kernel UDP");
-            }
-            return Path::Kernel(Counter::FallbackUnheard);
+        if kind == Kind::Udp && (inbox.is(Opt::UnseenReader) || inbox.is_unheard(now)) {
+            return Path::Kernel(report_unheard(destination));
         }
         let known = known.filter(|(known, _)| Arc::ptr_eq(known, &inbox));
         Path::Inbox { epoch: known.map_or(epoch, |(_, epoch)| epoch), inbox }
     }
+}
+
+/// The true reason why the door of `destination` has refused a datagram.
+pub(super) fn explain_refusal(door: DoorName, destination: SocketAddr, reason: Counter) -> Counter {
+    let is_shut = reason == Counter::FallbackNoEngine && matches!(door, DoorName::Udp(_));
+    if is_shut && Sign::Unseen.is_at(door) { report_unheard(destination) } else { reason }
+}
+
+fn report_unheard(destination: SocketAddr) -> Counter {
+    static WARNINGS: Throttle = Throttle::new();
+    if WARNINGS.allow() {
+        tracing::warn!("no hook has seen {destination} being read; sending by kernel UDP");
+    }
+    Counter::FallbackUnheard
 }
 
 #[derive(Default)]
@@ -217,12 +253,22 @@ impl Routes {
         self.latest.as_mut()
     }
 
+    /// Has the next send to `destination` choose its path anew.
+    pub fn expire(&mut self, destination: SocketAddr) {
+        let first = Target { destination, source: None, source_port: 0, device: 0, dscp: 0 };
+        let is_for_it = |route: &&mut Route| route.target.destination == destination;
+        let others = self.others.range_mut(first..).map(|(_, route)| route).take_while(is_for_it);
+        for route in self.latest.iter_mut().filter(is_for_it).chain(others) {
+            route.checked_at = Tick::default();
+        }
+    }
+
     pub fn put(&mut self, route: Route) -> &mut Route {
         if let Some(previous) = self.latest.take().filter(|it| it.target != route.target) {
             self.others.insert(previous.target, previous);
         }
         let now = Tick::now();
-        if self.others.len() > self.sweep_at || now.since(self.swept_at) >= ROUTING_TABLE_LIFE {
+        if self.others.len() > self.sweep_at || now.since(self.swept_at) >= TABLE_LIFE {
             self.others.retain(|_, it| it.is_lasting(now));
             (self.sweep_at, self.swept_at) = (FIRST_SWEEP.max(self.others.len() * 2), now);
         }
@@ -234,9 +280,9 @@ impl Route {
     fn is_lasting(&self, now: Tick) -> bool {
         let age = now.since(self.routed_at);
         match &self.path {
-            Path::Inbox { inbox, epoch } => age < ROUTING_TABLE_LIFE && inbox.epoch() == *epoch,
+            Path::Inbox { inbox, epoch } => age < TABLE_LIFE && inbox.epoch() == *epoch,
             Path::Door(_) | Path::Unrouted => false,
-            Path::Kernel(_) => age < ROUTING_TABLE_LIFE,
+            Path::Kernel(_) => age < TABLE_LIFE,
             Path::Net => age < REMOTE_MEMORY,
         }
     }

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::backpressure::{Admission, Debt, Reader, Shares, Terms, idle_since};
+use super::door::Sign;
 use super::door::approach::Outcome;
 use super::role::{Audience, Role};
-use super::routes::{Path, Route, Routes, Target};
+use super::routes::{self, Origin, Path, Route, Routes, Target};
 use super::shortcut::{Precedent, Shortcut, Way};
 use super::{Opt, Socket, registry, udp};
 use crate::envelope::{Envelope, Kind};
@@ -136,7 +137,10 @@ impl Socket {
                 }
                 result
             }
-            _ if datagram.segment_bytes != 0 => Err(Declined::Joined),
+            Path::Net if datagram.segment_bytes != 0 => Err(Declined::Joined),
+            Path::Door(door) if datagram.segment_bytes != 0 && !Sign::Joins.is_at(door.name) => {
+                Err(Declined::Joined)
+            }
             Path::Net => {
                 self.serve_other_hosts();
                 let envelope = self.envelope(&route, datagram);
@@ -160,7 +164,11 @@ impl Socket {
                         report_drop(reason, target);
                         return Ok(());
                     }
-                    Outcome::Refused(reason) => Err(Declined::Fallback(reason)),
+                    Outcome::Refused(reason) => Err(Declined::Fallback(routes::explain_refusal(
+                        door.name,
+                        target.destination,
+                        reason,
+                    ))),
                 }
             }
         };
@@ -199,7 +207,12 @@ impl Socket {
         match old {
             Some(route) if route.is_fresh(now) => route,
             _ => {
-                let route = Route::find(self.kind(), *target, old.as_ref(), now);
+                let origin = Origin {
+                    kind: self.kind(),
+                    owner: self.inbox.option(Opt::Owner) as u32,
+                    was_asked_by_kernel: self.askers.contains(target.destination, now),
+                };
+                let route = Route::find(origin, *target, old.as_ref(), now);
                 if self.kind() == Kind::Rds && !matches!(route.path, Path::Net) {
                     self.note_local_connection(target.destination.ip());
                 }
@@ -280,6 +293,9 @@ impl Socket {
             report_drop(reason.ok_or(Declined::Stalled)?, target);
             inbox.note_drops(1);
             return Ok(());
+        }
+        if why == Rejected::NoMemory {
+            inbox.fence_kernel();
         }
         if why == Rejected::Corrupt {
             stats::add(Counter::RxErrors, 1);

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use super::udp::unseen::{FIRST_LOOK, Lookout};
 use super::{Opt, Socket};
 use crate::background::{self, Next, Task};
 use crate::envelope::Kind;
@@ -138,8 +139,11 @@ impl Socket {
         let mut holding = self.holding.lock();
         let Some(fd) = holding.any().or(self.door.as_ref().map(|_| -1)) else { return Ok(()) };
         if is_missing(&holding.doorman) {
-            let doorman =
-                Doorman { socket: Arc::downgrade(self), has_waited: AtomicBool::new(false) };
+            let doorman = Doorman {
+                socket: Arc::downgrade(self),
+                has_waited: AtomicBool::new(false),
+                lookout: Lock::new(Lookout::new()),
+            };
             let door = self.door.as_ref().map_or(borrow(fd), AsFd::as_fd);
             holding.doorman = Some(background::start(Arc::new(doorman), Some(door))?);
         }
@@ -160,6 +164,12 @@ impl Socket {
         let task = uncancellable(|| background::start(watcher, None)).ok()?;
         task.wake_at(Instant::now() + ROOM_CHECK);
         Some(task)
+    }
+
+    /// Has the doorman's lookout see to the socket soon.
+    pub(super) fn look_later(&self) {
+        let _hold = fork_lock::Hold::begin();
+        self.holding.lock().doorman.iter().for_each(|it| it.wake_at(Instant::now() + FIRST_LOOK));
     }
 
     /// Has the doorman let go of a closed socket when its loan ends.
@@ -193,6 +203,7 @@ pub fn set_leaving(on: bool) {
 struct Doorman {
     socket: Weak<Socket>,
     has_waited: AtomicBool,
+    lookout: Lock<Lookout>,
 }
 
 impl Task for Doorman {
@@ -211,7 +222,9 @@ impl Task for Doorman {
         }
         let is_left_waiting = socket.is_open() && !is_finished;
         let again = if is_left_waiting { HEAD_START * 10 } else { HEAD_START * 100 };
-        Next { watch: is_finished, at: (is_left_waiting || is_closed).then(|| now + again) }
+        let again = (is_left_waiting || is_closed).then_some(again);
+        let again = again.into_iter().chain(self.lookout.lock().look(&socket)).min();
+        Next { watch: is_finished, at: again.map(|time| now + time) }
     }
 }
 

@@ -104,4 +104,5 @@ counters! {
     total LostOwnSocket "lost_own_socket" "Datagrams dropped: the socket was full, and its only reader was busy sending."
     total LostNoRoom "lost_no_room" "Datagrams dropped: a sender left more at the door than the inbox holds."
     total LostExiting "lost_exiting" "Datagrams lost: they arrived while their socket's only holder was exiting."
+    total LostUnheard "lost_unheard" "Datagrams lost: routed to a socket that io_uring then read, and not to be handed to the kernel."
 }

@@ -14,12 +14,17 @@ const LONGEST_REST: Duration = Duration::from_secs(1);
 /// What is known of the process's rings. A forked child has the same ones.
 pub struct Rings {
     has_opaque: AtomicBool,
+    searched_at: AtomicU64,
     rests_until: AtomicU64,
 }
 
 impl Rings {
     pub const fn none() -> Self {
-        Self { has_opaque: AtomicBool::new(false), rests_until: AtomicU64::new(0) }
+        Self {
+            has_opaque: AtomicBool::new(false),
+            searched_at: AtomicU64::new(0),
+            rests_until: AtomicU64::new(0),
+        }
     }
 
     pub fn has_opaque(&self) -> bool {
@@ -31,14 +36,19 @@ impl Rings {
         !self.has_opaque() && !self.has_opaque.swap(true, Relaxed)
     }
 
-    /// Whether it is too soon to search again.
-    pub fn is_resting(&self) -> bool {
-        Tick::now().0 < self.rests_until.load(Relaxed)
+    /// How long until it is time to search again.
+    pub fn rest(&self) -> Duration {
+        Tick(self.rests_until.load(Relaxed)).since(Tick::now())
+    }
+
+    pub fn searched_at(&self) -> Tick {
+        Tick(self.searched_at.load(Relaxed))
     }
 
     /// Returns whether it has found an opaque ring.
     pub fn search(&self) -> bool {
         let started = Instant::now();
+        self.searched_at.store(Tick::now().0, Relaxed);
         let found = Maps::read().is_some_and(|maps| shows_opaque_ring(&maps));
         let rest = (started.elapsed() * REST_PER_SEARCH).min(LONGEST_REST);
         self.rests_until.store(Tick::now().after(rest).0, Relaxed);

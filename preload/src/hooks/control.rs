@@ -39,7 +39,8 @@ hook! {
             }
             let result = real::setsockopt(fd, level, name, value, length);
             if result == 0 && table::usage(fd) != Use::Foreign {
-                note_changes(fd, Changes::by_option(level, name));
+                let value = abi::bytes(value, length as usize).unwrap_or_default();
+                note_changes(fd, Changes::by_setting(level, name, value));
             }
             result
         }
@@ -53,7 +54,7 @@ hook! {
             (table::usage(fd) == Use::Routed)
                 .then(|| call::on_socket(fd, |socket, _| get_rds_option(socket, level, name, value, length)))
                 .flatten()
-                .unwrap_or_else(|| real::getsockopt(fd, level, name, value, length))
+                .unwrap_or_else(|| get_kernel_option(fd, level, name, value, length))
         }
     }
 }
@@ -81,10 +82,35 @@ hooks! {
 
 pub fn note_changes(fd: c_int, changes: Changes) {
     if changes != Changes::default() && table::usage(fd) != Use::Foreign {
-        call::inside(|| {
-            files::note_option(fd, changes);
-            files::socket(fd).inspect(|socket| socket.refresh_options(fd, changes));
-        });
+        call::inside(|| apply_changes(fd, changes));
+    }
+}
+
+/// Call inside a section.
+pub fn apply_changes(fd: c_int, changes: Changes) {
+    files::note_option(fd, changes);
+    files::socket(fd).inspect(|socket| socket.refresh_options(fd, changes));
+}
+
+unsafe fn get_kernel_option(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    length: *mut socklen_t,
+) -> c_int {
+    // SAFETY: the caller's contract, and the kernel has just written `length` bytes of `value`.
+    unsafe {
+        let result = real::getsockopt(fd, level, name, value, length);
+        if result == 0 && level == SOL_SOCKET && table::usage(fd) == Use::Routed {
+            call::inside(|| {
+                let socket = files::socket(fd).filter(|socket| socket.kind() == Kind::Udp);
+                socket
+                    .zip(abi::room(value, length).ok())
+                    .map(|(it, value)| it.amend_udp_option(name, value))
+            });
+        }
+        result
     }
 }
 

@@ -5,11 +5,11 @@ use std::ffi::c_long;
 use keelgram_engine::sys::{raw, section};
 
 use super::{
-    control, creating, descriptors, forking, naming, process, receive, select, send, transfer,
-    waiting,
+    control, creating, descriptors, forking, memory, naming, process, receive, select, send,
+    transfer, waiting,
 };
-use crate::call;
 use crate::real::{self, hooks};
+use crate::{call, uring};
 
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
@@ -76,6 +76,24 @@ unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
                 let asked = crate::abi::read(a as *const [u64; 8]).ok().filter(|_| b >= 64)?;
                 let [flags, _, _, _, _, stack, ..] = asked;
                 (stack == 0 && forking::is_like_fork(flags)).then(fork)
+            }
+            SYS_mlockall => hook!(memory::mlockall: a),
+            SYS_io_uring_setup => {
+                let result = in_kernel(number, arguments);
+                if result >= 0
+                    && let Ok(setup) = crate::abi::read(b as *const uring::Setup)
+                {
+                    uring::after_setup(result as c_int, setup);
+                }
+                Some(result)
+            }
+            SYS_io_uring_enter => {
+                uring::before_enter(a as c_int, b as u32, d as u32);
+                None
+            }
+            SYS_io_uring_register => {
+                uring::before_register(b as u32);
+                None
             }
             SYS_exit_group => {
                 crate::life::before_exit();

@@ -1,10 +1,11 @@
 //! The exported functions, by family. `exports.txt` lists them.
 
-mod control;
+pub mod control;
 mod creating;
 mod descriptors;
 mod forking;
 mod generic;
+mod memory;
 mod naming;
 mod process;
 mod receive;
@@ -12,7 +13,7 @@ mod select;
 mod send;
 mod signals;
 mod transfer;
-mod waiting;
+pub mod waiting;
 
 unsafe extern "C" {
     /// Ends the program with libc's message about a buffer overflow.

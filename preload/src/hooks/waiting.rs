@@ -9,10 +9,12 @@ use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
 use rustix::process::{Resource, getrlimit};
 
 use super::check_fits;
+use crate::call::Answer;
 use crate::epoll::Epoll;
 use crate::plain::wait_alone;
 use crate::real::{self, hooks};
 use crate::table::{self, Lookup, Use};
+use crate::uring::Ring;
 use crate::{abi, call, files, plain};
 
 /// The timeout and signal mask of a wait, or what is wrong with them.
@@ -177,25 +179,38 @@ unsafe fn control_known(
     fd: c_int,
     event: *mut epoll_event,
 ) -> Option<c_int> {
-    call::answer(|| {
-        if matches!(table::usage(fd), Use::Epoll | Use::RoutedEpoll) {
-            Epoll::note_nested(fd);
-            return Ok(None);
-        }
-        let event = match operation {
-            libc::EPOLL_CTL_DEL => epoll_event { events: 0, u64: 0 },
-            // SAFETY: the caller's contract.
-            _ => unsafe { abi::read(event) }?,
-        };
-        if table::usage(fd) == Use::Unbound {
-            files::classify(fd, true);
-        }
-        if files::socket(fd).is_some_and(|socket| !files::check_in(&socket, fd, Tick::now())) {
-            files::forget(fd);
-            return Ok(None);
-        }
-        Epoll::control(epoll, operation, fd, event).map(|()| Some(0))
-    })
+    // SAFETY: the caller's contract.
+    call::answer(|| unsafe { control_epoll(epoll, operation, fd, event) })
+}
+
+/// `epoll_ctl` for a descriptor that is not foreign. Call inside a section.
+pub unsafe fn control_epoll(
+    epoll: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+) -> Answer<c_int> {
+    if matches!(table::usage(fd), Use::Epoll | Use::RoutedEpoll) {
+        Epoll::note_nested(fd);
+        return Ok(None);
+    }
+    if table::usage(fd) == Use::Ring {
+        Ring::note_in_epoll(fd);
+        return Ok(None);
+    }
+    let event = match operation {
+        libc::EPOLL_CTL_DEL => epoll_event { events: 0, u64: 0 },
+        // SAFETY: the caller's contract.
+        _ => unsafe { abi::read(event) }?,
+    };
+    if table::usage(fd) == Use::Unbound {
+        files::classify(fd, true);
+    }
+    if files::socket(fd).is_some_and(|socket| !files::check_in(&socket, fd, Tick::now())) {
+        files::forget(fd);
+        return Ok(None);
+    }
+    Epoll::control(epoll, operation, fd, event).map(|()| Some(0))
 }
 
 /// The arguments of a wait, of which `rest` are the timeout and perhaps a mask.

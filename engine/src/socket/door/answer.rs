@@ -1,6 +1,5 @@
 //! The holder's side of a door.
 
-use std::io::IoSlice;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +9,10 @@ use smallvec::SmallVec;
 
 use super::{Letter, Purpose, send_grant, turn};
 use crate::envelope::{Kind, MAX_UDP_BYTES};
-use crate::inbox::Record;
+use crate::inbox::{Flag, Record, Rejected};
 use crate::log::Throttle;
 use crate::net;
-use crate::socket::{Socket, backpressure};
+use crate::socket::{Socket, backpressure, udp};
 use crate::stats::{self, Counter};
 use crate::sys::fd::{self, borrow};
 use crate::sys::lock::Lock;
@@ -128,6 +127,7 @@ impl Socket {
             letters += 1;
             let purpose = letter.purpose;
             match purpose {
+                Purpose::Query if letter.payload.is_empty() => udp::group::review(self),
                 Purpose::Query if letter.payload.len() <= QUERY_BYTES => {
                     batch.queries.push(letter.payload)
                 }
@@ -184,7 +184,10 @@ impl Socket {
             }
             return None;
         };
-        (record.interface, record.segment_bytes) = (interface, 0);
+        record.interface = interface;
+        if !udp::is_segmented(self.kind(), record.segment_bytes, letter.payload.len()) {
+            record.segment_bytes = 0;
+        }
         record.flags &= Record::AFTER_KERNEL;
         *vetted = Some(*record);
         Some(letter)
@@ -196,8 +199,7 @@ impl Socket {
         for Letter { mut record, payload, .. } in batch.datagrams.drain(..) {
             self.inbox.note_drops(std::mem::take(&mut record.drops));
             let loss = backpressure::reason_to_shed(&self.inbox).or_else(|| {
-                let pushed = self.inbox.push(&record, &[IoSlice::new(&payload)], payload.len());
-                pushed.is_err().then_some(Counter::LostNoRoom)
+                self.push_letter(&record, &payload).is_err().then_some(Counter::LostNoRoom)
             });
             if let Some(reason) = loss {
                 self.inbox.note_drops(1);
@@ -212,6 +214,14 @@ impl Socket {
                 }
             }
         }
+    }
+
+    fn push_letter(&self, record: &Record, payload: &[u8]) -> Result<(), Rejected> {
+        if record.segment_bytes == 0 || self.inbox.has(Flag::Coalesce) {
+            return self.inbox.push_accepted(record, payload);
+        }
+        let single = Record { segment_bytes: 0, ..*record };
+        udp::segments(record, payload).try_for_each(|it| self.inbox.push_accepted(&single, it))
     }
 
     fn answer_callers(&self, batch: &mut Batch) {

@@ -223,6 +223,7 @@ fn may_open_line(visits: &mut VecDeque<Visit>, now: Tick) -> bool {
     let awaits_grant = |visit: &Visit| visit.line.as_ref().is_some_and(|line| line.proof.is_none());
     let has_room = |visits: &VecDeque<Visit>| {
         visits.iter().filter(|visit| awaits_grant(visit)).count() < MOST_AWAITED_GRANTS
+            && grants::has_room(now)
     };
     if has_room(visits) {
         return true;
@@ -314,7 +315,7 @@ impl Line {
         let mut answer = [raw::poll_entry(self.connection.as_raw_fd(), libc::POLLIN)];
         let _ = uncancellable(|| sleep::poll(&mut answer, Some(GRANT_WAIT), None));
         let files = receive_grant(self.connection.as_fd(), RecvFlags::empty()).ok()?;
-        Inbox::open(files.first()?.as_fd(), files.get(1)?.as_fd()).ok()
+        Inbox::open_for_writing(files.first()?.as_fd(), files.get(1)?.as_fd()).ok()
     }
 }
 

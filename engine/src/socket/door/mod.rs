@@ -7,6 +7,7 @@
 mod answer;
 pub(super) mod approach;
 mod letter;
+mod sign;
 pub(super) mod trust;
 mod turn;
 
@@ -16,6 +17,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 pub(super) use letter::{Letter, Purpose, receive_grant, send_grant};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+pub(super) use sign::{Sign, Signs};
 pub(super) use turn::Answering;
 
 use super::{Opt, Socket};
@@ -93,6 +95,12 @@ impl Socket {
         match self.kind() {
             Kind::Udp => Some(DoorName::Udp(self.cookie)),
             Kind::Rds => self.inbox.names().local.map(DoorName::Rds),
+        }
+    }
+
+    pub(super) fn post(&self, sign: Sign) {
+        if self.door.is_some() {
+            let _ = self.signs.post(sign, DoorName::Udp(self.cookie));
         }
     }
 

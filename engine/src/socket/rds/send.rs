@@ -24,8 +24,9 @@ use crate::sys::{Errno, Result, sockaddr};
 use crate::wait::Wait;
 
 const CMSG_CONG_UPDATE: c_int = 5;
-/// The control messages that ask for one-sided RDMA: transfer, map and the four atomics.
-const RDMA_MESSAGES: [c_int; 6] = [1, 3, 6, 7, 8, 9];
+/// The control messages that ask for one-sided RDMA: transfer, map, the four atomics, and the
+/// asynchronous send of Oracle's kernels.
+const RDMA_MESSAGES: [c_int; 7] = [1, 3, 6, 7, 8, 9, 10];
 
 /// Ends of congestion that the program has yet to hear of.
 #[derive(Default)]
@@ -112,6 +113,10 @@ impl Socket {
         if local.is_ipv4() != destination.is_ipv4() {
             return Err(Errno::OPNOTSUPP);
         }
+        let (device, own_device) = (sockaddr::scope(destination), sockaddr::scope(local));
+        if device != 0 && own_device != 0 && device != own_device {
+            return Err(Errno::INVAL);
+        }
         if message.bytes() > self.most_bytes() {
             return Err(Errno::MSGSIZE);
         }
@@ -124,8 +129,13 @@ impl Socket {
                 Some(_) => {}
             }
         }
-        let device = sockaddr::scope(destination);
-        Ok(Target { destination, source: Some(local.ip()), source_port: local.port(), device })
+        Ok(Target {
+            destination,
+            source: Some(local.ip()),
+            source_port: local.port(),
+            device,
+            dscp: 0,
+        })
     }
 
     /// This host answers for its own addresses.

@@ -29,7 +29,9 @@ pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &
         out.put(SOL_SOCKET, kind, &[seconds, fraction]);
     }
     if wants(Report::Timestamping) {
-        out.put(SOL_SOCKET, libc::SO_TIMESTAMPING, &[seconds, nanoseconds, 0, 0, 0, 0]);
+        let is_new = wants(Report::TimestampingNew);
+        let kind = if is_new { libc::SO_TIMESTAMPING_NEW } else { libc::SO_TIMESTAMPING };
+        out.put(SOL_SOCKET, kind, &[seconds, nanoseconds, 0, 0, 0, 0]);
     }
     if wants(Report::Drops) && record.drops != 0 {
         out.put(SOL_SOCKET, libc::SO_RXQ_OVFL, &record.drops);

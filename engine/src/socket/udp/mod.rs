@@ -2,10 +2,15 @@
 //! naming and carries whatever is not routed.
 
 mod ancillary;
+mod askers;
 mod cork;
 mod errors;
+pub(super) mod group;
 mod kernel;
+mod queries;
+mod redelivery;
 mod send;
+pub(super) mod unseen;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, RawFd};
@@ -13,12 +18,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub(super) use ancillary::{add_routed_drops, write_reports};
+pub(super) use askers::Askers;
 pub(super) use cork::Corked;
+pub(super) use kernel::receive_with_source;
+pub(super) use redelivery::segments;
 use rustix::fs::OFlags;
 use rustix::net::{Shutdown, SocketFlags};
 pub use send::Sent;
+pub(super) use send::is_segmented;
+pub use unseen::note_opaque_ring;
 
-use super::door::{self, DoorName};
+use super::door::{self, DoorName, Sign};
 pub use super::options::Changes;
 pub use super::routes::note_binding;
 use super::spare::Housing;
@@ -26,8 +36,8 @@ use super::{Names, Opt, Socket, routes};
 use crate::envelope::Kind;
 use crate::inbox::Flag;
 use crate::settings;
-use crate::sys::fd::{Fork, PrivateFd, borrow};
-use crate::sys::{Errno, Result, diag, netlink, raw, route, sockaddr};
+use crate::sys::fd::{self, Fork, Need, PrivateFd, borrow};
+use crate::sys::{Errno, Result, diag, netlink, raw, route, sockaddr, users};
 
 const DEFAULT_TTL: u8 = 64;
 
@@ -76,7 +86,11 @@ impl Socket {
         changes: Changes,
         receives: Receives,
     ) -> Result<Arc<Self>> {
+        if !fd::can_spare(Need::Socket) {
+            return Err(Errno::MFILE);
+        }
         check_namespace(fd)?;
+        users::survey_once();
         let stat = rustix::fs::fstat(borrow(fd))?;
         let housing = Housing::new(Kind::Udp)?;
         let inbox = &housing.inbox;
@@ -97,6 +111,7 @@ impl Socket {
         let socket = Self::assemble(fd, cookie, housing, door);
         socket.refresh_options(fd, changes);
         socket.take_names(fd, local);
+        unseen::leave_if_expected(&socket);
         Ok(socket)
     }
 
@@ -136,8 +151,15 @@ impl Socket {
     /// Call after the program itself has bound the socket.
     pub fn note_bind(self: &Arc<Self>, fd: RawFd) {
         self.refresh_names(fd);
-        if self.names().local.is_some_and(|name| settings::get().udp_ports.contains(name.port())) {
+        if self.inbox.is(Opt::Steered) {
+            group::steer(self);
+        }
+        group::review(self);
+        if let Some(name) = self.names().local.filter(|&name| is_listed(name)) {
+            // Only for the warning that it logs if the kernel lacks the module.
+            let _ = diag::udp_receiver(name, name, 0);
             self.serve();
+            self.look_later();
         }
     }
 
@@ -145,6 +167,15 @@ impl Socket {
         if changes.has(Changes::KERNEL_RECEIVES) {
             self.answer_door();
             self.leave_to_kernel();
+        }
+        if changes.has(Changes::STEERED) {
+            group::steer(self);
+        }
+        if changes.has(Changes::UNSEEN_READER) {
+            unseen::leave(self);
+        }
+        if self.inbox.has(Flag::Coalesce) {
+            self.post(Sign::Joins);
         }
         if changes.has(Changes::READ_SHUT) {
             self.inbox.set_option(Opt::ReadShut, true);
@@ -185,6 +216,10 @@ impl Socket {
             false => (Ipv4Addr::UNSPECIFIED, 0).into(),
         }
     }
+}
+
+pub(super) fn is_listed(name: SocketAddr) -> bool {
+    settings::get().udp_ports.contains(name.port())
 }
 
 fn make_door(cookie: u64) -> Result<PrivateFd> {

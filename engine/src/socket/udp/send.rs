@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ancillary::Overrides;
-use crate::envelope::MAX_UDP_BYTES;
+use crate::envelope::{Envelope, Kind, MAX_UDP_BYTES};
 use crate::settings;
 use crate::socket::routes::Target;
 use crate::socket::send::{Datagram, Declined};
@@ -26,6 +26,7 @@ const MAX_V4_PAYLOAD_BYTES: usize = 65_507;
 const ALWAYS_FITS_BYTES: usize = 512;
 /// Some kernels allow more, and get to say so themselves.
 const MOST_SEGMENTS: usize = 64;
+const ECN_BITS: u8 = 0b11;
 const MSG_PROBE: c_int = 0x10;
 const KERNEL_FLAGS: c_int = libc::MSG_OOB | libc::MSG_ZEROCOPY | MSG_PROBE;
 
@@ -48,6 +49,11 @@ pub(super) struct Plan {
 impl Plan {
     pub fn plain(target: Target, tos: u8, ttl: u8) -> Self {
         Self { target, tos, ttl, segment_bytes: 0, forbids_fragments: false }
+    }
+
+    pub fn of(&Envelope { source, destination, tos, ttl, .. }: &Envelope) -> Self {
+        let (source_port, source) = (source.port(), Some(source.ip()));
+        Self::plain(Target { destination, source, source_port, device: 0, dscp: 0 }, tos, ttl)
     }
 
     #[inline(always)]
@@ -120,6 +126,7 @@ impl Socket {
             .filter(|_| message.flags & KERNEL_FLAGS == 0 && !self.inbox.is(Opt::KernelSends))
         else {
             stats::add(Counter::FallbackUnsupported, 1);
+            self.note_fallback(destination);
             return Ok(None);
         };
         // An IPv6 address that `connect` chose leaves the socket free to send over IPv4.
@@ -142,9 +149,16 @@ impl Socket {
         if self.inbox.is(Opt::MayHaveError) {
             self.take_kernel_error(fd)?;
         }
+        let tos = overrides.tos.unwrap_or(self.inbox.option(tos) as u8);
         Ok(Some(Plan {
-            target: Target { destination, source, source_port: local.port(), device },
-            tos: overrides.tos.unwrap_or(self.inbox.option(tos) as u8),
+            target: Target {
+                destination,
+                source,
+                source_port: local.port(),
+                device,
+                dscp: tos & !ECN_BITS,
+            },
+            tos,
             ttl: overrides.ttl.unwrap_or(self.inbox.option(ttl) as u8),
             segment_bytes: overrides
                 .segment_bytes
@@ -212,6 +226,7 @@ impl Socket {
             && packet_bytes > ALWAYS_FITS_BYTES
             && !self.fits_one_packet(&plan.target, packet_bytes, now)
         {
+            self.note_fallback(plan.target.destination);
             return Ok(self.leave_send_to_kernel());
         }
         let (tos, ttl) = (plan.tos, plan.ttl);
@@ -245,6 +260,7 @@ impl Socket {
                     if reason == Counter::FallbackNoSocket {
                         self.expect_refusal(target);
                     }
+                    self.note_fallback(target.destination);
                     return self.fall_back(reason);
                 }
                 Declined::Joined => return self.send_segments(fd, target, datagram, flags),
@@ -315,6 +331,12 @@ impl Socket {
         }
         Ok(Sent::Routed(whole.bytes))
     }
+}
+
+/// Whether a routed send could have made such a record of joined datagrams.
+pub(in crate::socket) fn is_segmented(kind: Kind, segment_bytes: u16, bytes: usize) -> bool {
+    let segment_bytes = usize::from(segment_bytes);
+    kind == Kind::Udp && bytes > segment_bytes && bytes <= segment_bytes * MOST_SEGMENTS
 }
 
 /// Linux takes the wildcard destination to mean this host.

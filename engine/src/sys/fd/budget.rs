@@ -6,6 +6,9 @@
 
 use rustix::process::{Resource, getrlimit};
 
+/// A session's data and control channels.
+const PER_SESSION: u64 = 2;
+
 /// What a descriptor is wanted for. The less that is lost without it, the sooner it is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
@@ -13,8 +16,8 @@ pub enum Need {
     Grant,
     /// The inbox, bell and door of a UDP socket, which would otherwise stay with the kernel.
     Socket,
-    /// A connection with another host.
-    Connection,
+    /// A session with another host, beside those that are `open` or opening.
+    Session { open: u64 },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +45,10 @@ impl Limits {
             Need::Grant => (1, self.allowance()),
             // Grants never take the room of one more socket.
             Need::Socket => (3, self.allowance() + 3),
-            Need::Connection => (1, self.allowance() + self.soft / 16),
+            Need::Session { open } => {
+                let unopened = (open * PER_SESSION).saturating_sub(held);
+                (unopened + PER_SESSION, self.allowance() + self.soft / 16)
+            }
         };
         held + wanted <= below + self.hard.saturating_sub(self.soft)
     }
