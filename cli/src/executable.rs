@@ -1,17 +1,13 @@
-//! Tells whether the library will load into a program and see its calls.
+//! Tells whether the library can get into a program.
 
-use std::ffi::OsStr;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use elf::ElfStream;
-use elf::endian::AnyEndian;
-use rustix::fs::Access;
-use rustix::process::{getgid, getuid};
+use keelgram_executable::{Executable, is_privileged};
 
 /// The kernel's limits on nested `#!` lines and on their length.
 const MOST_INTERPRETERS: usize = 4;
@@ -22,7 +18,6 @@ pub enum Obstacle {
     Privileged,
     Static,
     OtherArchitecture,
-    Go,
 }
 
 impl fmt::Display for Obstacle {
@@ -31,7 +26,6 @@ impl fmt::Display for Obstacle {
             Self::Privileged => "is setuid, setgid or has capabilities, so it ignores LD_PRELOAD",
             Self::Static => "is statically linked, so it cannot load the library",
             Self::OtherArchitecture => "is not an x86-64 program, so it cannot load the library",
-            Self::Go => "is a Go program, which makes its system calls without libc",
         };
         write!(formatter, "{why}; its traffic will not be routed")
     }
@@ -43,13 +37,26 @@ pub fn obstacle(program: &OsStr) -> Option<(PathBuf, Obstacle)> {
     for _ in 0..MOST_INTERPRETERS {
         path = interpreter(&path).unwrap_or(path);
     }
-    let obstacle = if is_privileged(&path) { Obstacle::Privileged } else { in_contents(&path)? };
+    let name = c_string(&path);
+    let obstacle = if is_privileged(&name) {
+        Obstacle::Privileged
+    } else if !Executable::open(&name)?.is_x86_64() {
+        Obstacle::OtherArchitecture
+    } else {
+        Executable::open(&name)?.is_static().then_some(Obstacle::Static)?
+    };
     Some((path, obstacle))
 }
 
+/// The program's file, if it is one for the launcher.
+pub fn static_go(program: &OsStr) -> Option<PathBuf> {
+    let path = search(program)?;
+    let name = c_string(&path);
+    (Executable::open(&name)?.is_pure_static_go() && !is_privileged(&name)).then_some(path)
+}
+
 fn search(program: &OsStr) -> Option<PathBuf> {
-    let is_runnable =
-        |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    let is_runnable = |path: &PathBuf| Executable::is_runnable(&c_string(path));
     if program.as_bytes().contains(&b'/') {
         return Some(program.into()).filter(is_runnable);
     }
@@ -63,22 +70,7 @@ fn interpreter(script: &Path) -> Option<PathBuf> {
     search(OsStr::from_bytes(line.split(u8::is_ascii_whitespace).next()?))
 }
 
-/// Whether running the file gains privileges, which puts the loader in its secure mode.
-fn is_privileged(path: &Path) -> bool {
-    let Ok(status) = path.metadata() else { return false };
-    let has_capabilities = rustix::fs::getxattr(path, "security.capability", &mut [0u8; 0]).is_ok();
-    (status.mode() & libc::S_ISUID != 0 && status.uid() != getuid().as_raw())
-        || (status.mode() & libc::S_ISGID != 0 && status.gid() != getgid().as_raw())
-        || (has_capabilities && !getuid().is_root())
-}
-
-fn in_contents(path: &Path) -> Option<Obstacle> {
-    let mut elf = ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok()?;
-    if elf.ehdr.e_machine != elf::abi::EM_X86_64 {
-        Some(Obstacle::OtherArchitecture)
-    } else if !elf.segments().iter().any(|segment| segment.p_type == elf::abi::PT_INTERP) {
-        Some(Obstacle::Static)
-    } else {
-        elf.section_header_by_name(".go.buildinfo").ok()?.map(|_| Obstacle::Go)
-    }
+/// A path with a zero byte in it names no file, and neither does the empty one.
+fn c_string(path: &Path) -> CString {
+    CString::new(path.as_os_str().as_bytes()).unwrap_or_default()
 }

@@ -4,6 +4,7 @@ mod capture;
 mod doctor;
 mod executable;
 mod flags;
+mod launcher;
 mod library;
 mod network;
 mod ping;

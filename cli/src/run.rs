@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::path;
 use std::process::{Command, ExitCode};
+use std::{env, path};
 
 use anyhow::Result;
 use clap::ValueHint;
+use keelgram_executable::launcher;
 
 use crate::flags::Flags;
 use crate::{executable, library, network, sigpipe};
@@ -27,7 +28,21 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
         eprintln!("keelgram: warning: {rail}");
     }
     let program = &words[0];
-    let mut command = Command::new(program);
+    let launcher = env::current_exe().ok();
+    let mut command = match launcher.as_ref().zip(executable::static_go(program)) {
+        Some((launcher, file)) => {
+            let mut command = Command::new(launcher);
+            command.arg0(program).env(launcher::PROGRAM, file);
+            command
+        }
+        None => {
+            if let Some((file, obstacle)) = executable::obstacle(program) {
+                eprintln!("keelgram: warning: {file:?} {obstacle}");
+            }
+            Command::new(program)
+        }
+    };
+    command.envs(launcher.map(|path| (launcher::PATH, path)));
     command.args(&words[1..]).envs(flags.variables());
     command.env("LD_PRELOAD", library::added_to_preload(&library::path()?));
     // The program's children may start in other directories.
@@ -39,9 +54,6 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
         if let Some(file) = file {
             command.env(name, path::absolute(file)?);
         }
-    }
-    if let Some((file, obstacle)) = executable::obstacle(program) {
-        eprintln!("keelgram: warning: {file:?} {obstacle}");
     }
 
     sigpipe::pass_on(&mut command);

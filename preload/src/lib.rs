@@ -12,6 +12,7 @@ mod allocator;
 mod call;
 mod epoll;
 mod files;
+mod go;
 mod hooks;
 mod inherit;
 mod life;

@@ -17,7 +17,7 @@ use keelgram_engine::{log, settings};
 
 use crate::files::{self, File, STRUCTURE};
 use crate::real::{Handler, hooks};
-use crate::{allocator, call, inherit, reach, real, table};
+use crate::{allocator, call, go, inherit, reach, real, table};
 
 const NEW: u8 = 0;
 const ACTIVE: u8 = 1;
@@ -33,6 +33,7 @@ static CONSTRUCTOR: extern "C" fn() = {
         call::inside(|| {
             real::find_all();
             start();
+            go::load();
         });
     }
     load
@@ -105,12 +106,24 @@ fn watch_forks() {
 }
 
 fn is_first_copy() -> bool {
+    is_first_in(libc::RTLD_DEFAULT).unwrap_or(true)
+}
+
+/// Call from the constructor. Until that has run, the program's scope lacks a library that `dlopen`
+/// brought.
+pub fn is_preloaded() -> bool {
+    // SAFETY: the program itself is open already.
+    is_first_in(unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) }) == Some(true)
+}
+
+/// `None` if no copy is there.
+fn is_first_in(scope: *mut c_void) -> Option<bool> {
     type Instance = Option<extern "C" fn() -> *const AtomicU8>;
     // SAFETY: whatever has this name is `keelgram_instance`.
     unsafe {
-        let first = libc::dlsym(libc::RTLD_DEFAULT, c"keelgram_instance".as_ptr());
+        let first = libc::dlsym(scope, c"keelgram_instance".as_ptr());
         let first = std::mem::transmute::<*mut c_void, Instance>(first);
-        first.is_none_or(|instance| instance() == &raw const STATE)
+        first.map(|instance| instance() == &raw const STATE)
     }
 }
 

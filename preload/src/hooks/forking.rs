@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use keelgram_engine::sys::Errno;
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
+use crate::go::exec::{self, Search};
 use crate::inherit::before_spawn;
 use crate::real::{self, CloneEntry, Strings, hooks};
 use crate::{abi, call, life};
@@ -45,12 +46,12 @@ hooks! {
 
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
         before_spawn(|fd| is_duplicated_by(actions, fd));
-        real::posix_spawn(child, path, actions, attributes, arguments, environment)
+        exec::posix_spawn(Search::No, child, path, actions, attributes, arguments, environment)
     }
 
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
         before_spawn(|fd| is_duplicated_by(actions, fd));
-        real::posix_spawnp(child, file, actions, attributes, arguments, environment)
+        exec::posix_spawn(Search::InPath, child, file, actions, attributes, arguments, environment)
     }
 
     fn system(command: *const c_char) -> c_int {

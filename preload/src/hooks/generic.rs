@@ -37,7 +37,7 @@ unsafe fn in_kernel(number: c_long, arguments: [usize; 6]) -> c_long {
 /// Hands the call to the hook of the same name, if that could matter.
 #[inline(never)]
 #[allow(non_upper_case_globals, reason = "libc's names for the numbers")]
-unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
+pub unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
     use libc::*;
     let [a, b, c, d, e, f] = arguments;
     let is_about_known = !descriptors::is_foreign(a as c_int);

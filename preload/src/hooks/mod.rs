@@ -15,6 +15,8 @@ mod signals;
 mod transfer;
 pub mod waiting;
 
+pub use generic::by_hook;
+
 unsafe extern "C" {
     /// Ends the program with libc's message about a buffer overflow.
     safe fn __chk_fail() -> !;

@@ -7,6 +7,7 @@ use keelgram_engine::socket::lifecycle;
 use keelgram_engine::sys::process;
 use libc::uid_t;
 
+use crate::go::exec;
 use crate::inherit::around_exec;
 use crate::real::{self, Strings, hooks};
 use crate::table::{self, Use};
@@ -35,19 +36,19 @@ hooks! {
     }
 
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| real::execve(path, arguments, environment))
+        around_exec(|| exec::execve(path, arguments, environment))
     }
 
     fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        around_exec(|| real::execve(path, arguments, environ))
+        around_exec(|| exec::execve(path, arguments, environ))
     }
 
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| real::execvpe(file, arguments, environment))
+        around_exec(|| exec::execvpe(file, arguments, environment))
     }
 
     fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        around_exec(|| real::execvpe(file, arguments, environ))
+        around_exec(|| exec::execvpe(file, arguments, environ))
     }
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
