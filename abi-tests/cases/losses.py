@@ -1,7 +1,9 @@
 """What must not be lost is not, and what is lost is counted under its reason and shown to the program."""
 
+import ctypes
 import errno
 import os
+import resource
 import select
 import signal
 import socket
@@ -261,6 +263,15 @@ def an_rds_message_that_no_link_can_carry_is_refused_or_counted():
         assert error.errno == errno.EHOSTUNREACH
 
 
+def slow_down_library_thread():
+    """It loses its processor after every system call, until the result is terminated."""
+    (helper,) = until(lambda: set(os.listdir("/proc/self/task")) - {str(os.getpid())})
+    slowing = ["strace", "-qq", "-o", "/dev/null", "-p", helper, "-e", "inject=all:delay_exit=15000"]
+    tracer = subprocess.Popen(slowing, env={"PATH": os.environ["PATH"]})
+    until(lambda: f"TracerPid:\t{tracer.pid}\n" in open(f"/proc/self/task/{helper}/status").read())
+    return tracer
+
+
 @case("root")
 def two_threads_at_one_door_keep_the_order():
     count = 60
@@ -274,11 +285,7 @@ def two_threads_at_one_door_keep_the_order():
             time.sleep(0.01)
 
     s = listened_to()
-    (helper,) = until(lambda: set(os.listdir("/proc/self/task")) - {str(os.getpid())})
-    # The library's thread loses its processor after every system call.
-    slowing = ["strace", "-qq", "-o", "/dev/null", "-p", helper, "-e", "inject=all:delay_exit=15000"]
-    tracer = subprocess.Popen(slowing, env={"PATH": os.environ["PATH"]})
-    until(lambda: f"TracerPid:\t{tracer.pid}\n" in open(f"/proc/self/task/{helper}/status").read())
+    tracer = slow_down_library_thread()
     done, numbers = child(trickle), []
     while len(numbers) < count:
         # The longer pauses leave the door to the library's thread, and then interrupt it.
@@ -286,6 +293,73 @@ def two_threads_at_one_door_keep_the_order():
         numbers += map(number_of, drain(s))
     tracer.terminate()
     assert numbers == list(range(count)) and done() == "ok", numbers
+
+
+def sleeps():
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+@case("root")
+def a_non_blocking_send_does_not_sleep_for_a_slow_door():
+    count = 30
+
+    def trickle():
+        s.close()
+        c, slept = client(), 0
+        for number in range(count):
+            before = sleeps()
+            c.send(numbered(number, 64), socket.MSG_DONTWAIT)
+            # The first two set things up, for which the kernel itself may sleep.
+            slept += sleeps() - before if number > 1 else 0
+            time.sleep(0.03)
+        return slept
+
+    s = listened_to()
+    tracer = slow_down_library_thread()
+    assert child(trickle)() == "0"
+    tracer.terminate()
+    assert [number_of(s.recv(SIZE)) for _ in range(count)] == list(range(count))
+
+
+def stopped_server(k=0):
+    """A process that will read one datagram and return it, once it is continued."""
+    bound = Gate()
+    receiver = child(lambda: (s := listened_to(k=k), bound.open(), s.recv(9).decode())[2])
+    bound.wait()
+    os.kill(receiver.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, receiver.pid, os.WSTOPPED)
+    return receiver
+
+
+@case("KEELGRAM_FALLBACK=off", "KEELGRAM_DISCOVERY_TIMEOUT=1h", *SESSIONS)
+def a_non_blocking_send_does_not_sleep_for_discovery():
+    receiver, c = stopped_server(), client()
+    before = sleeps()
+    assert c.send(b"early", socket.MSG_DONTWAIT) == 5
+    # Starting the library's thread may take a few. Waiting for an answer would take a thousand.
+    assert sleeps() - before < 20
+    os.kill(receiver.pid, signal.SIGCONT)
+    assert receiver() == "early"
+
+
+@case("KEELGRAM_LINGER=1h", "KEELGRAM_DISCOVERY_TIMEOUT=1h", "lost_exiting", *SESSIONS)
+def what_reaches_a_lingering_process_is_counted():
+    holdup, exiting = stopped_server(k=1), Gate()
+
+    def linger():
+        s = listened_to()
+        s.sendto(b"last", at(k=1))
+        exiting.open()
+        ctypes.CDLL(None).exit(0)
+
+    leaver = child(linger)
+    exiting.wait()
+    c = udp()
+    for _ in range(100):
+        c.sendto(b"too late", at())
+        time.sleep(0.01)
+    os.kill(holdup.pid, signal.SIGCONT)
+    assert holdup() == "last" and os.waitpid(leaver.pid, 0)[1] == 0
 
 
 main()

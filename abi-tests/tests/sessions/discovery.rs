@@ -27,6 +27,20 @@ fn another_engine_relays_the_query_and_its_duty_survives_it() {
 }
 
 #[test]
+fn a_stopped_holder_of_the_discovery_port_is_replaced() {
+    for family in ["", "--rds"] {
+        let (a, b) = require!(Host::pair(1));
+        let (receiver, holder) = (receive(&b).words(family).spawn().ready(), bystander(&b));
+        holder.signal(Signal::STOP);
+        let sent = send(&a, "--bind 10.77.1.1:0 --count 200 --rate 50 --max-size 100")
+            .words(family)
+            .succeed();
+        assert_eq!(receiver.succeed().field("received"), sent.field("sent"));
+        assert!(sent.counter("tx_tcp") > 0 && sent.counter_sum("lost_") == 0, "{sent}");
+    }
+}
+
+#[test]
 fn a_plain_peer_gets_plain_udp_without_a_wait() {
     for has_engine in [false, true] {
         let (a, b) = require!(Host::pair(1));

@@ -60,6 +60,10 @@ impl DiscoverySocket {
         Ok(ports::local_address(&self.fd)?.port())
     }
 
+    pub fn cookie(&self) -> io::Result<u64> {
+        Ok(raw::cookie(self.fd.as_raw_fd())?)
+    }
+
     /// A failure is left to look like loss, which discovery must survive anyway.
     pub fn send(&self, from: IpAddr, to: SocketAddr, bytes: &[u8]) {
         let (mut control, mut written) = ([0; CONTROL_BYTES], Received::default());

@@ -14,6 +14,8 @@ use super::coalescing::Coalescer;
 use super::discovery_socket::DiscoverySocket;
 use super::host::Process;
 use super::rows::Rows;
+use super::shared_port::SharedPort;
+use super::takeover::Takeover;
 use super::tasks::Duty;
 use super::watch::Watch;
 use crate::background::{Handle, Next};
@@ -28,6 +30,7 @@ use crate::session::{Config, Engine, Limits, Links, Locality};
 use crate::settings::{self, LinkChoice};
 use crate::socket::Socket;
 use crate::sys::fd::{Fork, PrivateFd};
+use crate::sys::raw;
 
 /// Discovery datagrams read before the lock is let go, so that a flood starves no session.
 const DISCOVERY_BATCH: usize = 32;
@@ -45,7 +48,8 @@ pub struct Driver {
     links: LinkSet,
     /// Readable when any link's data descriptor is. `None` with just one link.
     any_data: Option<PrivateFd>,
-    shared_port: Option<DiscoverySocket>,
+    pub shared_port: Option<SharedPort>,
+    pub takeover: Takeover,
     watcher: Watcher,
     locality: Locality,
     is_locality_stale: bool,
@@ -142,12 +146,11 @@ impl Driver {
             let port = config.discovery_port;
             tracing::warn!("other hosts may not find this process: UDP port {port}: {error}");
         };
-        let shared_port = DiscoverySocket::shared().inspect_err(complain).ok();
+        let shared_port = SharedPort::open().inspect_err(complain).ok();
 
         let data_task = Duty::Data.start(links.data_fd(&any_data))?;
         let mut duties =
             vec![(Duty::PrivatePort, private.as_fd()), (Duty::Interfaces, watcher.as_fd())];
-        duties.extend(shared_port.as_ref().map(|socket| (Duty::SharedPort, socket.as_fd())));
         duties.extend(links.0.iter().map(|(kind, link)| (Duty::Service(*kind), link.service_fd())));
         let other_tasks =
             duties.into_iter().map(|(duty, fd)| duty.start(fd)).collect::<io::Result<_>>()?;
@@ -165,6 +168,7 @@ impl Driver {
             links,
             any_data,
             shared_port,
+            takeover: Takeover::new()?,
             watcher,
             locality: Locality::default(),
             is_locality_stale: false,
@@ -328,31 +332,28 @@ impl Driver {
         next
     }
 
-    pub fn read_shared_port(&mut self) {
-        self.read_discovery(|driver| driver.shared_port.as_ref());
+    /// Whether a proof or a new connection may be waiting.
+    pub fn has_callers(&self) -> bool {
+        let services = self.links.0.iter().map(|(_, link)| link.service_fd());
+        let mut fds = services.chain([self.engine.host.private.as_fd()]);
+        fds.any(|fd| raw::events_now(fd.as_raw_fd(), libc::POLLIN) != 0)
     }
 
     pub fn read_private_port(&mut self) {
-        self.read_discovery(|driver| Some(&driver.engine.host.private));
+        // One byte more than any message, so that a longer datagram is not mistaken for one.
+        let mut room = [0; QUERY_BYTES + 1];
+        for _ in 0..DISCOVERY_BATCH {
+            let Some((from, to, length)) = self.engine.host.private.receive(&mut room) else {
+                break;
+            };
+            self.engine.handle_discovery(from, to, &room[..length]);
+        }
         for _ in 0..DISCOVERY_BATCH {
             match self.engine.host.private.receive_error() {
                 Some((destination, true)) => self.engine.handle_unreachable(destination),
                 Some((_, false)) => {}
                 None => break,
             }
-        }
-    }
-
-    fn read_discovery(&mut self, socket: fn(&Self) -> Option<&DiscoverySocket>) {
-        // One byte more than any message, so that a longer datagram is not mistaken for one.
-        let mut room = [0; QUERY_BYTES + 1];
-        for _ in 0..DISCOVERY_BATCH {
-            let Some((from, to, length)) =
-                socket(self).and_then(|socket| socket.receive(&mut room))
-            else {
-                return;
-            };
-            self.engine.handle_discovery(from, to, &room[..length]);
         }
     }
 

@@ -8,6 +8,8 @@ mod discovery_socket;
 mod driver;
 mod host;
 mod rows;
+mod shared_port;
+mod takeover;
 mod tasks;
 mod watch;
 
@@ -15,18 +17,19 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use self::driver::Driver;
-use crate::envelope::{Envelope, Kind};
+use crate::envelope::Envelope;
 use crate::log::Throttle;
 pub use crate::session::Hindrance as Refusal;
 use crate::session::wire::Ends;
 use crate::settings;
 use crate::socket::Socket;
 use crate::stats::Counter;
+use crate::sys::clock::Tick;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::{fork_lock, reserve, sleep};
@@ -45,6 +48,8 @@ struct Net {
     queued: AtomicU32,
     is_running: AtomicBool,
     is_active: AtomicBool,
+    /// The tick before which a kernel datagram prompts no check of the discovery port.
+    next_port_check: AtomicU64,
 }
 
 #[derive(Default)]
@@ -125,6 +130,11 @@ fn is_running() -> bool {
     NET.get().is_some_and(|net| net.is_running.load(Relaxed))
 }
 
+/// Whether another thread has the engine just now.
+fn is_busy() -> bool {
+    NET.get().is_some_and(|net| net.state.try_lock().is_none())
+}
+
 /// Starts the engine if need be, so that other hosts can find this process's sockets.
 pub fn serve() {
     if !is_running() && driver::allowed_links().next().is_some() {
@@ -132,25 +142,55 @@ pub fn serve() {
     }
 }
 
+/// This process serves an RDS socket, which other hosts can reach only through the discovery port.
+pub fn watch_discovery_port() {
+    fork_lock::when_free(|| _ = with_driver(|driver| driver.takeover.check_regularly()));
+}
+
+/// A routed socket has read a datagram from the kernel, whose sender may have asked in vain.
+pub fn note_kernel_datagram() {
+    let now = Tick::now();
+    if let Some(net) = NET.get().filter(|net| net.next_port_check.load(Relaxed) <= now.0)
+        && let Some(state) = net.state.try_lock()
+    {
+        net.next_port_check.store(now.after(takeover::INTERVAL).0, Relaxed);
+        state.driver.iter().for_each(|driver| driver.takeover.check_now());
+    }
+}
+
 /// Queues a datagram and posts it. A UDP datagram that has waited out the stall timeout is dropped
-/// and counted. It blocks only for a flow's discovery, when `KEELGRAM_FALLBACK` is off.
+/// and counted.
 pub fn send(
     origin: &Arc<Socket>,
     envelope: &Envelope,
     payload: &[IoSlice<'_>],
 ) -> Result<(), Refusal> {
-    if !is_running() {
-        if driver::allowed_links().next().is_none() {
-            return Err(Refusal::Kernel(Counter::FallbackNoLink));
-        }
-        start();
-    }
-    if envelope.kind == Kind::Udp && !settings::get().fallback {
-        // The send that no link can carry must be the one that fails.
-        wait_until(RESOLUTION_TIMEOUT, |driver| !driver.engine.resolve(origin, Ends::of(envelope)));
+    if !start_for_sending() {
+        return Err(Refusal::Kernel(Counter::FallbackNoLink));
     }
     let sent = with_driver(|driver| driver.send(origin, envelope, payload));
     sent.unwrap_or(Err(Refusal::Kernel(Counter::FallbackResources)))
+}
+
+/// False if no link between hosts is allowed.
+#[inline]
+fn start_for_sending() -> bool {
+    is_running() || driver::allowed_links().next().map(|_| start()).is_some()
+}
+
+/// Finds out whether a link can carry a flow, so that the send that none can carry is the one that
+/// fails. A caller that may not wait learns only of a refusal that comes at once.
+pub fn resolve(origin: &Arc<Socket>, envelope: &Envelope, may_wait: bool) {
+    let is_resolved = |driver: &mut Driver| !driver.engine.resolve(origin, Ends::of(envelope));
+    if start_for_sending() {
+        let limit = if may_wait { RESOLUTION_TIMEOUT } else { Duration::ZERO };
+        wait_until(limit, |driver| {
+            is_resolved(driver) || {
+                driver.read_private_port();
+                is_resolved(driver)
+            }
+        });
+    }
 }
 
 /// What [`send`] would refuse with now.

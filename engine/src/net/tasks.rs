@@ -14,7 +14,6 @@ pub enum Duty {
     /// Packets, and all of the engine's timers.
     Data,
     Service(LinkKind),
-    SharedPort,
     PrivatePort,
     Interfaces,
 }
@@ -34,7 +33,6 @@ impl Task for Duty {
             match *self {
                 Self::Data => return driver.run_in_background(),
                 Self::Service(kind) => at = driver.service(kind),
-                Self::SharedPort => driver.read_shared_port(),
                 Self::PrivatePort => driver.read_private_port(),
                 Self::Interfaces => at = driver.follow_interfaces(),
             }

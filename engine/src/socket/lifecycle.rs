@@ -12,6 +12,7 @@ pub use super::service::set_leaving;
 use super::spare::{self, Housing};
 use crate::inbox::Flag;
 use crate::net;
+use crate::stats::{self, Counter};
 use crate::sys::lock::Freeze;
 use crate::sys::section::uncancellable;
 use crate::sys::{fd, process, sleep};
@@ -79,6 +80,24 @@ pub fn after_changing_user() {
     for socket in registry::all() {
         let mut sending = socket.sending.lock();
         (sending.routes, sending.shortcut) = Default::default();
+    }
+}
+
+/// Runs `leave`, after which the process ends, and counts what comes too late to be read. A socket
+/// that another process may hold loses nothing by this one's end.
+pub fn count_late_arrivals(leave: impl FnOnce()) {
+    let sockets = registry::all();
+    let ends: Vec<_> = sockets.iter().map(|socket| socket.inbox.queue().end()).collect();
+    leave();
+    let unread = sockets.iter().zip(ends).filter(|(socket, _)| !socket.inbox.has(Flag::Shared));
+    let lost = unread.map(|(socket, end)| {
+        let queue = socket.inbox.queue();
+        queue.end().saturating_sub(end.max(queue.position()))
+    });
+    let (lost, reason) = (lost.sum(), Counter::LostExiting);
+    if lost > 0 {
+        stats::add(reason, lost);
+        tracing::warn!("{}: {lost}. {}", reason.name(), reason.help());
     }
 }
 

@@ -287,6 +287,7 @@ impl Socket {
         if result.is_ok() {
             self.note_arrival(0);
             self.pace.has_read_kernel.store(true, Relaxed);
+            uncancellable(net::note_kernel_datagram);
             stats::add(Counter::RxKernel, u64::from(!has_peeked));
         }
         match result {

@@ -51,6 +51,8 @@ pub(super) struct Datagram<'a> {
     pub segment_bytes: u16,
     /// Part of a send that has begun, which a stall no longer stops.
     pub is_under_way: bool,
+    /// The call has `MSG_DONTWAIT`.
+    pub is_hurried: bool,
     pub precedent: Option<Precedent>,
 }
 
@@ -144,6 +146,9 @@ impl Socket {
             Path::Net => {
                 self.serve_other_hosts();
                 let envelope = self.envelope(&route, datagram);
+                if envelope.kind == Kind::Udp && !settings::get().fallback {
+                    uncancellable(|| net::resolve(self, &envelope, self.may_sleep_for(datagram)));
+                }
                 self.send_far(&envelope, datagram.parts).map_err(Declined::from).inspect(|()| {
                     let shortcut = |it| Shortcut::new(it, &route, Way::Net(envelope));
                     self.sending.lock().shortcut = datagram.precedent.map(shortcut);
@@ -183,6 +188,10 @@ impl Socket {
         parts: &[IoSlice<'_>],
     ) -> Result<(), Refusal> {
         uncancellable(|| net::send(self, envelope, parts))
+    }
+
+    pub(super) fn may_sleep_for(&self, datagram: &Datagram<'_>) -> bool {
+        !datagram.is_hurried && !self.is_nonblocking()
     }
 
     fn remember(&self, route: &Route, result: Result<(), Declined>, now: Tick) {
@@ -386,7 +395,7 @@ impl Socket {
     /// fall behind.
     fn take_in_replies(self: &Arc<Self>) {
         if self.inbox.has(Flag::Asks) && self.own_door_fd().is_some_and(|it| self.has_callers(it)) {
-            self.answer_door();
+            self.answer_door_at_once();
         }
     }
 

@@ -128,6 +128,9 @@ impl Socket {
                 settings.allows(LinkChoice::Verbs) || settings.allows(LinkChoice::Tcp);
             if has_far_link && !(is_private && settings.allows(LinkChoice::Shm)) {
                 net::serve();
+                if self.kind() == Kind::Rds {
+                    net::watch_discovery_port();
+                }
             }
         });
     }

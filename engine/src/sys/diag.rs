@@ -107,13 +107,16 @@ pub struct Found {
     /// Who created the socket.
     pub user: u32,
     pub is_connected: bool,
+    /// As the kernel charges them, with its overhead.
+    pub unread_bytes: u32,
 }
 
 impl InetAnswer {
     fn found(&self) -> Found {
         const ESTABLISHED: u8 = 1;
         let cookie = zerocopy::transmute!(self.id.cookie);
-        Found { cookie, user: self.user, is_connected: self.state[1] == ESTABLISHED }
+        let [_timer, unread_bytes, _unsent_bytes] = self.queues;
+        Found { cookie, user: self.user, is_connected: self.state[1] == ESTABLISHED, unread_bytes }
     }
 }
 

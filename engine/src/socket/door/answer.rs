@@ -41,7 +41,7 @@ struct Batch {
     datagrams: Vec<Letter>,
     queries: Vec<Vec<u8>>,
     bytes: usize,
-    has_waited: bool,
+    may_wait: bool,
 }
 
 static BUFFER: PerProcess<Lock<Vec<u8>>> = PerProcess::new();
@@ -49,8 +49,17 @@ static BUFFER: PerProcess<Lock<Vec<u8>>> = PerProcess::new();
 impl Socket {
     /// Moves what waits at the door into the inbox. Returns false if callers had to be left waiting.
     pub fn answer_door(self: &Arc<Self>) -> bool {
+        uncancellable(|| self.await_other_answerer());
+        self.answer_batch(Batch { may_wait: true, ..Batch::default() })
+    }
+
+    /// The same without ever sleeping. A caller that has yet to write must call again.
+    pub fn answer_door_at_once(self: &Arc<Self>) -> bool {
+        self.answer_batch(Batch::default())
+    }
+
+    fn answer_batch(self: &Arc<Self>, mut batch: Batch) -> bool {
         uncancellable(|| {
-            self.await_other_answerer();
             if !backpressure::is_shedding(&self.inbox)
                 && !self.inbox.has_room_for_door(self.duties.is_lent())
             {
@@ -58,7 +67,6 @@ impl Socket {
                 return false;
             }
             let Some(turn) = self.answering.take_turn(&self.inbox) else { return false };
-            let mut batch = Batch::default();
             let is_finished = self.gather(&mut batch);
             self.inbox.note_from_door(batch.bytes);
             self.admit_datagrams(&mut batch);
@@ -111,8 +119,8 @@ impl Socket {
         loop {
             let letter = match Letter::receive(caller.connection.as_fd(), &mut buffer) {
                 Ok(Some(letter)) => letter,
-                Err(Errno::AGAIN) if letters == 0 && !batch.has_waited => {
-                    batch.has_waited = true;
+                Err(Errno::AGAIN) if letters == 0 && batch.may_wait => {
+                    batch.may_wait = false;
                     let mut entry = [raw::poll_entry(caller.connection.as_raw_fd(), libc::POLLIN)];
                     let _ = sleep::poll(&mut entry, Some(FIRST_LETTER_WAIT), None);
                     continue;

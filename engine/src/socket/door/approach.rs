@@ -18,11 +18,14 @@ use crate::sys::fd::{Fork, PrivateFd};
 use crate::sys::lock::Lock;
 use crate::sys::process::PerProcess;
 use crate::sys::section::uncancellable;
-use crate::sys::{Errno, Result, raw, sleep};
+use crate::sys::{Errno, Result, process, raw, sleep};
 
 const REMEMBERED: usize = 256;
 /// A holder sends the grant microseconds after it stops reading a connection.
 const GRANT_WAIT: Duration = Duration::from_millis(2);
+/// How many grants in a row a sender that may not sleep passes up, before it is told to try again.
+/// One that never pauses would otherwise miss them all.
+const MOST_MISSED_GRANTS: usize = 32;
 const TRIES: usize = 8;
 /// An unread grant counts against its user's limit on descriptors in flight, which the program needs.
 const MOST_AWAITED_GRANTS: usize = 16;
@@ -58,6 +61,7 @@ struct Visit {
     line: Option<Line>,
     /// Earlier connections that were left full, and that no holder is known to have read.
     full_lines: usize,
+    missed_grants: usize,
     /// When the door filled or, if later, its reader was last seen to make progress.
     full_since: Option<Tick>,
     /// Datagrams dropped that the holder has not been told of.
@@ -181,6 +185,18 @@ impl Door {
                     visit.full_lines += 1;
                 }
                 Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => {
+                    if let Some(line) = visit.line.as_ref().filter(|it| it.is_grant_under_way()) {
+                        if origin.may_sleep_for(datagram) {
+                            line.await_grant();
+                        } else if visit.missed_grants < MOST_MISSED_GRANTS || datagram.is_under_way
+                        {
+                            visit.missed_grants += 1;
+                        } else {
+                            return None;
+                        }
+                    } else {
+                        visit.missed_grants = 0;
+                    }
                     if visit.end_answered_line() {
                         return Some(Outcome::Granted);
                     }
@@ -242,7 +258,16 @@ fn may_open_line(visits: &mut VecDeque<Visit>, now: Tick) -> bool {
 impl Visit {
     fn new(name: DoorName, now: Tick) -> Self {
         let beacon = (None, Tick::default());
-        Self { name, line: None, full_lines: 0, full_since: None, drops: 0, began_at: now, beacon }
+        Self {
+            name,
+            line: None,
+            full_lines: 0,
+            missed_grants: 0,
+            full_since: None,
+            drops: 0,
+            began_at: now,
+            beacon,
+        }
     }
 
     /// Whether the socket has gone so long with no hook reading it that none seems likely to.
@@ -311,9 +336,18 @@ impl Line {
         Ok(())
     }
 
-    fn into_grant(self) -> Option<Inbox> {
+    /// For a line that the holder has stopped reading.
+    fn is_grant_under_way(&self) -> bool {
+        let is_entitled = self.proof.is_none() && [0, self.user].contains(&process::user());
+        is_entitled && self.events(libc::POLLIN) == 0
+    }
+
+    fn await_grant(&self) {
         let mut answer = [raw::poll_entry(self.connection.as_raw_fd(), libc::POLLIN)];
         let _ = uncancellable(|| sleep::poll(&mut answer, Some(GRANT_WAIT), None));
+    }
+
+    fn into_grant(self) -> Option<Inbox> {
         let files = receive_grant(self.connection.as_fd(), RecvFlags::empty()).ok()?;
         Inbox::open_for_writing(files.first()?.as_fd(), files.get(1)?.as_fd()).ok()
     }

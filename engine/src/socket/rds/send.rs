@@ -83,6 +83,7 @@ impl Socket {
             ttl: 0,
             segment_bytes: 0,
             is_under_way: false,
+            is_hurried: message.flags & libc::MSG_DONTWAIT != 0,
             precedent,
         };
         if !self.inbox.is(Opt::HasSent) {

@@ -234,11 +234,20 @@ impl Socket {
         let most_bytes = if has_own_limit { bytes } else { plan.most_bytes() };
         let precedent =
             likeness.filter(|_| !is_segmented).map(|likeness| Precedent { likeness, most_bytes });
-        let datagram =
-            Datagram { parts, bytes, tos, ttl, segment_bytes, is_under_way: false, precedent };
+        let is_hurried = flags & libc::MSG_DONTWAIT != 0;
+        let datagram = Datagram {
+            parts,
+            bytes,
+            tos,
+            ttl,
+            segment_bytes,
+            is_under_way: false,
+            is_hurried,
+            precedent,
+        };
         match self.try_send(&plan.target, &datagram, now) {
             Ok(()) => Ok(Sent::Routed(bytes)),
-            Err(declined) => self.persist(fd, &plan.target, &datagram, flags, declined),
+            Err(declined) => self.persist(fd, &plan.target, &datagram, declined),
         }
     }
 
@@ -248,7 +257,6 @@ impl Socket {
         fd: RawFd,
         target: &Target,
         datagram: &Datagram<'_>,
-        flags: c_int,
         mut declined: Declined,
     ) -> Result<Sent> {
         let timeout = self.inbox.timeout(Opt::SendTimeout);
@@ -263,10 +271,10 @@ impl Socket {
                     self.note_fallback(target.destination);
                     return self.fall_back(reason);
                 }
-                Declined::Joined => return self.send_segments(fd, target, datagram, flags),
+                Declined::Joined => return self.send_segments(fd, target, datagram),
                 Declined::Stalled | Declined::QueueFull if datagram.is_under_way => {}
                 Declined::Stalled | Declined::QueueFull | Declined::HeldBack => {
-                    if flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking() || wait.is_over() {
+                    if !self.may_sleep_for(datagram) || wait.is_over() {
                         self.add_obstacle(target);
                         stats::add(Counter::Ewouldblocks, 1);
                         return Err(Errno::AGAIN);
@@ -303,7 +311,6 @@ impl Socket {
         fd: RawFd,
         target: &Target,
         whole: &Datagram<'_>,
-        flags: c_int,
     ) -> Result<Sent> {
         let payload = joined(whole.parts);
         for (index, segment) in payload.chunks(whole.segment_bytes.into()).enumerate() {
@@ -317,7 +324,7 @@ impl Socket {
             };
             let sent = match self.try_send(target, &datagram, Tick::now()) {
                 Ok(()) => continue,
-                Err(declined) => self.persist(fd, target, &datagram, flags, declined),
+                Err(declined) => self.persist(fd, target, &datagram, declined),
             };
             match sent {
                 Ok(Sent::Routed(_)) => {}

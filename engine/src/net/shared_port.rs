@@ -1,0 +1,195 @@
+//! Reads the host's discovery port, without the data path's lock.
+//!
+//! An asker takes silence for absence. A full answer costs several system calls, so a crowd's
+//! queries are first told, cheaply, that they have arrived, and are then answered in turn.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::discovery_socket::DiscoverySocket;
+use super::driver::Driver;
+use crate::background::{self, Handle, Next, Task};
+use crate::session::wire::discovery::{Body, Discovery, QUERY_BYTES};
+use crate::stats::{self, Counter};
+use crate::sys::lock::Lock;
+
+/// Queries answered before the port is read again.
+const BATCH: usize = 16;
+const MOST_WAITING: usize = 2048;
+/// Bounds a turn under a flood of repeats.
+const MOST_READS: usize = 2 * MOST_WAITING;
+
+/// Serves the port until dropped.
+pub struct SharedPort {
+    _task: Handle,
+    cookie: u64,
+}
+
+impl SharedPort {
+    pub fn open() -> io::Result<Self> {
+        let socket = DiscoverySocket::shared()?;
+        let cookie = socket.cookie()?;
+        let reader = Arc::new(Reader { socket, backlog: Lock::default() });
+        let task = background::start(reader.clone(), Some(reader.socket.as_fd()))?;
+        Ok(Self { _task: task, cookie })
+    }
+
+    pub fn cookie(&self) -> u64 {
+        self.cookie
+    }
+}
+
+struct Reader {
+    socket: DiscoverySocket,
+    backlog: Lock<Backlog>,
+}
+
+impl Reader {
+    fn read(&self, backlog: &mut Backlog) {
+        // One byte more than any message, so that a longer datagram is not mistaken for one.
+        let mut room = [0; QUERY_BYTES + 1];
+        for _ in 0..MOST_READS {
+            let next = backlog.has_room().then(|| self.socket.receive(&mut room));
+            let Some((from, to, length)) = next.flatten() else { return };
+            backlog.push(from, to, &room[..length]);
+            if backlog.is_late() {
+                self.acknowledge(backlog);
+            }
+        }
+    }
+
+    fn acknowledge(&self, backlog: &mut Backlog) {
+        for (Arrival { from, to, .. }, nonce) in backlog.take_unacknowledged() {
+            self.socket.send(*to, *from, &Discovery { nonce, body: Body::Relayed }.encode());
+            stats::add(Counter::DiscoverySent, 1);
+        }
+    }
+}
+
+impl Task for Reader {
+    fn run(&self, now: Instant) -> Next {
+        let mut backlog = self.backlog.lock();
+        self.read(&mut backlog);
+        if super::is_busy() {
+            self.acknowledge(&mut backlog);
+        }
+        let answer = |driver: &mut Driver| {
+            // An asker suspects a firewall if its queries are answered and its proof or call is not.
+            let batch = if driver.has_callers() { 1 } else { BATCH };
+            for Arrival { from, to, bytes, .. } in (0..batch).map_while(|_| backlog.pop()) {
+                driver.engine.handle_discovery(from, to, &bytes);
+            }
+            driver.engine.handle_timers();
+            driver.settle();
+        };
+        let watch = super::with_driver(answer).is_some();
+        Next { watch, at: (watch && !backlog.is_empty()).then_some(now) }
+    }
+}
+
+struct Arrival {
+    from: SocketAddr,
+    to: IpAddr,
+    bytes: Vec<u8>,
+    /// `None` unless this is a query from the address that it names.
+    nonce: Option<u64>,
+}
+
+/// What has been read and not answered, with each query once however often it came.
+#[derive(Default)]
+struct Backlog {
+    waiting: VecDeque<Arrival>,
+    queries: BTreeSet<(SocketAddr, u64)>,
+    /// How many at the front have been acknowledged.
+    acknowledged: usize,
+    has_repeat: bool,
+}
+
+impl Backlog {
+    fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    fn has_room(&self) -> bool {
+        self.waiting.len() < MOST_WAITING
+    }
+
+    /// Whether some asker has had to repeat itself, or will have to wait for a later batch.
+    fn is_late(&self) -> bool {
+        self.has_repeat || self.waiting.len() > BATCH
+    }
+
+    fn push(&mut self, from: SocketAddr, to: IpAddr, bytes: &[u8]) {
+        let nonce = match Discovery::decode(bytes) {
+            Some(Ok(Discovery { nonce, body: Body::Query { asker, .. } })) => {
+                let sender = SocketAddr::new(asker.ends.source.ip(), asker.port);
+                (from == sender && to == asker.ends.destination.ip()).then_some(nonce)
+            }
+            _ => None,
+        };
+        if nonce.is_none_or(|nonce| self.queries.insert((from, nonce))) {
+            self.waiting.push_back(Arrival { from, to, bytes: bytes.to_vec(), nonce });
+        } else {
+            self.has_repeat = true;
+        }
+    }
+
+    fn take_unacknowledged(&mut self) -> impl Iterator<Item = (&Arrival, u64)> {
+        self.has_repeat = false;
+        let first = std::mem::replace(&mut self.acknowledged, self.waiting.len());
+        self.waiting.range(first..).filter_map(|arrival| Some((arrival, arrival.nonce?)))
+    }
+
+    fn pop(&mut self) -> Option<Arrival> {
+        let arrival = self.waiting.pop_front()?;
+        arrival.nonce.inspect(|&nonce| _ = self.queries.remove(&(arrival.from, nonce)));
+        self.acknowledged = self.acknowledged.saturating_sub(1);
+        Some(arrival)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::envelope::Kind;
+    use crate::session::wire::Ends;
+    use crate::session::wire::discovery::Asker;
+
+    fn ask(backlog: &mut Backlog, from: &str, nonce: u64) {
+        let [source, destination] = ["10.0.0.1:9", "10.0.0.2:9"].map(|it| it.parse().unwrap());
+        let ends = Ends { kind: Kind::Udp, source, destination };
+        let asker = Asker { ends, engine: 1, port: 7000, is_detoured: false };
+        let query = Discovery { nonce, body: Body::Query { asker, is_repeat: false } };
+        backlog.push(from.parse().unwrap(), destination.ip(), &query.encode());
+    }
+
+    fn acknowledged(backlog: &mut Backlog) -> Vec<u64> {
+        backlog.take_unacknowledged().map(|(_, nonce)| nonce).collect()
+    }
+
+    #[test]
+    fn a_repeated_query_waits_once_and_is_acknowledged_once() {
+        let mut backlog = Backlog::default();
+        ask(&mut backlog, "10.0.0.1:7000", 1);
+        ask(&mut backlog, "10.0.0.1:7000", 2);
+        assert!(!backlog.is_late());
+        ask(&mut backlog, "10.0.0.1:7000", 1);
+        assert!(backlog.is_late());
+        assert_eq!(acknowledged(&mut backlog), [1, 2]);
+        assert_eq!(backlog.pop().unwrap().nonce, Some(1));
+        ask(&mut backlog, "10.0.0.1:7000", 1);
+        assert_eq!(acknowledged(&mut backlog), [1]);
+        assert_eq!(backlog.waiting.len(), 2);
+    }
+
+    #[test]
+    fn a_query_that_names_another_sender_is_not_acknowledged() {
+        let mut backlog = Backlog::default();
+        ask(&mut backlog, "10.0.0.3:7000", 1);
+        assert_eq!(acknowledged(&mut backlog), []);
+    }
+}
