@@ -26,13 +26,13 @@ use crate::envelope::Envelope;
 use crate::log::Throttle;
 pub use crate::session::Hindrance as Refusal;
 use crate::session::wire::Ends;
-use crate::settings;
 use crate::socket::Socket;
 use crate::stats::Counter;
 use crate::sys::clock::Tick;
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::{fork_lock, reserve, sleep};
+use crate::{background, settings};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -349,7 +349,8 @@ pub fn publish_rows() {
 /// Drives the engine from this thread until `is_done` or for `limit`.
 fn wait_until(limit: Duration, is_done: impl Fn(&mut Driver) -> bool) {
     const SHORTEST_NAP: Duration = Duration::from_micros(50);
-    const LONGEST_NAP: Duration = Duration::from_millis(2);
+    // Hundreds of processes may be waiting for one busy peer, and must leave it the processors.
+    let longest_nap = Duration::from_millis(if background::is_running() { 50 } else { 2 });
     let started = Instant::now();
     let step = |driver: &mut Driver| {
         is_done(driver) || {
@@ -358,6 +359,6 @@ fn wait_until(limit: Duration, is_done: impl Fn(&mut Driver) -> bool) {
         }
     };
     while with_driver(step) == Some(false) && started.elapsed() < limit {
-        sleep::briefly((started.elapsed() / 8).clamp(SHORTEST_NAP, LONGEST_NAP));
+        sleep::briefly((started.elapsed() / 8).clamp(SHORTEST_NAP, longest_nap));
     }
 }
