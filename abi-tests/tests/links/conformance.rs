@@ -200,6 +200,8 @@ fn a_warm_channel_allocates_nothing(site: Site) {
         pair.a.link.flush();
         let (start, mut has_arrived) = (Instant::now(), false);
         while !has_arrived {
+            // The first long packet waits for the peer to make room.
+            pair.a.link.poll(&mut |_| {});
             pair.b.link.poll(&mut |event| has_arrived |= matches!(event, Event::Packet { .. }));
             assert!(start.elapsed() < harness::PATIENCE, "packet {number} never arrived");
         }

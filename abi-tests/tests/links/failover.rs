@@ -1,7 +1,6 @@
 //! Unmodified programs lose, repeat and reorder nothing through faults, and no send fails.
 //!
-//! Each test prints its longest pause. `ABI_PAUSE_LIMIT_MS` makes that a requirement, for a quiet
-//! machine.
+//! Each test prints its longest pause, and fails if that is over the limit.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use keelgram_engine::link::LinkKind;
 use keelgram_engine::stats::Counter;
 
 use crate::lab::{Fault, Site, await_rail};
-use crate::stream::{Hosts, SLOW_HEARTBEAT, Streams, engine_of};
+use crate::stream::{Hosts, Streams, engine_of};
 use crate::{Case, cases};
 
 pub const CASES: &[Case<Hosts>] = cases![
@@ -39,10 +38,14 @@ fn silence(hosts: &Hosts, rail: u8) -> [Fault; 2] {
         .map(|(host, end)| Fault::silence(host, &format!("{end}{rail}")))
 }
 
-fn report(streams: Streams) {
+/// Ends the streams. The real clock also counts the time that a busy machine gives to others: a
+/// failover needs several turns of each process.
+pub fn report(streams: Streams) {
+    let allowance = if crate::is_clock_counted() { 0 } else { 4 * streams.delay.longest_ms() };
+    let limit = knob("ABI_PAUSE_LIMIT_MS", 500) + allowance;
     let pause = streams.finish().as_millis() as u64;
     print!("(longest pause {pause} ms) ");
-    assert!(pause <= knob("ABI_PAUSE_LIMIT_MS", u64::MAX), "the stream paused for {pause} ms");
+    assert!(pause < limit, "the stream paused for {pause} ms");
 }
 
 fn a_pulled_cable(hosts: Hosts) {
@@ -98,7 +101,7 @@ fn alternating_pulls_leak_nothing(hosts: Hosts) {
 }
 
 fn a_stopped_receiver_causes_no_failover(mut hosts: Hosts) {
-    hosts.heartbeat = SLOW_HEARTBEAT;
+    hosts.stall_timeout = "never";
     let streams = Streams::start(&hosts);
     let failovers = || {
         let engines = streams.senders.iter().filter_map(engine_of);
@@ -113,7 +116,8 @@ fn a_stopped_receiver_causes_no_failover(mut hosts: Hosts) {
     streams.finish();
 }
 
-fn every_rail_cut_for_ten_seconds(hosts: Hosts) {
+fn every_rail_cut_for_ten_seconds(mut hosts: Hosts) {
+    hosts.stall_timeout = "never";
     let streams = Streams::start(&hosts);
     let faults = (pull(&hosts, 1), silence(&hosts, 2));
     sleep(Duration::from_secs(10));

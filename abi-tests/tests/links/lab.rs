@@ -1,6 +1,7 @@
 //! Where a test runs, and the faults that it can cause there.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
 
 use harness::Host;
 use keelgram_engine::link::rails::Interfaces;
@@ -62,17 +63,67 @@ impl Fault {
 
     /// Drops whatever arrives at these interfaces.
     pub fn silence(host: &Host, interfaces: &str) -> Self {
-        let table = format!("inet silence_{}", interfaces.replace([',', ' '], ""));
+        Self::rule(host, &format!("iifname {{ {interfaces} }} drop"))
+    }
+
+    /// Applies an nftables rule to whatever arrives.
+    pub fn rule(host: &Host, rule: &str) -> Self {
+        let table = format!("inet fault_{}", rule.replace(|c: char| !c.is_alphanumeric(), ""));
         let harm = format!(
             "nft 'table {table} {{ chain arrivals {{ type filter hook prerouting priority -300; \
-             iifname {{ {interfaces} }} drop; }}; }}'"
+             {rule}; }}; }}'"
         );
         Self::cause(host, &harm, format!("nft delete table {table}"))
     }
 
     /// Makes a file seem empty.
     pub fn unreadable(host: &Host, file: &str) -> Self {
-        Self::cause(host, &format!("mount --bind /dev/null {file}"), format!("umount {file}"))
+        Self::replaced(host, file, "/dev/null".as_ref())
+    }
+
+    pub fn replaced(host: &Host, file: &str, by: &Path) -> Self {
+        Self::cause(
+            host,
+            &format!("mount --bind {} {file}", by.display()),
+            format!("umount {file}"),
+        )
+    }
+
+    /// Keeps plain users from a device file.
+    pub fn private(host: &Host, file: &Path) -> Self {
+        let chmod = |mode| format!("chmod {mode} {}", file.display());
+        Self::cause(host, &chmod(600), chmod(666))
+    }
+
+    pub fn standard_mtu(host: &Host, interface: &str) -> Self {
+        let set = |mtu| format!("ip link set {interface} mtu {mtu}");
+        Self::cause(host, &set(1500), set(9000))
+    }
+
+    /// Addresses for sockets, on no rail.
+    pub fn extra_addresses(host: &Host, addresses: &[String]) -> Self {
+        let each = |verb| {
+            format!("printf 'address {verb} %s/32 dev lo\\n' {} | ip -batch -", addresses.join(" "))
+        };
+        Self::cause(host, &each("add"), each("delete"))
+    }
+
+    /// Makes `bond0`, of two interfaces that each have a device. The first is active.
+    pub fn bond(host: &Host, address: IpAddr, slaves: [&str; 2]) -> Self {
+        let each = |script: &str| slaves.map(|slave| script.replace("SLAVE", slave)).concat();
+        let add = each(
+            "ip link add SLAVE type veth peer name SLAVE-cable; ip link set SLAVE-cable up; \
+             ip link set SLAVE master bond0; rdma link add rxe_SLAVE type rxe netdev SLAVE; ",
+        );
+        let make = format!(
+            "set -e; modprobe bonding max_bonds=0; ip link add bond0 up type bond mode active-backup; \
+             {add} ip address add {address}/24 dev bond0"
+        );
+        Self::cause(
+            host,
+            &make,
+            each("rdma link delete rxe_SLAVE; ip link delete SLAVE; ") + "ip link delete bond0",
+        )
     }
 
     /// Returns only once every process has let go of the device.

@@ -3,8 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use harness::Host;
-use keelgram_engine::link::Ending;
+use harness::{Host, knob};
+use keelgram_engine::link::{ChannelId, Ending};
 
 use crate::conformance::fill;
 use crate::lab::{Fault, Site};
@@ -18,8 +18,11 @@ pub const CASES: &[Case<Site>] = cases![
     a_pulled_cable_ends_the_channel_and_a_new_one_works,
 ];
 
-pub const DEVICE_CASES: &[Case<Site>] =
-    cases![a_port_that_is_down_is_not_listed, a_removed_device_is_released_and_a_new_one_is_used,];
+pub const DEVICE_CASES: &[Case<Site>] = cases![
+    a_port_that_is_down_is_not_listed,
+    a_removed_device_is_released_and_a_new_one_is_used,
+    messages_cut_short_cost_no_buffer
+];
 
 const LONG_ENOUGH: Duration = Duration::from_secs(20);
 
@@ -95,4 +98,53 @@ fn a_removed_device_is_released_and_a_new_one_is_used(site: Site) {
         (near, far) = pair.join();
         pair.exchange(near, far);
     }
+}
+
+/// Streams the longest packets, and says how many the channel then takes for a peer that stops.
+fn window(pair: &mut Pair, near: ChannelId, far: ChannelId) -> usize {
+    let (bytes, mut sent) = (vec![7; pair.a.link.max_packet_bytes()], 0);
+    pair.until("a stream has arrived", |pair| {
+        while sent < 200 && pair.a.offer(near, &bytes) {
+            sent += 1;
+        }
+        pair.a.link.flush();
+        pair.b.log(far).packets.len() == 200
+    });
+    let window = fill(&mut pair.a, near);
+    pair.until("the rest has", |pair| pair.b.log(far).packets.len() == 200 + window);
+    pair.b.log(far).packets.clear();
+    window
+}
+
+fn pinned_kibibytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+/// Some drivers never report the buffer of a message whose last packet was lost. A buffer that did
+/// not come back would keep its region locked.
+fn messages_cut_short_cost_no_buffer(site: Site) {
+    // This channel keeps the pools alive.
+    let (mut pair, near, far) = Pair::joined(site);
+    let at_rest = pinned_kibibytes();
+    let (bytes, mut cuts) = (vec![7; pair.a.link.max_packet_bytes()], 0);
+    // The two opcodes that end a message of several packets.
+    let fault = Fault::rule(&Host::current(), "udp dport 4791 @th,64,8 { 2, 3 } drop");
+    let end = Instant::now() + Duration::from_secs(knob("ABI_CUT_SECONDS", 4));
+    while Instant::now() < end {
+        for doomed in [(); 4].map(|()| pair.join().0).map(|doomed| {
+            pair.a.send(doomed, &bytes);
+            doomed
+        }) {
+            pair.until("the channel ends", |pair| pair.a.log(doomed).ending.is_some());
+            cuts += 1;
+        }
+    }
+    drop(fault);
+    let window = window(&mut pair, near, far);
+    print!("({cuts} cuts, then a window of {window}) ");
+    assert!(window >= 50, "the channel has not all of its buffers");
+    // Small buffers may have grown by a region or two on each side.
+    pair.spin_until("the memory is returned", |_| pinned_kibibytes() < at_rest + 128);
 }

@@ -5,10 +5,15 @@
 //! program again with the same arguments.
 
 mod conformance;
+mod crowds;
+mod fabric;
 mod failover;
+mod hosting;
 mod lab;
 mod link_faults;
+mod mixed_releases;
 mod over_verbs;
+mod profiles;
 mod side;
 mod stream;
 mod tcp_strangers;
@@ -21,7 +26,7 @@ use keelgram_engine::link::LinkKind;
 use libtest_mimic::{Arguments, Trial};
 
 use crate::lab::Site;
-use crate::stream::{Hosts, SLOW_HEARTBEAT};
+use crate::stream::Hosts;
 
 /// Set for the copy of this program that runs in the guest.
 const IN_GUEST: &str = "ABI_IN_GUEST";
@@ -72,12 +77,41 @@ fn verbs_trials(site: Site) -> Vec<Trial> {
     groups.into_iter().flatten().collect()
 }
 
+fn wants_real_time() -> bool {
+    knob("ABI_GUEST_REAL_TIME", 0) != 0
+}
+
+/// Whether the clock counts instructions, so that a pause is the same on a busy machine.
+fn is_clock_counted() -> bool {
+    env::var_os(IN_GUEST).is_some() && !wants_real_time()
+}
+
+fn profile_trials(profile: &'static str) -> Vec<Trial> {
+    let hosts = move || Ok(Hosts::guest().with_profile(profile));
+    let mut groups = vec![profiles::CASES];
+    if profile == "connectx" {
+        groups.push(profiles::RESET_CASES);
+    }
+    if knob("ABI_GUEST_PROFILES", 0) != 0 {
+        groups.extend([failover::CASES, failover::ADAPTER_CASES]);
+    }
+    groups
+        .into_iter()
+        .flat_map(|cases| trials(&format!("guest::profile::{profile}"), cases, hosts))
+        .collect()
+}
+
 fn guest_trials() -> Vec<Trial> {
     let [verbs, tcp] = [LinkKind::Verbs, LinkKind::Tcp].map(|kind| move || Ok(Site::rail(kind, 1)));
     let groups = [
         // First: once this process has opened a link, librdmacm keeps its devices from being removed.
         trials("guest::failover", failover::CASES, || Ok(Hosts::guest())),
         trials("guest::failover", failover::ADAPTER_CASES, || Ok(Hosts::guest())),
+        profiles::NAMES.into_iter().flat_map(profile_trials).collect(),
+        trials("guest::fabric", fabric::CASES, verbs),
+        trials("guest::hosting", hosting::CASES, verbs),
+        trials("guest::crowds", crowds::CASES, verbs),
+        trials("guest::first_release", mixed_releases::CASES, harness::first_release),
         verbs_trials(Site::rail(LinkKind::Verbs, 1)),
         trials("guest::rail", over_verbs::BASIC_CASES, verbs),
         trials("guest::suite", over_verbs::SUITE_CASES, verbs),
@@ -89,7 +123,7 @@ fn guest_trials() -> Vec<Trial> {
     groups.into_iter().flatten().collect()
 }
 
-fn run_in_guest(own_device: bool) -> bool {
+fn run_in_guest(selected: &[Trial], own_device: bool) -> bool {
     if let Err(skip) = installed(&["busybox", "cpio", "rdma", "nft"]) {
         skip.report();
         return true;
@@ -99,11 +133,16 @@ fn run_in_guest(own_device: bool) -> bool {
         example(name);
     }
     harness::test_program("forking_client");
+    profiles::build();
+    if selected.iter().any(|trial| trial.name().contains("first_release")) {
+        // If it is not to be had, its tests say so.
+        let _ = harness::first_release();
+    }
     let mut guest = Command::new(repository("scripts/rxe-vm"));
     guest.args(["--net", "rails", "--module", "nf_tables", "--timeout", "3000", "--env"]);
     guest.arg(format!("{IN_GUEST}=1"));
-    guest.args(["--clock", if knob("ABI_GUEST_REAL_TIME", 0) == 0 { "counted" } else { "real" }]);
-    guest.args(["--env", &format!("KEELGRAM_HEARTBEAT={SLOW_HEARTBEAT}")]);
+    guest.args(["--clock", if wants_real_time() { "real" } else { "counted" }]);
+    guest.args(["--kernel", &env::var("ABI_GUEST_KERNEL").unwrap_or("linux-image-amd64".into())]);
     for (name, _) in env::vars().filter(|(name, _)| name.starts_with("ABI_")) {
         guest.args(["--env", &name]);
     }
@@ -127,8 +166,10 @@ fn main() -> ExitCode {
     if arguments.list {
         libtest_mimic::run(&arguments, guest_trials()).exit();
     }
-    if guest_trials().iter().any(|trial| !arguments.is_filtered_out(trial)) {
-        is_well &= run_in_guest(own_device.is_some());
+    let mut selected = guest_trials();
+    selected.retain(|trial| !arguments.is_filtered_out(trial));
+    if !selected.is_empty() {
+        is_well &= run_in_guest(&selected, own_device.is_some());
     }
     if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -39,17 +39,26 @@ const SOME_PROBE_CASES: &str = "ipv6_echo reply_source_address largest_datagram 
 
 /// Packets received by all RDMA devices.
 fn device_packets() -> u64 {
+    device_counter(&["hw_counters/rcvd_pkts", "counters/port_rcv_packets"])
+}
+
+/// The sum over all RDMA devices of the first of these counters that each has.
+pub fn device_counter(names: &[&str]) -> u64 {
     let count = |device: link::Device| {
         let port = format!("/sys/class/infiniband/{}/ports/{}", device.name, device.port);
-        ["hw_counters/rcvd_pkts", "counters/port_rcv_packets"].iter().find_map(|counter| {
+        names.iter().find_map(|counter| {
             fs::read_to_string(format!("{port}/{counter}")).ok()?.trim().parse::<u64>().ok()
         })
     };
-    link::devices().into_iter().filter_map(count).sum()
+    link::devices()
+        .into_iter()
+        .filter_map(count)
+        .reduce(|sum, each| sum + each)
+        .expect("such a counter")
 }
 
 /// Runs a client that waits for each answer, and checks that the device carried them all.
-fn assert_device_carries(at_least: u64, client: impl FnOnce() -> Output) -> Output {
+pub fn assert_device_carries(at_least: u64, client: impl FnOnce() -> Output) -> Output {
     let before = device_packets();
     let output = client();
     let sent = output.counter("tx_verbs");
@@ -104,7 +113,7 @@ fn a_paused_reader_loses_nothing_and_stalls_no_other_port(site: Site) {
 }
 
 /// Sends a burst and exits. `prepare` changes both commands.
-fn burst(hosts: &Hosts, prepare: impl Fn(Command) -> Command) -> Output {
+pub fn burst(hosts: &Hosts, prepare: impl Fn(Command) -> Command) -> Output {
     let receiver = prepare(hosts.receiver("")).spawn().ready();
     let sent = prepare(hosts.sender("")).words("--count 200 --min-size 0 --max-size 65507");
     let sent = sent.succeed();

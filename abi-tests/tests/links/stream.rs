@@ -3,14 +3,17 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use harness::{Command, Host, Output, Process, Signal, eventually, example};
+use harness::{
+    Command, Host, MachineDelay, Output, PYTHON, Process, Signal, eventually, example, repository,
+};
 use keelgram_engine::link::LinkKind;
 use keelgram_engine::stats::Engine;
 
 use crate::lab::Site;
+use crate::profiles::impose;
 
-/// For tests that no path may fail in. An emulated device on a loaded machine can take longer than
-/// the default to resend a full queue.
+/// For the first release, whose emulated device can take longer than the default to resend a full
+/// queue to a peer that does not read.
 pub const SLOW_HEARTBEAT: &str = "200ms";
 
 /// Two hosts. In the guest they share everything but their rails.
@@ -23,19 +26,22 @@ pub struct Hosts {
     rails: [&'static str; 2],
     /// Empty for the default.
     pub heartbeat: &'static str,
+    pub stall_timeout: &'static str,
+    /// The family of adapters whose limits the devices keep to.
+    pub profile: Option<&'static str>,
 }
 
 impl Hosts {
     pub fn namespaces() -> Result<Self, harness::Skip> {
         let (a, b) = Host::pair(2)?;
         let site = Site::rail(LinkKind::Tcp, 1);
-        Ok(Self { a, b, site, links: "", rails: ["a1,a2", "b1,b2"], heartbeat: "" })
+        Ok(Self { a, b, links: "", rails: ["a1,a2", "b1,b2"], ..Self::verbs_only(site) })
     }
 
     /// The guest's two rails, with TCP behind verbs.
     pub fn guest() -> Self {
         let verbs = Self::verbs_only(Site::rail(LinkKind::Verbs, 1));
-        Self { links: "verbs,tcp", rails: ["a1,a2", "b1,b2"], heartbeat: "", ..verbs }
+        Self { links: "verbs,tcp", rails: ["a1,a2", "b1,b2"], ..verbs }
     }
 
     /// Each end has one rail, its address in `site`.
@@ -47,8 +53,18 @@ impl Hosts {
             site,
             links: "verbs",
             rails: ["", ""],
-            heartbeat: SLOW_HEARTBEAT,
+            heartbeat: "",
+            stall_timeout: "",
+            profile: None,
         }
+    }
+
+    pub fn with_profile(self, profile: &'static str) -> Self {
+        Self { profile: Some(profile), ..self }
+    }
+
+    pub fn with_tcp(self) -> Self {
+        Self { links: "verbs,tcp", ..self }
     }
 
     fn configure(&self, command: Command, end: usize) -> Command {
@@ -58,10 +74,8 @@ impl Hosts {
         };
         let command = command.routed("5000-5199").env("KEELGRAM_LINKS", self.links);
         let command = command.env("KEELGRAM_HEARTBEAT", self.heartbeat);
-        // Emulation and a loaded machine can outlast the defaults.
-        let patient =
-            command.env("KEELGRAM_DISCOVERY_TIMEOUT", "20s").env("KEELGRAM_LINGER", "50s");
-        patient.env("KEELGRAM_STALL_TIMEOUT", "never").env("KEELGRAM_RAILS", rails)
+        let command = self.profile.into_iter().fold(command, |it, name| impose(&self.a, it, name));
+        command.env("KEELGRAM_STALL_TIMEOUT", self.stall_timeout).env("KEELGRAM_RAILS", rails)
     }
 
     pub fn on_a(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
@@ -70,6 +84,13 @@ impl Hosts {
 
     pub fn on_b(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         self.configure(self.b.command(program), 1)
+    }
+
+    /// `programs/verbs_peers.py`, which any user can run.
+    pub fn python(&self, on: fn(&Self, &'static str) -> Command) -> Command {
+        on(self, PYTHON)
+            .arg("-BS")
+            .arg(self.a.stage(&repository("abi-tests/programs/verbs_peers.py")))
     }
 
     /// `family` is empty or `--rds`.
@@ -101,6 +122,7 @@ pub fn assert_intact(sent: &Output, received: &Output) {
 pub struct Streams {
     pub senders: Vec<Process>,
     pub receivers: Vec<Process>,
+    pub delay: MachineDelay,
 }
 
 impl Streams {
@@ -111,8 +133,17 @@ impl Streams {
         let receivers = receivers.map(Process::ready).into();
         let steady = "--rate 100 --min-size 0 --max-size 20000";
         let senders = Self::FAMILIES.map(|family| hosts.sender(family).words(steady).spawn());
-        let streams = Self { senders: senders.into(), receivers };
+        let streams = Self { senders: senders.into(), receivers, delay: MachineDelay::watch() };
         streams.await_path(hosts.site);
+        streams
+    }
+
+    /// Just one stream, once it is on `path`.
+    pub fn of(sender: Command, receiver: Command, path: Site) -> Self {
+        let receivers = vec![receiver.spawn().ready()];
+        let streams =
+            Self { senders: vec![sender.spawn()], receivers, delay: MachineDelay::watch() };
+        streams.await_path(path);
         streams
     }
 

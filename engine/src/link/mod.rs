@@ -16,7 +16,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-pub use self::verbs::survey::{Device, LockedMemory, check_rdma_core, devices, locked_memory};
+pub use self::verbs::budget::{LockedMemory, locked_memory};
+pub use self::verbs::checkup::{Checkup, Granted, check_ports};
+pub use self::verbs::survey::{Device, check_rdma_core, devices};
 use crate::settings;
 
 /// The most private data that `connect`, `accept` and `reject` carry. Receivers may see it padded
@@ -138,7 +140,8 @@ pub trait Link: Send {
         None
     }
 
-    /// Copies one packet into the channel's queue. It leaves by the next `flush`.
+    /// Copies one packet into the channel's queue. It leaves by the next `flush` if the peer has
+    /// room, and otherwise in a later `poll` or `service`.
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy>;
     /// Tells the peer a number that only grows. Values may be merged; the last always arrives.
     fn acknowledge(&mut self, channel: ChannelId, value: u64);

@@ -85,6 +85,8 @@ pub struct Settings {
     pub discovery_port: u16,
     /// Where the engine's own sockets bind. `None` leaves the choice to the kernel.
     pub listen_ports: Option<RangeInclusive<u16>>,
+    /// The IP header's byte on RoCE packets. `None` keeps the port's default.
+    pub traffic_class: Option<u8>,
     /// The most payload in one packet of a session.
     pub segment_bytes: usize,
     /// The interval between tests of a path. Silent loss is found in about four of them.
@@ -119,6 +121,7 @@ impl Default for Settings {
             key: None,
             discovery_port: 6556,
             listen_ports: None,
+            traffic_class: None,
             segment_bytes: 32 << 10,
             heartbeat: Duration::from_millis(50),
             idle_timeout: Some(Duration::from_secs(60)),

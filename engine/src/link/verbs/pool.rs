@@ -3,58 +3,72 @@
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::mem;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::endpoint::{Endpoint, Phase};
-use super::raw::{
-    CompletionChannel, CompletionQueue, Device, Mailbox, QueuePair, Receiver, SEND_QUEUE_DEPTH,
-    SendSlots, Work,
-};
-use crate::link::{Busy, ChannelId, Event, Sink};
+use super::budget::FEWEST_BUFFERS;
+use super::completions::{Completions, Seat};
+use super::credit::{LARGE_BYTES, SMALL_BYTES};
+use super::endpoint::{Endpoint, SMALL_BUFFERS};
+use super::raw::{Device, Id, MAX_DEPTH, Mailbox, Path, Shape, Stock, Work};
+use crate::link::{Busy, ChannelId, Event, Greeting, Sink};
 
-/// The send completion queue starts with room for this many channels, and grows.
-const INITIAL_CHANNELS: usize = 16;
+/// Buffers that go unused for this long are given up.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Endpoints are named by the numbers of their queue pairs.
+/// Endpoints are named by the keys of their queue pairs.
 pub struct Pool {
     endpoints: BTreeMap<u32, Endpoint>,
+    seats: BTreeMap<u32, Seat>,
     device: Arc<Device>,
-    events: Arc<CompletionChannel>,
-    receiver: Receiver,
-    sends: CompletionQueue,
-    slots: SendSlots,
-    works: Vec<(Work, Option<u64>)>,
+    completions: Completions,
+    stock: Stock,
+    small_stock: Stock,
+    /// This device's part of the large buffers. Their stock's limit differs only in a shortage.
+    share: usize,
+    works: Vec<(Work, bool)>,
     dirty: Vec<u32>,
-    blocked: Vec<u32>,
+    waiting: Vec<u32>,
     /// Endpoints whose mailboxes are looked at.
     heeded: Vec<u32>,
+    /// Something that an endpoint may be waiting for has happened.
+    is_stirred: bool,
+    next_review: Option<Instant>,
     /// Channels that have broken, for the link to end.
     pub failed: Vec<ChannelId>,
-    /// Something was posted since the link last looked.
-    pub has_posted: bool,
+    /// Peers to which a packet of this size did not get through, for the link to remember.
+    pub narrow: Vec<(IpAddr, usize)>,
+    /// Something was posted, or began to wait, since the link last looked.
+    pub wants_watch: bool,
+    /// Packets were left waiting for credit.
+    pub has_lacked_credit: bool,
 }
 
 impl Pool {
-    /// A pool of `slots` buffers for receiving and as many for sending.
-    pub fn new(device: &Arc<Device>, slots: usize) -> io::Result<Self> {
-        let events = CompletionChannel::new(device)?;
-        let mut receiver = Receiver::new(&events, slots)?;
-        // The owner may already be asleep, having armed the link before this pool was in it.
-        receiver.completions.arm();
+    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+        let mut stock = Stock::new(device, LARGE_BYTES, FEWEST_BUFFERS..32);
+        // Without its first region, no channel could send.
+        stock.take_past_limit().map(|buffer| stock.give_back(buffer))?;
         Ok(Self {
             endpoints: BTreeMap::new(),
+            seats: BTreeMap::new(),
             device: device.clone(),
-            receiver,
-            sends: CompletionQueue::new(&events, INITIAL_CHANNELS * SEND_QUEUE_DEPTH)?,
-            slots: SendSlots::new(device, slots)?,
-            events,
-            works: Vec::with_capacity(SEND_QUEUE_DEPTH),
+            completions: Completions::new(device)?,
+            stock,
+            small_stock: Stock::new(device, SMALL_BYTES, 64..128),
+            share: FEWEST_BUFFERS,
+            works: Vec::with_capacity(MAX_DEPTH),
             dirty: Vec::new(),
-            blocked: Vec::new(),
+            waiting: Vec::new(),
             heeded: Vec::new(),
+            is_stirred: false,
+            next_review: None,
             failed: Vec::new(),
-            has_posted: false,
+            narrow: Vec::new(),
+            wants_watch: false,
+            has_lacked_credit: false,
         })
     }
 
@@ -62,102 +76,124 @@ impl Pool {
         self.endpoints.is_empty()
     }
 
-    pub fn add(&mut self, channel: ChannelId) -> io::Result<u32> {
-        // A failing queue pair completes every request, signalled or not.
-        self.sends.reserve((self.endpoints.len() + 1) * SEND_QUEUE_DEPTH)?;
-        let queue_pair = QueuePair::new(&self.sends, &self.receiver)?;
-        let number = queue_pair.number();
-        let endpoint = Endpoint::new(channel, queue_pair, Mailbox::new(&self.device)?);
-        self.endpoints.insert(number, endpoint);
-        Ok(number)
+    pub fn set_share(&mut self, buffers: usize) {
+        (self.share, self.is_stirred) = (buffers, true);
+        self.stock.set_limit(buffers);
     }
 
-    pub fn queue_pair(&self, number: u32) -> Option<&QueuePair> {
-        self.endpoints.get(&number).map(|endpoint| &endpoint.queue_pair)
-    }
-
-    /// Reports the channel established, unless its first message has already done so.
-    pub fn open(&mut self, number: u32, greeting: &[u8], sink: Sink<'_>) {
-        if let Some(endpoint) = self.endpoints.get_mut(&number) {
-            open(endpoint, greeting, sink);
-            mark_dirty(endpoint, &mut self.dirty);
-            self.flush();
-        }
-    }
-
-    /// Posts what the endpoint still holds. It reports nothing more.
-    pub fn close(&mut self, number: u32) {
-        if let Some(endpoint) = self.endpoints.get_mut(&number) {
-            let was_open = mem::replace(&mut endpoint.phase, Phase::Closed) == Phase::Open;
-            if !was_open || endpoint.post(&mut self.slots, &mut self.works).is_err() {
-                endpoint.halt(&mut self.slots);
+    pub fn add(&mut self, channel: ChannelId, peer: IpAddr, shape: Shape) -> io::Result<u32> {
+        let mailbox = Mailbox::new(&self.device)?;
+        let small_buffers = self.small_stock.take_all(SMALL_BUFFERS)?;
+        match self.completions.new_queue_pair(shape) {
+            Ok((queue_pair, seat)) => {
+                let key = queue_pair.key();
+                self.seats.insert(key, seat);
+                self.endpoints
+                    .insert(key, Endpoint::new(channel, peer, queue_pair, mailbox, small_buffers));
+                Ok(key)
+            }
+            Err(error) => {
+                small_buffers.into_iter().for_each(|buffer| self.small_stock.give_back(buffer));
+                Err(error)
             }
         }
     }
 
-    pub fn halt(&mut self, number: u32) {
-        if let Some(endpoint) = self.endpoints.get_mut(&number)
-            && endpoint.phase != Phase::Halted
-        {
-            endpoint.halt(&mut self.slots);
+    pub fn get(&self, key: u32) -> io::Result<&Endpoint> {
+        Ok(self.endpoints.get(&key).ok_or(io::ErrorKind::NotFound)?)
+    }
+
+    pub fn start(&mut self, key: u32, id: &Id, path: Path, is_credited: bool) -> io::Result<()> {
+        let endpoint = self.endpoints.get_mut(&key).filter(|it| !it.is_halted());
+        endpoint.ok_or(io::ErrorKind::NotConnected)?.start(id, path, is_credited, &mut self.stock)
+    }
+
+    /// The connection manager has finished. The channel is reported once its path is proved.
+    pub fn introduce(&mut self, key: u32, greeting: Option<Greeting>, sink: Sink<'_>) {
+        if let Some(endpoint) = self.endpoints.get_mut(&key) {
+            endpoint.introduce(greeting, sink);
+            self.post(key);
         }
     }
 
-    /// Destroys a halted endpoint. Poll first: the completions that return its receive buffers
-    /// would go with it.
-    pub fn remove(&mut self, number: u32) {
-        self.endpoints.remove(&number);
-        self.heed(number, false);
-    }
-
-    pub fn heed(&mut self, number: u32, is_heeding: bool) {
-        self.heeded.retain(|heeded| *heeded != number);
-        self.heeded.extend(is_heeding.then_some(number));
-    }
-
-    pub fn fail(&mut self, number: u32) {
-        if let Some(endpoint) = self.endpoints.get_mut(&number) {
-            fail(endpoint, &mut self.slots, &mut self.failed);
+    /// The endpoint sends what it still holds, and reports nothing more.
+    pub fn close(&mut self, key: u32) {
+        match self.endpoints.get_mut(&key).is_some_and(Endpoint::close) {
+            true => self.post(key),
+            false => self.halt(key),
         }
+    }
+
+    pub fn halt(&mut self, key: u32) {
+        if let Some(endpoint) = self.endpoints.get_mut(&key) {
+            self.narrow.extend(endpoint.seems_narrow().then(|| (endpoint.peer, endpoint.mtu())));
+            endpoint.halt(&mut self.stock, &mut self.small_stock);
+            self.is_stirred = true;
+        }
+    }
+
+    /// Destroys an endpoint. Poll first, so that none of its completions is left in the queues.
+    pub fn remove(&mut self, key: u32) {
+        self.halt(key);
+        self.endpoints.remove(&key);
+        self.seats.remove(&key).into_iter().for_each(|seat| self.completions.vacate(seat));
+        self.heed(key, false);
+    }
+
+    pub fn heed(&mut self, key: u32, is_heeding: bool) {
+        self.heeded.retain(|heeded| *heeded != key);
+        self.heeded.extend(is_heeding.then_some(key));
+    }
+
+    /// The device says that the queue pair with this number has failed.
+    pub fn fail_number(&mut self, number: u32) {
+        let found = self.endpoints.iter().find(|(_, it)| it.queue_pair().number() == number);
+        found.map(|(key, _)| *key).into_iter().for_each(|key| self.fail(key));
+    }
+
+    #[cold]
+    fn fail(&mut self, key: u32) {
+        self.failed
+            .extend(self.endpoints.get(&key).filter(|it| !it.is_halted()).map(|it| it.channel));
+        self.halt(key);
     }
 
     /// The endpoint, if it is open, noted for the next flush.
-    pub fn touch(&mut self, number: u32) -> Option<&mut Endpoint> {
-        let endpoint = self.endpoints.get_mut(&number).filter(|it| it.phase == Phase::Open)?;
+    pub fn touch(&mut self, key: u32) -> Option<&mut Endpoint> {
+        let endpoint = self.endpoints.get_mut(&key).filter(|it| it.is_open())?;
         mark_dirty(endpoint, &mut self.dirty);
         Some(endpoint)
     }
 
-    pub fn send(&mut self, number: u32, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
-        if self.stage(number, parts) { Ok(()) } else { self.make_room_and_send(number, parts) }
+    pub fn send(&mut self, key: u32, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
+        if self.stage(key, parts) { Ok(()) } else { self.make_room_and_send(key, parts) }
     }
 
     #[inline(never)]
-    fn make_room_and_send(&mut self, number: u32, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
+    fn make_room_and_send(&mut self, key: u32, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
         self.flush();
         self.reap();
-        if self.stage(number, parts) || (self.await_sends() && self.stage(number, parts)) {
+        if self.stage(key, parts) || (self.await_sends() && self.stage(key, parts)) {
             return Ok(());
         }
-        if let Some(endpoint) = self.endpoints.get_mut(&number)
-            && !mem::replace(&mut endpoint.is_blocked, true)
-        {
-            self.blocked.push(number);
+        if let Some(endpoint) = self.endpoints.get_mut(&key).filter(|it| it.is_open()) {
+            endpoint.is_blocked = true;
+            self.has_lacked_credit |= endpoint.lacks_credit();
+            self.wants_watch |= list_as_waiting(endpoint, &mut self.waiting);
         }
         Err(Busy)
     }
 
-    fn stage(&mut self, number: u32, parts: &[IoSlice<'_>]) -> bool {
-        let endpoint = self.endpoints.get_mut(&number).filter(|it| it.phase == Phase::Open);
-        endpoint.is_some_and(|endpoint| {
+    fn stage(&mut self, key: u32, parts: &[IoSlice<'_>]) -> bool {
+        self.endpoints.get_mut(&key).filter(|it| it.is_open()).is_some_and(|endpoint| {
             mark_dirty(endpoint, &mut self.dirty);
-            endpoint.stage(parts, &mut self.slots)
+            endpoint.stage(parts, &mut self.stock)
         })
     }
 
     /// Asks to be woken by a send completion. Says whether it had to, and so has looked again.
     fn await_sends(&mut self) -> bool {
-        let is_new = self.sends.arm();
+        let is_new = self.completions.arm_sends();
         if is_new {
             self.reap();
         }
@@ -166,48 +202,57 @@ impl Pool {
 
     #[inline(always)]
     pub fn flush(&mut self) {
-        while let Some(number) = self.dirty.pop() {
-            self.post(number);
+        while let Some(key) = self.dirty.pop() {
+            self.post(key);
         }
     }
 
     #[inline(never)]
-    fn post(&mut self, number: u32) -> Option<()> {
-        let mut endpoint = self.endpoints.get_mut(&number)?;
-        if endpoint.holds_acknowledgement() {
+    fn post(&mut self, key: u32) {
+        if self.post_once(key) {
             self.reap();
-            if self.endpoints.get(&number)?.holds_acknowledgement() {
-                self.await_sends();
-            }
-            endpoint = self.endpoints.get_mut(&number)?;
-        }
-        endpoint.is_dirty = false;
-        if endpoint.phase == Phase::Open {
-            self.has_posted = true;
-            if endpoint.post(&mut self.slots, &mut self.works).is_err() {
-                fail(endpoint, &mut self.slots, &mut self.failed);
+            if self.post_once(key) && self.await_sends() {
+                self.post_once(key);
             }
         }
-        Some(())
     }
 
+    /// Says whether the endpoint is left waiting.
+    fn post_once(&mut self, key: u32) -> bool {
+        let Some(endpoint) = self.endpoints.get_mut(&key) else { return false };
+        endpoint.is_dirty = false;
+        let Ok(has_posted) = endpoint.post(&mut self.stock, &mut self.works) else {
+            self.fail(key);
+            return false;
+        };
+        self.wants_watch |= has_posted;
+        self.is_stirred |= has_posted;
+        let is_waiting = endpoint.is_waiting();
+        if is_waiting {
+            self.has_lacked_credit |=
+                (has_posted || !endpoint.is_listed) && endpoint.lacks_credit();
+            self.wants_watch |= list_as_waiting(endpoint, &mut self.waiting);
+        }
+        is_waiting
+    }
+
+    #[inline(always)]
     fn reap(&mut self) {
-        self.sends.drain_sends(|number, request| {
-            let Some(endpoint) = self.endpoints.get_mut(&number) else { return };
-            let Some(request) = request else {
-                return fail(endpoint, &mut self.slots, &mut self.failed);
-            };
-            endpoint.complete(request, &mut self.slots);
-            if endpoint.acknowledgement.is_some() {
-                mark_dirty(endpoint, &mut self.dirty);
+        let mut broken = Vec::new();
+        self.completions.drain_sends(|done| {
+            if let Some(endpoint) = self.endpoints.get_mut(&done.key()).filter(|it| !it.is_halted())
+            {
+                self.is_stirred = true;
+                broken.extend((!endpoint.complete(done, &mut self.stock)).then(|| done.key()));
             }
         });
+        broken.into_iter().for_each(|key| self.fail(key));
     }
 
     /// Says whether any message had come.
     #[inline(always)]
     pub fn receive(&mut self, sink: Sink<'_>) -> bool {
-        let has_come = self.receiver.has_arrivals();
+        let has_come = self.completions.has_arrivals();
         if has_come {
             self.take_arrivals(sink);
         }
@@ -216,40 +261,29 @@ impl Pool {
 
     #[inline(never)]
     fn take_arrivals(&mut self, sink: Sink<'_>) {
-        self.receiver.drain(|number, received| {
-            let Some(endpoint) = self.endpoints.get_mut(&number).filter(|it| it.is_live()) else {
-                return;
-            };
-            // The peer's first message can overtake the end of the handshake, and proves as much.
-            if open(endpoint, &[], sink) || endpoint.acknowledgement.is_some() {
-                mark_dirty(endpoint, &mut self.dirty);
-            }
-            if endpoint.receive(received, sink).is_err() {
-                fail(endpoint, &mut self.slots, &mut self.failed);
+        let mut broken = Vec::new();
+        self.completions.drain_arrivals(|done| {
+            let endpoint = self.endpoints.get_mut(&done.key());
+            if let Some(endpoint) =
+                endpoint.filter(|it| !it.is_halted() && !broken.contains(&done.key()))
+            {
+                match endpoint.receive(done, &mut self.stock, sink) {
+                    Some(true) => mark_dirty(endpoint, &mut self.dirty),
+                    Some(false) => {}
+                    None => broken.push(done.key()),
+                }
             }
         });
-        if self.receiver.is_low() {
-            self.refill();
-        }
+        broken.into_iter().for_each(|key| self.fail(key));
+        self.is_stirred = true;
         self.flush();
-    }
-
-    #[inline(never)]
-    fn refill(&mut self) {
-        if self.receiver.refill().is_err() {
-            let open = self.endpoints.values_mut().filter(|it| it.phase == Phase::Open);
-            open.for_each(|endpoint| fail(endpoint, &mut self.slots, &mut self.failed));
-        }
+        self.resume(sink);
     }
 
     pub fn poll(&mut self, sink: Sink<'_>) {
-        // A message that has just come should not wait for this.
-        if !self.receive(sink) && self.receiver.has_batch() {
-            self.refill();
-        }
-        for number in &self.heeded {
-            if let Some(endpoint) =
-                self.endpoints.get_mut(number).filter(|it| it.phase == Phase::Open)
+        self.receive(sink);
+        for key in &self.heeded {
+            if let Some(endpoint) = self.endpoints.get_mut(key).filter(|it| it.is_open())
                 && let Some(value) = endpoint.take_acknowledged()
             {
                 sink(Event::Acknowledged { channel: endpoint.channel, value });
@@ -257,86 +291,113 @@ impl Pool {
         }
         self.reap();
         self.flush();
-        if !self.blocked.is_empty() {
-            self.unblock(sink);
+        self.resume(sink);
+    }
+
+    /// Lets the endpoints that wait try again, if anything has changed.
+    #[inline(always)]
+    fn resume(&mut self, sink: Sink<'_>) {
+        while mem::take(&mut self.is_stirred) && !self.waiting.is_empty() {
+            self.resume_each(sink);
         }
     }
 
-    fn unblock(&mut self, sink: Sink<'_>) {
-        self.blocked.retain(|number| {
-            let endpoint = self.endpoints.get_mut(number).filter(|it| it.phase == Phase::Open);
-            let Some(endpoint) = endpoint else { return false };
-            if endpoint.has_room(&self.slots) {
-                endpoint.is_blocked = false;
-                sink(Event::Writable { channel: endpoint.channel });
-            }
-            endpoint.is_blocked
+    #[inline(never)]
+    fn resume_each(&mut self, sink: Sink<'_>) {
+        for index in 0..self.waiting.len() {
+            self.post_once(self.waiting[index]);
+        }
+        self.waiting.retain(|key| {
+            self.endpoints.get_mut(key).is_some_and(|endpoint| {
+                endpoint.report(&self.stock, sink);
+                endpoint.is_listed = endpoint.is_waiting();
+                endpoint.is_listed
+            })
         });
-    }
-
-    /// Send completions wake the owner only while something waits for one.
-    pub fn arm(&mut self) {
-        self.events.take_events([&mut self.receiver.completions, &mut self.sends]);
-        self.receiver.completions.arm();
-        if !self.blocked.is_empty() || self.endpoints.values().any(Endpoint::holds_acknowledgement)
-        {
-            self.sends.arm();
+        if !self.waiting.is_empty() {
+            // So that the same one is not always first at scarce buffers.
+            self.waiting.rotate_left(1);
+            self.await_sends();
         }
     }
 
-    /// Says whether the pool needs another look. Failed sends are found this way, since Soft-RoCE
-    /// cannot be asked for an event on errors alone.
-    pub fn watch(&mut self) -> bool {
-        let mut is_unsettled = !self.blocked.is_empty();
-        for endpoint in self.endpoints.values_mut().filter(|it| it.phase == Phase::Open) {
+    /// Send completions wake the owner only while something waits.
+    pub fn arm(&mut self) {
+        self.completions.arm_receives();
+        if !self.waiting.is_empty() {
+            self.completions.arm_sends();
+        }
+    }
+
+    /// Fails the paths that have been silent for too long, after a poll. Says whether the pool needs
+    /// another look.
+    pub fn watch(&mut self, sink: Sink<'_>) -> bool {
+        let (mut is_unsettled, mut dead, mut doubted) = (false, Vec::new(), Vec::new());
+        for (key, endpoint) in &mut self.endpoints {
             is_unsettled |= endpoint.watch();
+            dead.extend(endpoint.is_dead().then_some(*key));
+            doubted.extend(endpoint.is_in_doubt().then_some(endpoint.peer));
+        }
+        dead.into_iter().for_each(|key| self.fail(key));
+        for endpoint in self.endpoints.values_mut().filter(|it| it.is_open()) {
+            endpoint.wants_heartbeat |= doubted.contains(&endpoint.peer);
             if endpoint.wants_heartbeat {
                 mark_dirty(endpoint, &mut self.dirty);
             }
         }
-        self.relieve_starvation();
+        // Stopped peers can come to hold every buffer, and must not hold up the rest.
+        let is_starved = !self.waiting.is_empty() && self.stock.available() == 0;
+        if !self.stock.take_activity() && is_starved {
+            self.stock.stretch(FEWEST_BUFFERS);
+            self.is_stirred = true;
+        }
         self.flush();
-        is_unsettled
+        self.resume(sink);
+        is_unsettled || is_starved
     }
 
-    /// Enough stopped peers would pin every buffer. A channel left with none ends the one that pins
-    /// most, whose session resends once its peer runs again.
-    fn relieve_starvation(&mut self) {
-        let mut blocked = self.blocked.iter().filter_map(|number| self.endpoints.get(number));
-        if self.slots.available() == 0 && blocked.any(|it| it.is_live() && it.buffers() == 0) {
-            let stuck = self.endpoints.values_mut().filter(|it| it.is_live() && it.is_stuck());
-            if let Some(endpoint) = stuck.max_by_key(|it| it.buffers()) {
-                fail(endpoint, &mut self.slots, &mut self.failed);
+    /// Gives up buffers that are no longer needed, and says when to do so next.
+    pub fn review(&mut self, now: Instant) -> Option<Instant> {
+        if self.next_review.take_if(|due| *due <= now).is_some() {
+            for endpoint in self.endpoints.values_mut().filter(|it| it.is_open()) {
+                endpoint.review();
+                mark_dirty(endpoint, &mut self.dirty);
             }
+            self.flush();
+            self.stock.trim();
+            self.small_stock.trim();
+            self.stock.set_limit(self.share);
         }
+        let may_shrink = || {
+            self.stock.has_grown()
+                || self.small_stock.has_grown()
+                || self.endpoints.values().any(Endpoint::has_demand)
+        };
+        self.next_review = self.next_review.or_else(|| may_shrink().then(|| now + REVIEW_INTERVAL));
+        self.next_review
+    }
+
+    pub fn release_free_buffers(&mut self) {
+        self.stock.release_from(0);
+        self.small_stock.release_from(0);
     }
 }
 
 impl AsFd for Pool {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.completions.as_fd()
     }
 }
 
 fn mark_dirty(endpoint: &mut Endpoint, dirty: &mut Vec<u32>) {
     if !mem::replace(&mut endpoint.is_dirty, true) {
-        dirty.push(endpoint.queue_pair.number());
+        dirty.push(endpoint.queue_pair().key());
     }
 }
 
-/// Says whether the endpoint was still connecting.
-fn open(endpoint: &mut Endpoint, greeting: &[u8], sink: Sink<'_>) -> bool {
-    let was_connecting = endpoint.phase == Phase::Connecting;
-    if was_connecting {
-        endpoint.phase = Phase::Open;
-        sink(Event::Established { channel: endpoint.channel, greeting });
-    }
-    was_connecting
-}
-
-fn fail(endpoint: &mut Endpoint, slots: &mut SendSlots, failed: &mut Vec<ChannelId>) {
-    if endpoint.is_live() {
-        failed.push(endpoint.channel);
-        endpoint.halt(slots);
-    }
+/// Says whether it was not listed yet.
+fn list_as_waiting(endpoint: &mut Endpoint, waiting: &mut Vec<u32>) -> bool {
+    let is_new = !mem::replace(&mut endpoint.is_listed, true);
+    waiting.extend(is_new.then(|| endpoint.queue_pair().key()));
+    is_new
 }

@@ -4,22 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
-use super::raw::{Library, SLOT_BYTES};
+use super::budget::locked_memory;
+use super::raw::Library;
 
 const DEVICES: &str = "/sys/class/infiniband";
+const FILES: &str = "/sys/class/infiniband_verbs";
 const CONNECTION_MANAGER: &str = "/dev/infiniband/rdma_cm";
-
-/// Buffers in each direction, for each device.
-const MOST_SLOTS: usize = 128;
-/// What the usual limit allows.
-pub(super) const USUAL_SLOTS: usize = 64;
-pub(super) const FEWEST_SLOTS: usize = 4;
-/// The limit that a slot in each direction calls for. Pools take half of the limit, and leave the
-/// rest to queues, mailboxes and the program.
-const LIMIT_PER_SLOT: u64 = 4 * SLOT_BYTES as u64;
 
 /// One port of an RDMA device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +22,10 @@ pub struct Device {
     pub link_layer: String,
     /// The network interface under it, for RoCE.
     pub interface: Option<String>,
+    /// Why no process can use it for verbs, if that is so.
+    pub unsuitable: Option<&'static str>,
+    /// The file through which it is opened, if its driver offers one.
+    pub file: Option<PathBuf>,
 }
 
 fn children(directory: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
@@ -38,19 +33,37 @@ fn children(directory: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<>
     entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
 }
 
+fn read(directory: &Path, file: &str) -> Option<String> {
+    Some(fs::read_to_string(directory.join(file)).ok()?.trim().to_owned())
+}
+
+/// `node_type` is the kernel's number and name, such as `1: CA`.
+fn objection_to(node_type: &str) -> Option<&'static str> {
+    match node_type.split(':').next()? {
+        "1" => None,
+        "4" => Some("it speaks iWARP, not RoCE or InfiniBand"),
+        _ => Some("it has no reliable connections of the InfiniBand kind"),
+    }
+}
+
 /// Every port of every RDMA device, by name.
 pub fn devices() -> Vec<Device> {
     let mut found = Vec::new();
     for (name, directory) in children(Path::new(DEVICES)) {
+        let unsuitable = read(&directory, "node_type").and_then(|kind| objection_to(&kind));
+        let file = children(Path::new(FILES))
+            .find(|(_, entry)| read(entry, "ibdev").as_ref() == Some(&name))
+            .map(|(file, _)| Path::new(CONNECTION_MANAGER).with_file_name(file));
         for (port, directory) in children(&directory.join("ports")) {
-            let read =
-                |file| Some(fs::read_to_string(directory.join(file)).ok()?.trim().to_owned());
+            let read = |file| read(&directory, file);
             found.push(Device {
                 name: name.clone(),
                 port: port.parse().unwrap_or(0),
                 is_active: read("state").is_some_and(|state| state.ends_with(": ACTIVE")),
                 link_layer: read("link_layer").unwrap_or_default(),
                 interface: read("gid_attrs/ndevs/0"),
+                unsuitable,
+                file: file.clone(),
             });
         }
     }
@@ -82,42 +95,13 @@ pub(super) fn usable_library() -> Result<&'static Library, String> {
     Ok(Library::get()?)
 }
 
-/// How much memory this process may lock, and how much verbs call for. All in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LockedMemory {
-    /// `None` if there is none, or it does not bind this process.
-    pub limit: Option<u64>,
-    /// Below this, verbs are not used.
-    pub needed: u64,
-    /// Below this for each device, pools shrink.
-    pub wanted: u64,
-}
-
-pub fn locked_memory() -> LockedMemory {
-    let is_exempt =
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    LockedMemory {
-        limit: getrlimit(Resource::Memlock).current.filter(|_| !is_exempt),
-        needed: FEWEST_SLOTS as u64 * LIMIT_PER_SLOT,
-        wanted: USUAL_SLOTS as u64 * LIMIT_PER_SLOT,
-    }
-}
-
-/// The buffers in each direction for one of `devices`.
-pub(super) fn slots_within(limit: Option<u64>, devices: usize) -> usize {
-    let share = limit.unwrap_or(u64::MAX) / devices.max(1) as u64 / LIMIT_PER_SLOT;
-    (share as usize).clamp(FEWEST_SLOTS, MOST_SLOTS)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn devices_share_half_of_the_limit() {
-        assert_eq!(slots_within(None, 4), MOST_SLOTS);
-        assert_eq!(slots_within(Some(8 << 20), 1), USUAL_SLOTS);
-        assert_eq!(4 * 2 * slots_within(Some(8 << 20), 4) * SLOT_BYTES, 4 << 20);
-        assert_eq!(slots_within(Some(512 << 10), 2), FEWEST_SLOTS);
+    fn only_channel_adapters_are_suitable() {
+        let is_suitable = |kind| objection_to(kind).is_none();
+        assert_eq!(["1: CA", "4: RNIC", "7: unspecified"].map(is_suitable), [true, false, false]);
     }
 }

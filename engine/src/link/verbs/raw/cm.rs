@@ -12,8 +12,9 @@ use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
+use super::device::{mtu_bytes, mtu_code};
 use super::fork::without_forks;
-use super::queue_pair::{RETRIES, RNR_RETRIES};
+use super::queue_pair::RETRIES;
 use super::{EventFd, Library, QueuePair, check};
 use crate::link::{GREETING_BYTES, Greeting, padded, sockaddr};
 use crate::sys::fd::{self, ForeignFd};
@@ -21,11 +22,25 @@ use crate::sys::fd::{self, ForeignFd};
 /// Reasons for rejection, from the InfiniBand specification's REJ message.
 const INVALID_SERVICE_ID: c_int = 8;
 const CONSUMER_DEFINED: c_int = 28;
-/// Follows the greeting in a rejection. Destroying an unanswered id also rejects, but with zeros.
-const DELIBERATE: u8 = 1;
+/// These follow the greeting in a rejection. Destroying an unanswered id also rejects, with zeros.
+const REFUSED: u8 = 1;
+const ABANDONED: u8 = 2;
+
+/// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`.
+const TYPE_OF_SERVICE: (c_int, c_int) = (0, 0);
 
 const BACKLOG: c_int = 1024;
 const ROUTE_TIMEOUT_MILLIS: c_int = 1000;
+
+/// What a peer says in its request, or in accepting ours.
+#[derive(Clone, Copy)]
+pub struct Offer {
+    pub greeting: Greeting,
+    /// Only the first link format has one, and no other field of a request is free to say so.
+    pub has_shared_queue: bool,
+    /// The MTU that an accepting peer chose, in bytes. It follows the greeting.
+    pub mtu: Option<usize>,
+}
 
 pub enum CmEvent {
     AddressResolved,
@@ -33,11 +48,13 @@ pub enum CmEvent {
     AddressTimedOut,
     RouteResolved,
     /// For a listener. Dropping the new id refuses the request.
-    Requested(Id, Greeting),
+    Requested(Id, Offer),
     /// The peer accepted. Start the queue pair, then call [`Id::establish`].
-    Accepted(Greeting),
+    Accepted(Offer),
     Established,
     Rejected(Greeting),
+    /// The listener lost the request before its owner saw it. Another may fare better.
+    Overlooked,
     NoListener,
     Disconnected,
     DeviceRemoved,
@@ -75,6 +92,12 @@ impl EventChannel {
         Ok(Arc::new(Self { fd, channel }))
     }
 
+    /// Linux takes commands only under the very credentials that opened the channel. Any change of
+    /// them, even to equal ones, leaves a thread unable to use it.
+    pub fn refuses_this_thread(&self) -> bool {
+        rustix::io::write(self, &[]) == Err(rustix::io::Errno::ACCESS)
+    }
+
     /// The next event, with the token of the id that it is about.
     pub fn next(self: &Arc<Self>) -> Option<(u64, CmEvent)> {
         let OwnedChannel(channel, library) = self.channel;
@@ -103,6 +126,13 @@ impl EventChannel {
                 None => &[],
             }
         };
+        let after_greeting = data.get(GREETING_BYTES).copied().unwrap_or(0);
+        let offer = Offer {
+            greeting: padded(data),
+            // SAFETY: as above.
+            has_shared_queue: unsafe { event.param.conn.srq } != 0,
+            mtu: (after_greeting != 0).then(|| mtu_bytes(after_greeting.into())),
+        };
         match (event.event, event.status) {
             (RDMA_CM_EVENT_ADDR_RESOLVED, _) => CmEvent::AddressResolved,
             (RDMA_CM_EVENT_ADDR_ERROR, status) if status == -libc::ETIMEDOUT => {
@@ -110,16 +140,16 @@ impl EventChannel {
             }
             (RDMA_CM_EVENT_ROUTE_RESOLVED, _) => CmEvent::RouteResolved,
             (RDMA_CM_EVENT_CONNECT_REQUEST, _) => {
-                CmEvent::Requested(Id { id: event.id, channel: self.clone() }, padded(data))
+                CmEvent::Requested(Id { id: event.id, channel: self.clone() }, offer)
             }
-            (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => CmEvent::Accepted(padded(data)),
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => CmEvent::Accepted(offer),
             (RDMA_CM_EVENT_ESTABLISHED, _) => CmEvent::Established,
             (RDMA_CM_EVENT_REJECTED, INVALID_SERVICE_ID) => CmEvent::NoListener,
-            (RDMA_CM_EVENT_REJECTED, CONSUMER_DEFINED)
-                if data.get(GREETING_BYTES) == Some(&DELIBERATE) =>
-            {
-                CmEvent::Rejected(padded(data))
-            }
+            (RDMA_CM_EVENT_REJECTED, CONSUMER_DEFINED) => match after_greeting {
+                REFUSED => CmEvent::Rejected(offer.greeting),
+                ABANDONED => CmEvent::Failed,
+                _ => CmEvent::Overlooked,
+            },
             (RDMA_CM_EVENT_DISCONNECTED, _) => CmEvent::Disconnected,
             (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => CmEvent::DeviceRemoved,
             (RDMA_CM_EVENT_TIMEWAIT_EXIT, _) => CmEvent::Other,
@@ -170,6 +200,17 @@ impl Id {
         unsafe { &*self.id }
     }
 
+    /// Moves the id and its unread events. Only `channel` need be usable by this thread.
+    ///
+    /// Not for a listener: the kernel would leave its waiting requests behind.
+    pub fn migrate(&mut self, channel: &Arc<EventChannel>) -> io::Result<()> {
+        let events = channel.channel.0.as_ptr();
+        // SAFETY: the id and both channels are alive, and all events have been acknowledged.
+        check(unsafe { (self.library().rdma_migrate_id)(self.id, events) })?;
+        self.channel = channel.clone();
+        Ok(())
+    }
+
     pub fn set_token(&mut self, token: u64) {
         // SAFETY: the id is alive, and this field is the owner's.
         unsafe { (*self.id).context = token as *mut c_void };
@@ -217,21 +258,51 @@ impl Id {
         })
     }
 
-    pub fn resolve_route(&self) -> io::Result<()> {
-        // SAFETY: the id is alive, and has a device.
-        check(without_forks(|| unsafe {
-            (self.library().rdma_resolve_route)(self.id, ROUTE_TIMEOUT_MILLIS)
-        }))
+    /// Call before [`Self::resolve_route`], which derives the VLAN priority from it.
+    pub fn set_traffic_class(&self, mut class: u8) -> io::Result<()> {
+        let ((level, name), value) = (TYPE_OF_SERVICE, (&raw mut class).cast());
+        // SAFETY: the id is alive, and the option is one byte.
+        check(unsafe { (self.library().rdma_set_option)(self.id, level, name, value, 1) })
+    }
+
+    /// Asks the kernel, which never blocks.
+    ///
+    /// For an InfiniBand or RoCE device librdmacm would first ask ibacm, and wait without limit on
+    /// a low descriptor. So for this call the id seems to be on a device of no known kind. The
+    /// kernel consults ibacm by itself, with a timeout.
+    pub fn resolve_route(&mut self) -> io::Result<()> {
+        // SAFETY: the id is alive and ours alone. Zero is valid for every field, and the call reads
+        // nothing of the context but its device's transport.
+        unsafe {
+            let mut device: ibv_device = mem::zeroed();
+            device.transport_type = ibv_transport_type::IBV_TRANSPORT_UNKNOWN;
+            let mut context = ibv_context { device: &mut device, ..mem::zeroed() };
+            let real = mem::replace(&mut (*self.id).verbs, &mut context);
+            let result = check((self.library().rdma_resolve_route)(self.id, ROUTE_TIMEOUT_MILLIS));
+            (*self.id).verbs = real;
+            result
+        }
+    }
+
+    /// The MTU that the caller's route has, in bytes. Known once the peer has been heard from.
+    pub fn path_mtu(&self) -> io::Result<usize> {
+        Ok(mtu_bytes(self.attributes_for(ibv_qp_state::IBV_QPS_RTR)?.0.path_mtu))
     }
 
     pub fn connect(&self, queue_pair: &QueuePair, greeting: &Greeting) -> io::Result<()> {
         // SAFETY: the id is alive, and the greeting outlives the call.
-        check(unsafe { (self.library().rdma_connect)(self.id, &mut offer(queue_pair, greeting)) })
+        check(unsafe { (self.library().rdma_connect)(self.id, &mut terms(queue_pair, greeting)) })
     }
 
-    pub fn accept(&self, queue_pair: &QueuePair, greeting: &Greeting) -> io::Result<()> {
-        // SAFETY: the id is alive, and the greeting outlives the call.
-        check(unsafe { (self.library().rdma_accept)(self.id, &mut offer(queue_pair, greeting)) })
+    pub fn accept(
+        &self,
+        queue_pair: &QueuePair,
+        greeting: &Greeting,
+        mtu: usize,
+    ) -> io::Result<()> {
+        let data = followed_by(greeting, mtu_code(mtu) as u8);
+        // SAFETY: the id is alive, and the data outlives the call.
+        check(unsafe { (self.library().rdma_accept)(self.id, &mut terms(queue_pair, &data)) })
     }
 
     pub fn establish(&self) -> io::Result<()> {
@@ -239,9 +310,12 @@ impl Id {
         check(unsafe { (self.library().rdma_establish)(self.id) })
     }
 
-    pub fn reject(self, greeting: &Greeting) {
-        let mut data = [DELIBERATE; GREETING_BYTES + 1];
-        data[..GREETING_BYTES].copy_from_slice(greeting);
+    /// Refuses a request. Without a greeting, the peer takes it for a failed path.
+    pub fn reject(self, greeting: Option<&Greeting>) {
+        let data = match greeting {
+            Some(greeting) => followed_by(greeting, REFUSED),
+            None => followed_by(&padded(&[]), ABANDONED),
+        };
         // SAFETY: the id is alive, and the data has that length.
         unsafe { (self.library().rdma_reject)(self.id, data.as_ptr().cast(), data.len() as u8) };
     }
@@ -257,16 +331,20 @@ impl Id {
     }
 }
 
-fn offer(queue_pair: &QueuePair, greeting: &Greeting) -> rdma_conn_param {
+fn followed_by(greeting: &Greeting, last: u8) -> [u8; GREETING_BYTES + 1] {
+    std::array::from_fn(|index| greeting.get(index).copied().unwrap_or(last))
+}
+
+fn terms(queue_pair: &QueuePair, data: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
-        private_data: greeting.as_ptr().cast(),
-        private_data_len: GREETING_BYTES as u8,
+        private_data: data.as_ptr().cast(),
+        private_data_len: data.len() as u8,
         responder_resources: 0,
         initiator_depth: 0,
         flow_control: 0,
         retry_count: RETRIES,
-        rnr_retry_count: RNR_RETRIES,
-        srq: 1,
+        rnr_retry_count: RETRIES,
+        srq: 0,
         qp_num: queue_pair.number(),
     }
 }
@@ -312,6 +390,10 @@ impl SharedContext {
 
     pub fn id(&self) -> &Id {
         &self.id
+    }
+
+    pub fn migrate(&mut self, channel: &Arc<EventChannel>) -> io::Result<()> {
+        self.id.migrate(channel)
     }
 
     /// Lets go of a device that is being removed. Its other ids must be gone.

@@ -12,10 +12,20 @@ use crate::sys::fd::ForeignFd;
 
 pub enum DeviceEvent {
     PortChanged,
+    /// An address came or went, as when a bond changes its active slave.
+    AddressesChanged,
     QueuePairFailed(u32),
     /// The device, or a queue that all its channels share, is unusable.
     Failed,
     Other,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Port {
+    pub is_active: bool,
+    pub is_ethernet: bool,
+    /// In bytes.
+    pub mtu: usize,
 }
 
 /// A context of our own. librdmacm's is shared with the program, whose events it would take, and
@@ -23,7 +33,7 @@ pub enum DeviceEvent {
 pub struct Device {
     pub name: String,
     pub(super) library: &'static Library,
-    pub(super) limits: ibv_device_attr,
+    limits: ibv_device_attr,
     pub(super) domain: Handle<ibv_pd>,
     events: EventFd,
     _commands: ForeignFd,
@@ -42,9 +52,6 @@ impl Device {
             let events = EventFd::adopt(&raw mut (*context.get()).async_fd)?;
             let mut limits = mem::zeroed();
             check((library.ibv_query_device)(context.get(), &mut limits))?;
-            if limits.max_srq == 0 {
-                return Err(io::Error::other("the device has no shared receive queues"));
-            }
             let domain = (library.ibv_alloc_pd)(context.get());
             let domain = Handle::new(domain, library.ibv_dealloc_pd)?;
             let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
@@ -57,12 +64,25 @@ impl Device {
         id.device() == Some(unsafe { (*self.context.get()).device })
     }
 
-    pub fn is_port_active(&self, port: u8) -> bool {
+    /// The most entries of one completion queue.
+    pub fn max_completions(&self) -> usize {
+        self.limits.max_cqe as usize
+    }
+
+    /// A port that cannot be read is not active.
+    pub fn port(&self, number: u8) -> Port {
+        const LINK_LAYER_ETHERNET: u8 = 2;
         // SAFETY: the context is alive, and zero is valid for every attribute.
         unsafe {
-            let mut attributes: ibv_port_attr = mem::zeroed();
-            (self.library.ibv_query_port)(self.context.get(), port, &mut attributes) == 0
-                && attributes.state == ibv_port_state::IBV_PORT_ACTIVE
+            let mut port: ibv_port_attr = mem::zeroed();
+            if (self.library.ibv_query_port)(self.context.get(), number, &mut port) != 0 {
+                return Port::default();
+            }
+            Port {
+                is_active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
+                is_ethernet: port.link_layer == LINK_LAYER_ETHERNET,
+                mtu: mtu_bytes(port.active_mtu),
+            }
         }
     }
 
@@ -78,10 +98,12 @@ impl Device {
             let is_among = |kinds: &[ibv_event_type]| kinds.iter().any(|k| *k as u32 == kind);
             let copy = if is_among(&[IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR]) {
                 DeviceEvent::PortChanged
+            } else if is_among(&[IBV_EVENT_GID_CHANGE]) {
+                DeviceEvent::AddressesChanged
             } else if is_among(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR])
             {
                 DeviceEvent::QueuePairFailed((*(*event).element.qp).qp_num)
-            } else if is_among(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR]) {
+            } else if is_among(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR]) {
                 DeviceEvent::Failed
             } else {
                 DeviceEvent::Other
@@ -90,6 +112,15 @@ impl Device {
             Some(copy)
         }
     }
+}
+
+/// Omni-Path has larger MTUs than verbs have names for, and works with the largest of these.
+pub(super) fn mtu_bytes(code: u32) -> usize {
+    128 << code.clamp(1, 5)
+}
+
+pub(super) fn mtu_code(bytes: usize) -> u32 {
+    (bytes.clamp(256, 4096) / 128).ilog2()
 }
 
 impl AsFd for Device {

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::path::Path;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::{mem, ptr};
 
 use libc::sockaddr;
@@ -15,12 +15,18 @@ const VERBS: &CStr = c"libibverbs.so.1";
 const CM: &CStr = c"librdmacm.so.1";
 const SYSTEM_PROVIDERS: &str = "/etc/libibverbs.d";
 
+/// Those before the lone semicolon are required, and the rest are not.
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    (
+        $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        ;
+        $($extra:ident($($extra_argument:ty),*) -> $extra_result:ty;)*
+    ) => {
         /// The exported functions of librdmacm and libibverbs. The fast path needs none of them:
         /// it goes through each device's own table.
         pub struct Library {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub(super) $extra: Option<unsafe extern "C" fn($($extra_argument),*) -> $extra_result>,)*
             /// The program loaded librdmacm itself, and may rely on the contexts it keeps.
             pub(super) is_shared: bool,
         }
@@ -29,20 +35,30 @@ macro_rules! functions {
             /// # Safety
             /// `handle` is librdmacm, which depends on libibverbs.
             unsafe fn resolve(handle: *mut c_void, is_shared: bool) -> Result<Self, String> {
-                Ok(Self {
-                    $($name: {
-                        type Function = unsafe extern "C" fn($($argument),*) $(-> $result)?;
-                        let name = concat!(stringify!($name), "\0");
-                        let function: Option<Function> =
-                            // SAFETY: the name ends in a zero, and the type is the header's.
-                            unsafe { mem::transmute(libc::dlsym(handle, name.as_ptr().cast())) };
-                        function.ok_or(concat!("rdma-core is too old for ", stringify!($name)))?
-                    },)*
-                    is_shared,
-                })
+                // SAFETY: each name ends in a zero, and each type is the header's.
+                unsafe {
+                    Ok(Self {
+                        $($name: symbol(handle, concat!(stringify!($name), "\0"))
+                            .ok_or(concat!("rdma-core is too old for ", stringify!($name)))?,)*
+                        $($extra: symbol(handle, concat!(stringify!($extra), "\0")),)*
+                        is_shared,
+                    })
+                }
             }
         }
     };
+}
+
+/// # Safety
+/// `name` ends in a zero, and `T` is a pointer to what it names.
+unsafe fn symbol<T>(handle: *mut c_void, name: &str) -> Option<T> {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        let address = libc::dlsym(handle, name.as_ptr().cast());
+        // A failure of ours must not be what the program's next dlerror returns.
+        libc::dlerror();
+        (!address.is_null()).then(|| mem::transmute_copy(&address))
+    }
 }
 
 functions! {
@@ -53,13 +69,12 @@ functions! {
     ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
-    ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
     ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     ibv_dereg_mr(*mut ibv_mr) -> c_int;
     ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     ibv_destroy_cq(*mut ibv_cq) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
-    ibv_destroy_srq(*mut ibv_srq) -> c_int;
+    ibv_fork_init() -> c_int;
     ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
@@ -67,7 +82,6 @@ functions! {
     ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
-    ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
     rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
     rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
     rdma_bind_addr(*mut rdma_cm_id, *const sockaddr) -> c_int;
@@ -83,9 +97,14 @@ functions! {
     rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
     rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
     rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
     rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
     rdma_resolve_addr(*mut rdma_cm_id, *const sockaddr, *const sockaddr, c_int) -> c_int;
     rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
+    rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
+    ;
+    ibv_cmd_post_send(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+    ibv_is_fork_initialized() -> c_int;
 }
 
 impl Library {
@@ -101,17 +120,44 @@ impl Library {
         }
         fork::register_handlers();
         let (handle, is_shared) = without_forks(open_fresh);
+        let has_own_verbs = PROGRAM_HAS_VERBS.load(Ordering::Relaxed) || is_shared;
         if handle.is_null() {
             return Err("cannot load librdmacm.so.1 and libibverbs.so.1: install rdma-core".into());
         }
-        fork::unmap_devices_in_children(!is_shared);
+        fork::unmap_devices_in_children(!has_own_verbs);
         // SAFETY: the handle is librdmacm's.
         let library = unsafe { Self::resolve(handle, is_shared) }?;
         // libibverbs would say this on the program's standard error.
         if library.is_the_systems() && !Path::new(SYSTEM_PROVIDERS).exists() {
             return Err("libibverbs has no drivers: install ibverbs-providers".into());
         }
+        library.prepare_for_forks(has_own_verbs)?;
+        if !has_own_verbs {
+            // Without this, nothing of a device that was reset can be destroyed.
+            // SAFETY: it is a C `bool`, which only our own calls read.
+            unsafe {
+                let flag = symbol::<*mut bool>(handle, "verbs_allow_disassociate_destroy\0");
+                flag.inspect(|flag| flag.write(true));
+            }
+        }
         Ok(library)
+    }
+
+    /// Drivers put their queues on the heap. Unless the kernel copies pinned pages for a child, a
+    /// `fork` would part the parent from them.
+    fn prepare_for_forks(&self, has_own_verbs: bool) -> Result<(), String> {
+        const DISABLED: c_int = 0;
+        // SAFETY: neither call takes arguments.
+        let is_safe = without_forks(|| unsafe {
+            self.ibv_is_fork_initialized.is_some_and(|status| status() != DISABLED)
+                // It would change what a child inherits of the program's own registered memory.
+                || !has_own_verbs && (self.ibv_fork_init)() == 0
+        });
+        let is_asked = || std::env::var_os("RDMAV_FORK_SAFE").is_some();
+        match is_safe || is_asked() {
+            true => Ok(()),
+            false => Err("on this kernel a fork would break them: set RDMAV_FORK_SAFE=1".into()),
+        }
     }
 
     fn is_the_systems(&self) -> bool {
@@ -127,17 +173,25 @@ impl Library {
     }
 }
 
+/// libibverbs was loaded before any engine, here or in an ancestor, asked for it.
+static PROGRAM_HAS_VERBS: AtomicBool = AtomicBool::new(false);
+
 /// Returns librdmacm or null, and whether the program had loaded it already.
 ///
 /// librdmacm keeps one context for each device for ever, and a forked child cannot use its
 /// parent's. Unloading the inherited copy is the only way to make it forget them.
 fn open_fresh() -> (*mut c_void, bool) {
+    static HAS_ASKED: AtomicBool = AtomicBool::new(false);
     static INHERITED: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
     // SAFETY: the names are C strings. Nothing of the parent's is used or dropped in a child.
     unsafe {
         let inherited = INHERITED.load(Ordering::Relaxed);
         if !inherited.is_null() {
             libc::dlclose(inherited);
+        }
+        if !HAS_ASKED.swap(true, Ordering::Relaxed) {
+            let loaded = libc::dlopen(VERBS.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+            PROGRAM_HAS_VERBS.store(!loaded.is_null(), Ordering::Relaxed);
         }
         // Its drivers register themselves with libibverbs, so that one must stay.
         libc::dlopen(VERBS.as_ptr(), libc::RTLD_NOW | libc::RTLD_NODELETE);

@@ -1,8 +1,10 @@
 //! An owning, typed layer over librdmacm and libibverbs.
 //!
 //! Every object holds its parents, so nothing is destroyed out of order. Every event is copied and
-//! acknowledged before it is returned, so no destructor can wait for one.
+//! acknowledged before it is returned, so no destructor can wait for one. A posted buffer belongs to
+//! its queue pair, so the device never uses memory that anything else can reach.
 
+mod buffers;
 mod cm;
 mod device;
 mod fork;
@@ -17,12 +19,13 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-pub use cm::{CmEvent, EventChannel, Id, SharedContext};
-pub use device::{Device, DeviceEvent};
+pub use buffers::{Buffer, Stock};
+pub use cm::{CmEvent, EventChannel, Id, Offer, SharedContext};
+pub use device::{Device, DeviceEvent, Port};
 pub use library::Library;
-pub use memory::{Mailbox, RemoteMailbox, SLOT_BYTES, SendSlots, Slot};
-pub use queue_pair::{QueuePair, SEND_QUEUE_DEPTH, Work};
-pub use queues::{CompletionChannel, CompletionQueue, Received, Receiver};
+pub use memory::{Mailbox, RemoteMailbox};
+pub use queue_pair::{MAX_DEPTH, Path, QueuePair, Shape, Work};
+pub use queues::{Completion, CompletionChannel, CompletionQueue};
 
 use crate::sys::fd::{self, ForeignFd};
 
