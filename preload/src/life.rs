@@ -12,16 +12,17 @@ use keelgram_engine::stats::{self, Counter};
 use keelgram_engine::sys::fork_lock::{self, Guard};
 use keelgram_engine::sys::lock::Freeze;
 use keelgram_engine::sys::process;
-use keelgram_engine::sys::section::Section;
-use keelgram_engine::{log, settings};
+use keelgram_engine::sys::section::{Recall, Section};
+use keelgram_engine::{background, log, settings};
 
 use crate::files::{self, File, STRUCTURE};
 use crate::real::{Handler, hooks};
-use crate::{allocator, call, go, inherit, reach, real, table};
+use crate::{allocator, call, go, inherit, reach, real, sandbox, sanitizers, table};
 
 const NEW: u8 = 0;
 const ACTIVE: u8 = 1;
-/// Another copy of the library comes first in this process, or the settings route nothing.
+/// Another copy of the library comes first in this process, the settings route nothing, or a
+/// seccomp filter forbids it.
 const IDLE: u8 = 2;
 
 static STATE: AtomicU8 = AtomicU8::new(NEW);
@@ -30,8 +31,9 @@ static STATE: AtomicU8 = AtomicU8::new(NEW);
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn load() {
+        log::abort_on_panic();
+        Section::enter().inspect(|_| real::find_all());
         call::inside(|| {
-            real::find_all();
             start();
             go::load();
         });
@@ -74,13 +76,15 @@ pub fn start() -> bool {
 fn start_once() -> bool {
     static ONCE: std::sync::Once = std::sync::Once::new();
     ONCE.call_once(|| {
-        let is_active = is_first_copy() && {
+        let is_active = is_first_copy() && sandbox::admits_library() && {
             log::init();
             !settings::get().udp_ports.is_empty() || settings::get().family.is_some()
         };
         STATE.store(if is_active { ACTIVE } else { IDLE }, Release);
         if is_active {
             process::id();
+            background::prepare();
+            sanitizers::look_for_race_detector();
             if !settings::get().udp_ports.is_empty() {
                 files::expect_sockets();
             }
@@ -141,11 +145,22 @@ pub fn stay() {
 pub extern "C" fn before_exit() {
     if stats::exists() {
         call::restructure(|| {
-            leave();
-            stats::set(Counter::Allocations, allocator::allocations());
-            stats::report::write_at_exit();
+            lifecycle::count_late_arrivals(leave);
+            write_report();
         });
     }
+}
+
+pub fn write_report() {
+    if stats::exists() {
+        stats::set(Counter::Allocations, allocator::allocations());
+        stats::report::write_at_exit();
+    }
+}
+
+/// No socket is routed from now on.
+pub fn become_idle() {
+    STATE.store(IDLE, Release);
 }
 
 /// Everything that the forking thread holds, so that the child finds no lock taken and nothing half
@@ -203,6 +218,7 @@ fn after_fork(is_child: bool) {
     }
     if is_child {
         fork_lock::begin_child();
+        Recall::forget_in_child();
         engine.resume_in_child();
         reach::begin_in_child();
         table::known(0, i32::MAX).for_each(table::forget_plain_waiters);

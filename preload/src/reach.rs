@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::fd::{self as private, borrow};
-use keelgram_engine::sys::raw;
+use keelgram_engine::sys::{raw, sandbox};
 use rustix::process::{Resource, getrlimit};
 
 use crate::{call, files, inherit};
@@ -60,7 +60,7 @@ pub fn within_sets(end: c_int) -> c_int {
 
 #[cold]
 fn within_large_sets(end: c_int) -> c_int {
-    if !private::has_had_any() || getrlimit(Resource::Nofile).current != Some(end as u64) {
+    if !has_enlarged_table() || getrlimit(Resource::Nofile).current != Some(end as u64) {
         return end;
     }
     let now = Tick::now().0;
@@ -68,6 +68,11 @@ fn within_large_sets(end: c_int) -> c_int {
         note_all();
     }
     table_size().max(USUAL).min(end as u32) as c_int
+}
+
+/// Under a seccomp filter there may be no way to look.
+fn has_enlarged_table() -> bool {
+    private::has_had_any() && !sandbox::is_shut_out()
 }
 
 fn table_size() -> u32 {
@@ -82,7 +87,7 @@ fn table_size() -> u32 {
 #[cold]
 pub fn short_of(end: c_int) -> Option<c_int> {
     let size = || Some(table_size()).filter(|&size| size < end as u32);
-    size().filter(|_| private::has_had_any())?;
+    has_enlarged_table().then(size)??;
     note_all();
     size().map(|size| size as c_int)
 }

@@ -41,6 +41,19 @@ pub fn wrap_handlers() {
     }
 }
 
+/// Gives the kernel the program's own handlers again.
+pub fn unwrap_handlers() {
+    IS_WRAPPING.store(false, SeqCst);
+    for (signal, kept) in (0..).zip(&HANDLERS).skip(1) {
+        let mut action = current(signal);
+        if action.sa_sigaction == wrapper_address() {
+            unwrap(&mut action, kept.load(SeqCst));
+            // SAFETY: the action is the one that the program asked for.
+            unsafe { real::sigaction(signal, &raw const action, std::ptr::null_mut()) };
+        }
+    }
+}
+
 fn current(signal: c_int) -> sigaction {
     // SAFETY: zeros are a valid action, and the call only fills it in.
     unsafe {

@@ -20,7 +20,7 @@ const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
 const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
 const IN: u32 = libc::EPOLLIN as u32;
 
-/// No pointer, number or handle of a program's has these top bits.
+/// No pointer or small number has these top bits. A random token may, but hardly with an index in use.
 const TAG_MARK: u64 = 0x00d6_e74b << 40;
 pub const BELL: u8 = 0xff;
 pub const DOOR: u8 = 0xfe;
@@ -402,6 +402,33 @@ impl Member {
                 (None, None) => {}
             }
         }
+    }
+
+    pub fn renumber(&mut self, epoll_fd: RawFd, old: RawFd, new: RawFd) {
+        for (entry, part) in [(&mut self.bell, BELL), (&mut self.door, DOOR)] {
+            if let Some(entry) = entry.as_mut().filter(|entry| entry.fd == old) {
+                entry.fd = new;
+                let data = self.tag.with_part(part);
+                let _ = control(epoll_fd, EPOLL_CTL_DEL, old, 0, 0)
+                    .and_then(|()| control(epoll_fd, EPOLL_CTL_ADD, new, entry.events, data));
+            }
+        }
+    }
+
+    /// Undoes `take_over`, and returns the registrations that are still armed.
+    pub fn hand_back(self, epoll_fd: RawFd) -> Vec<(RawFd, epoll_event)> {
+        let mut armed = Vec::new();
+        let is_open = |fd| self.socket().is_some_and(|socket| socket.has_descriptor(fd));
+        for it in self.registrations.iter().filter(|it| is_open(it.fd)) {
+            let events = if it.seen.is_spent() { ONE_SHOT } else { it.interest.events };
+            match it.in_kernel {
+                Some(_) => change(epoll_fd, it.fd, events, it.interest.data),
+                None => drop(control(epoll_fd, EPOLL_CTL_ADD, it.fd, events, it.interest.data)),
+            }
+            armed.push((it.fd, epoll_event { events, u64: it.interest.data }));
+        }
+        self.withdraw(epoll_fd);
+        armed
     }
 
     pub fn withdraw(self, epoll_fd: RawFd) {

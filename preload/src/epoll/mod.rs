@@ -144,6 +144,28 @@ impl Epoll {
         }
     }
 
+    /// Wakes the threads that sleep on it.
+    pub fn wake(&self) {
+        self.state.lock().sockets().for_each(|socket| socket.wake());
+    }
+
+    /// One of the library's descriptors has a new number, and for the moment its old one too.
+    pub fn renumber(&self, epoll_fd: RawFd, old: RawFd, new: RawFd) {
+        let State { members, departed, .. } = &mut *self.state.lock();
+        members.iter_mut().flatten().chain(departed).for_each(|it| it.renumber(epoll_fd, old, new));
+    }
+
+    /// Leaves in the kernel only what the program asked for, and returns that for routed sockets.
+    pub fn hand_back(&self, epoll_fd: RawFd) -> Vec<(RawFd, epoll_event)> {
+        let mut state = std::mem::take(&mut *self.state.lock());
+        if state.is_shared && state.inherited_from.is_some() {
+            // This process has never waited on it, and the entries are its parent's.
+            return Vec::new();
+        }
+        state.bury_departed(epoll_fd);
+        state.members.into_iter().flatten().flat_map(|member| member.hand_back(epoll_fd)).collect()
+    }
+
     fn of(owner: &File) -> Option<(&Self, Site)> {
         let epoll = owner.epoll.as_deref()?;
         let epoll_fd = *owner.record.lock().descriptors.first()?;

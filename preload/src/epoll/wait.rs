@@ -290,7 +290,9 @@ impl State {
     fn translate(&mut self, site: Site, out: &mut Output<'_>, fetched: usize) {
         for place in out.filled..out.filled + fetched {
             let event = out.events[place];
-            let Some(tag) = Tag::parse(event.u64) else {
+            // Another process that shares the epoll may have used any index.
+            let is_issued = |tag: &Tag| self.is_shared || tag.index() < self.members.len();
+            let Some(tag) = Tag::parse(event.u64).filter(is_issued) else {
                 out.has_kernel_events = true;
                 out.push(event);
                 continue;

@@ -9,11 +9,11 @@ use keelgram_engine::socket::rds::{self, SOL_RDS, Table};
 use keelgram_engine::socket::udp::Changes;
 use keelgram_engine::sys::{Errno, Result, fd as private, section, sockaddr};
 use libc::{O_ASYNC, O_NONBLOCK, SOL_SOCKET, socklen_t};
-use redhook::hook;
 
 use super::naming::on_rds;
 use crate::call::{self, Answer};
 use crate::real::{self, hooks};
+use crate::sandbox::leftovers;
 use crate::table::{self, Use};
 use crate::{abi, files};
 
@@ -24,8 +24,8 @@ const SIOCGSTAMPNS_NEW: c_ulong = 0x8010_8907;
 const SIOCRDSSETTOS: c_ulong = 0x89e0;
 const SIOCRDSGETTOS: c_ulong = 0x89e1;
 
-hook! {
-    unsafe fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int => on_setsockopt {
+hooks! {
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
             let set_for_rds = |socket: &Arc<Socket>| match level {
@@ -45,10 +45,8 @@ hook! {
             result
         }
     }
-}
 
-hook! {
-    unsafe fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int => on_getsockopt {
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
             (table::usage(fd) == Use::Routed)
@@ -57,9 +55,7 @@ hook! {
                 .unwrap_or_else(|| get_kernel_option(fd, level, name, value, length))
         }
     }
-}
 
-hooks! {
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
         control_file(fd, command, argument)
     }
@@ -225,7 +221,13 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: *mut c_void) -> 
             };
             done.map(|()| Some(0))
         });
-        answered.unwrap_or_else(|| real::ioctl(fd, request, argument))
+        let of_leftover = || {
+            let length = files::socket(fd)?.leftover_length()?;
+            abi::write(argument.cast(), length as c_int).ok().map(|()| 0)
+        };
+        answered
+            .or_else(|| (request == libc::FIONREAD).then(|| leftovers::inside(of_leftover))??)
+            .unwrap_or_else(|| real::ioctl(fd, request, argument))
     }
 }
 

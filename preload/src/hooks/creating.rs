@@ -6,13 +6,13 @@ use keelgram_engine::settings;
 use keelgram_engine::socket::Socket;
 use keelgram_engine::sys::{Errno, Result};
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK};
-use redhook::hook;
 
+use crate::real::{self, hooks};
 use crate::table::{self, Use};
-use crate::{call, files, life, real};
+use crate::{call, files, life};
 
-hook! {
-    unsafe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int => on_socket {
+hooks! {
+    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
         if let Some(fd) = call::answer(|| is_served(family).then(|| create_rds(kind, protocol)).transpose()) {
             return fd;
         }
@@ -28,10 +28,8 @@ hook! {
         }
         fd
     }
-}
 
-hook! {
-    unsafe fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut c_int) -> c_int => on_socketpair {
+    fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut c_int) -> c_int {
         let refusal = || check_rds(kind, protocol).and(Err(Errno::OPNOTSUPP));
         call::answer(|| is_served(family).then(refusal).transpose())
             // SAFETY: the program's own arguments.

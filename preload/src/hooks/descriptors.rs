@@ -2,14 +2,15 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use keelgram_engine::background;
 use keelgram_engine::sys::fd::{self as private, borrow};
-use keelgram_engine::sys::{Errno, Result, raw, section};
+use keelgram_engine::sys::{Errno, Result, raw, sandbox, section};
+use keelgram_engine::{background, renumber};
 use libc::FILE;
 
 use crate::real::{self, hooks};
+use crate::sandbox::leftovers;
 use crate::table::{self, Use};
-use crate::{call, files, reach};
+use crate::{call, files, reach, recall};
 
 hooks! {
     fn close(fd: c_int) -> c_int {
@@ -97,27 +98,29 @@ fn close_known(fd: c_int) -> c_int {
         Err(Errno::BADF)
     } else {
         let release = || files::release(fd, close).inspect(|_| reach::note(fd));
+        leftovers::inside(|| leftovers::forget(fd));
         call::restructure(release).unwrap_or_else(close)
     };
     result.map_or_else(call::fail, |_| 0)
 }
 
 fn close_many(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
-    let in_kernel = |first: c_uint, last: c_uint| {
-        // SAFETY: takes no pointer.
-        unsafe {
-            raw::syscall(
-                libc::SYS_close_range,
-                [first as usize, last as usize, flags as usize, 0, 0, 0],
-            )
-        }
-        .map(drop)
-    };
+    let in_kernel = |first, last| close_range_in_kernel(first, last, flags);
+    if sandbox::is_shut_out() {
+        return in_kernel(first, last).inspect(|()| forget_leftovers(first, last, flags));
+    }
     if first > last || flags & !libc::CLOSE_RANGE_UNSHARE != 0 {
         return in_kernel(first, last);
     }
     // An empty range finds out whether the kernel has the call, and unshares the table if asked.
-    in_kernel(c_uint::MAX, c_uint::MAX)?;
+    let begin = || in_kernel(c_uint::MAX, c_uint::MAX);
+    let is_shared_with_thread = flags != 0 && super::privileges::is_alone_with_background_thread();
+    is_shared_with_thread
+        .then(|| call::restructure(|| background::pause(begin)))
+        .flatten()
+        .unwrap_or_else(begin)?;
+    // The table is the caller's own by now, or is shared with the background thread alone.
+    let in_kernel = |first, last| close_range_in_kernel(first, last, 0);
     reach::note_all();
     if let Ok(first) = c_int::try_from(first) {
         table::known(first, last.try_into().unwrap_or(c_int::MAX))
@@ -126,6 +129,19 @@ fn close_many(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
     let close_public = || private::for_each_public_range(first, last, in_kernel);
     call::inside(|| background::between_tasks(close_public))
         .unwrap_or_else(|| in_kernel(first, last))
+}
+
+fn forget_leftovers(first: c_uint, last: c_uint, flags: c_uint) {
+    let [first, last] = [first, last].map(|fd| fd.try_into().unwrap_or(c_int::MAX));
+    if flags & libc::CLOSE_RANGE_CLOEXEC == 0 {
+        leftovers::inside(|| table::known(first, last).for_each(leftovers::forget));
+    }
+}
+
+fn close_range_in_kernel(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
+    let arguments = [first as usize, last as usize, flags as usize, 0, 0, 0];
+    // SAFETY: takes no pointer.
+    unsafe { raw::syscall(libc::SYS_close_range, arguments) }.map(drop)
 }
 
 /// stdio closes its descriptor inside libc, and may write to it first.
@@ -157,7 +173,10 @@ fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
             }
             result
         }
-        None => function(),
+        None => {
+            leftovers::inside(|| leftovers::forget(fd));
+            function()
+        }
     }
 }
 
@@ -166,9 +185,27 @@ fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
 pub fn note_duplicate(old: c_int, new: c_int) -> c_int {
     reach::note(new);
     if new >= 0 && (table::usage(old) != Use::Foreign || table::usage(new) != Use::Foreign) {
-        call::restructure(|| files::add_duplicate(old, new));
+        add_duplicate(old, new);
     }
     new
+}
+
+#[inline(never)]
+fn add_duplicate(old: c_int, new: c_int) {
+    call::restructure(|| files::add_duplicate(old, new));
+    leftovers::inside(|| leftovers::add_duplicate(old, new));
+}
+
+/// Sleepers and epolls know a descriptor by its number, so they must all follow it to its new one.
+#[cold]
+fn vacate(old: c_int) -> Result<()> {
+    recall::with_no_waiters(|| {
+        let Some(new) = renumber::vacate(old)? else { return Ok(()) };
+        for (fd, file) in files::all() {
+            file.epoll.iter().for_each(|epoll| epoll.renumber(fd, old, new));
+        }
+        Ok(())
+    })
 }
 
 #[inline(always)]
@@ -176,12 +213,14 @@ fn duplicate_onto(old: c_int, new: c_int, duplicate: impl Fn() -> c_int) -> c_in
     if old == new {
         return duplicate();
     }
-    if is_foreign(new) && !background::is_running() || rustix::io::fcntl_getfd(borrow(old)).is_err()
+    if is_foreign(new) && !background::is_running()
+        || sandbox::is_shut_out()
+        || rustix::io::fcntl_getfd(borrow(old)).is_err()
     {
         return note_duplicate(old, duplicate());
     }
     if private::is_private(new)
-        && let Some(Err(error)) = call::restructure(|| keelgram_engine::renumber::vacate(new))
+        && let Some(Err(error)) = call::restructure(|| vacate(new))
     {
         return call::fail(error);
     }

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use keelgram_engine::sys::Errno;
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use crate::go::exec::{self, Search};
@@ -29,17 +28,11 @@ hooks! {
     }
 
     fn pidfd_spawn(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        if !real::exists(c"pidfd_spawn") {
-            return Errno::NOSYS.raw_os_error();
-        }
         before_spawn(|fd| is_duplicated_by(actions, fd));
         real::pidfd_spawn(child, path, actions, attributes, arguments, environment)
     }
 
     fn pidfd_spawnp(child: *mut c_int, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        if !real::exists(c"pidfd_spawnp") {
-            return Errno::NOSYS.raw_os_error();
-        }
         before_spawn(|fd| is_duplicated_by(actions, fd));
         real::pidfd_spawnp(child, file, actions, attributes, arguments, environment)
     }

@@ -5,8 +5,8 @@ use std::ffi::c_long;
 use keelgram_engine::sys::{raw, section};
 
 use super::{
-    control, creating, descriptors, forking, memory, naming, process, receive, select, send,
-    transfer, waiting,
+    control, creating, descriptors, forking, memory, naming, privileges, process, receive, select,
+    send, signals, transfer, waiting,
 };
 use crate::real::{self, hooks};
 use crate::{call, uring};
@@ -50,7 +50,7 @@ pub unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
     unsafe {
         let fork = || forking::around_fork(|| in_kernel(number, arguments));
         match number {
-            SYS_socket => hook!(creating::on_socket: a b c),
+            SYS_socket => hook!(creating::socket: a b c),
             SYS_dup2 => hook!(descriptors::dup2: a b),
             SYS_dup3 => hook!(descriptors::dup3: a b c),
             SYS_close_range => hook!(descriptors::close_range: a b c),
@@ -69,6 +69,7 @@ pub unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
             SYS_epoll_ctl => hook!(waiting::epoll_ctl: a b c d),
             SYS_execve => hook!(process::execve: a b c),
             SYS_execveat => hook!(process::execveat: a b c d e),
+            SYS_chroot => hook!(process::chroot: a),
             SYS_fork => Some(fork()),
             // A child on a stack of its own would not return here.
             SYS_clone if b == 0 && forking::is_like_fork(a as u64) => Some(fork()),
@@ -99,18 +100,29 @@ pub unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
                 crate::life::before_exit();
                 None
             }
+            SYS_exit => {
+                privileges::before_thread_exit();
+                None
+            }
+            SYS_sigaltstack => hook!(signals::sigaltstack: a b),
+            _ if privileges::NUMBERS.contains(&number) && !section::is_inside() => {
+                Some(privileges::by_number(number, arguments, |it| in_kernel(number, it)))
+            }
             _ if !is_about_known => None,
             SYS_close => hook!(descriptors::close: a),
             SYS_dup => hook!(descriptors::dup: a),
             SYS_fcntl => hook!(control::fcntl: a b c),
             SYS_ioctl => hook!(control::ioctl: a b c),
-            SYS_setsockopt => hook!(control::on_setsockopt: a b c d e),
-            SYS_getsockopt => hook!(control::on_getsockopt: a b c d e),
-            SYS_bind => hook!(naming::on_bind: a b c),
+            SYS_setsockopt => hook!(control::setsockopt: a b c d e),
+            SYS_getsockopt => hook!(control::getsockopt: a b c d e),
+            SYS_bind => hook!(naming::bind: a b c),
             SYS_connect => hook!(naming::connect: a b c),
-            SYS_shutdown => hook!(naming::on_shutdown: a b),
-            SYS_getsockname => hook!(naming::on_getsockname: a b c),
-            SYS_getpeername => hook!(naming::on_getpeername: a b c),
+            SYS_listen => hook!(naming::listen: a b),
+            SYS_accept => hook!(naming::accept: a b c),
+            SYS_accept4 => hook!(naming::accept4: a b c d),
+            SYS_shutdown => hook!(naming::shutdown: a b),
+            SYS_getsockname => hook!(naming::getsockname: a b c),
+            SYS_getpeername => hook!(naming::getpeername: a b c),
             SYS_write => hook!(send::write: a b c),
             SYS_writev => hook!(send::writev: a b c),
             SYS_sendto => hook!(send::sendto: a b c d e f),

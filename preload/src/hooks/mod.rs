@@ -7,6 +7,7 @@ mod forking;
 mod generic;
 mod memory;
 mod naming;
+mod privileges;
 mod process;
 mod receive;
 mod select;
@@ -16,6 +17,7 @@ mod transfer;
 pub mod waiting;
 
 pub use generic::by_hook;
+pub use privileges::without_background_thread;
 
 unsafe extern "C" {
     /// Ends the program with libc's message about a buffer overflow.

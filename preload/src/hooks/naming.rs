@@ -9,29 +9,24 @@ use keelgram_engine::socket::{Socket, udp};
 use keelgram_engine::sys::section::uncancellable;
 use keelgram_engine::sys::{Errno, Result, sockaddr as address};
 use libc::{sockaddr, socklen_t};
-use redhook::hook;
 
 use crate::call::{self, Answer};
 use crate::real::{self, hooks};
 use crate::table::{self, Use};
 use crate::{abi, files};
 
-hook! {
-    unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int => on_bind {
+hooks! {
+    fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe { rename(fd, name, length, Socket::bind_rds, true, || real::bind(fd, name, length)) }
     }
-}
 
-hook! {
-    unsafe fn listen(fd: c_int, backlog: c_int) -> c_int => on_listen {
+    fn listen(fd: c_int, backlog: c_int) -> c_int {
         // SAFETY: takes no pointer.
         refuse_rds(fd).unwrap_or_else(|| unsafe { real::listen(fd, backlog) })
     }
-}
 
-hook! {
-    unsafe fn shutdown(fd: c_int, how: c_int) -> c_int => on_shutdown {
+    fn shutdown(fd: c_int, how: c_int) -> c_int {
         refuse_rds(fd).unwrap_or_else(|| {
             let ends_sending = matches!(how, libc::SHUT_WR | libc::SHUT_RDWR);
             if ends_sending && net::is_active() && table::usage(fd) != Use::Foreign {
@@ -51,20 +46,16 @@ hook! {
             result
         })
     }
-}
 
-hook! {
-    unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int => on_getsockname {
+    fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
             on_rds(fd, |socket| abi::write(length, socket.rds_name(abi::room(name, length)?) as socklen_t).map(|()| 0))
                 .unwrap_or_else(|| real::getsockname(fd, name, length))
         }
     }
-}
 
-hook! {
-    unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int => on_getpeername {
+    fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
             on_rds(fd, |socket| {
@@ -74,9 +65,7 @@ hook! {
             .unwrap_or_else(|| real::getpeername(fd, name, length))
         }
     }
-}
 
-hooks! {
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
         let connect_rds = |socket: &Arc<Socket>, _, name: &[u8]| socket.connect_rds(name);
         rename(fd, name, length, connect_rds, false, || real::connect(fd, name, length))

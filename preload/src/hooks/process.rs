@@ -128,7 +128,7 @@ unsafe extern "C" fn exec_with_trailing_environment(
     }
 }
 
-fn becoming(user: uid_t, change: impl FnOnce() -> c_int) -> c_int {
+pub fn becoming(user: uid_t, change: impl FnOnce() -> c_int) -> c_int {
     if !files::may_have_sockets() || user == uid_t::MAX || user == process::user() {
         return change();
     }

@@ -10,7 +10,7 @@ use keelgram_engine::envelope::Kind;
 use keelgram_engine::socket::Socket;
 use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::raw::{Incoming, Received};
-use keelgram_engine::sys::{Errno, Result, sockaddr as address};
+use keelgram_engine::sys::{Errno, Result, sandbox, sockaddr as address};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
 use super::check_fits;
@@ -152,7 +152,7 @@ fn on_receiver<T: From<i8>>(
     mut work: impl FnMut(&Arc<Socket>, Tick) -> Result<T>,
 ) -> Option<T> {
     call::cancellation_point();
-    call::on_socket(fd, move |socket, now| {
+    call::on_reader(fd, move |socket, now| {
         (socket.kind() == Kind::Rds || !socket.is_damaged()).then(|| work(socket, now)).transpose()
     })
 }
@@ -168,12 +168,21 @@ unsafe fn take(
 ) -> Result<Received> {
     // SAFETY: the caller's contract.
     let mut scatter = unsafe { Scatter::new(vector) };
-    let received = socket.receive(
-        fd,
-        &mut Incoming { name, parts: &mut scatter.parts, control, flags },
-        now,
-    )?;
-    abi::check_reach(received, scatter.has_bad_part)
+    let room = &mut Incoming { name, parts: &mut scatter.parts, control, flags };
+    abi::check_reach(take_into(socket, fd, room, now)?, scatter.has_bad_part)
+}
+
+#[inline(always)]
+fn take_into(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    room: &mut Incoming<'_, '_>,
+    now: Tick,
+) -> Result<Received> {
+    if sandbox::is_shut_out() {
+        return socket.receive_leftover(fd, room);
+    }
+    socket.receive(fd, room, now)
 }
 
 #[inline(never)]
@@ -229,7 +238,7 @@ unsafe fn receive_one(
         let is_bad = buffer.is_err();
         let parts = &mut [IoSliceMut::new(buffer.unwrap_or_default())];
         let room = &mut Incoming { name: place, parts, control: &mut [], flags };
-        let received = abi::check_reach(socket.receive(fd, room, now)?, is_bad)?;
+        let received = abi::check_reach(take_into(socket, fd, room, now)?, is_bad)?;
         if !name.is_null() {
             fault.map_or(Ok(()), Err)?;
             abi::write(name_length, received.name_bytes as socklen_t)?;

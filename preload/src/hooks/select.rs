@@ -11,6 +11,7 @@ use super::waiting::{Terms, terms};
 use crate::plain::wait_alone;
 use crate::reach::{self, within_sets};
 use crate::real::{self, hooks};
+use crate::sandbox::leftovers;
 use crate::table::{self, Use};
 use crate::{abi, call, files, plain};
 
@@ -91,13 +92,14 @@ unsafe fn pselect_known(
 }
 
 #[inline(always)]
-fn wait_on_known(
+unsafe fn wait_on_known(
     end: c_int,
     sets: [*mut fd_set; 3],
     routed: impl Fn(&Sets) -> Option<c_int>,
     in_kernel: impl Fn(c_int) -> c_int,
 ) -> c_int {
-    let mut sets = Sets { end: within_sets(end), sets };
+    // SAFETY: the caller's contract.
+    let mut sets = unsafe { Sets::new(end, sets) };
     loop {
         let in_kernel = || in_kernel(sets.end);
         let result = plain::wait_on(sets.members(), in_kernel)
@@ -112,7 +114,8 @@ fn wait_on_known(
 }
 
 pub unsafe fn has_known_member(end: c_int, sets: [*mut fd_set; 3]) -> bool {
-    Sets { end: within_sets(end), sets }.members().any(|fd| table::usage(fd) != Use::Foreign)
+    // SAFETY: the caller's contract.
+    unsafe { Sets::new(end, sets) }.members().any(|fd| table::usage(fd) != Use::Foreign)
 }
 
 #[inline(never)]
@@ -136,7 +139,7 @@ unsafe fn select_timed(sets: &Sets, timeout: *mut timeval) -> Option<c_int> {
     }
 }
 
-/// The arguments of `select`, whose pointers are as that function asks.
+/// The arguments of `select`.
 struct Sets {
     end: c_int,
     sets: [*mut fd_set; 3],
@@ -149,6 +152,13 @@ impl Sets {
         libc::POLLOUT | libc::POLLERR,
         libc::POLLPRI,
     ];
+
+    /// # Safety
+    /// The sets must be as `select` asks, for as long as the result lives.
+    #[inline(always)]
+    unsafe fn new(end: c_int, sets: [*mut fd_set; 3]) -> Self {
+        Self { end: within_sets(end), sets }
+    }
 
     #[inline(always)]
     fn words(&self, set: usize, end: usize) -> &[std::cell::Cell<u64>] {
@@ -206,6 +216,12 @@ impl Sets {
             }
             Ok(Some(self.fill_in(&entries)))
         })
+        .or_else(|| leftovers::inside(|| self.report_leftovers()).flatten())
+    }
+
+    fn report_leftovers(&self) -> Option<c_int> {
+        let mut entries: Entries = self.entries().collect();
+        leftovers::poll(&mut entries).map(|_| self.fill_in(&entries))
     }
 
     fn answers(entry: &pollfd) -> impl Iterator<Item = usize> {

@@ -10,7 +10,7 @@ use keelgram_engine::socket::udp::{self, Sent};
 use keelgram_engine::stats::{self, Counter};
 use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::raw::{self, Outgoing};
-use keelgram_engine::sys::{Errno, Result, sockaddr as address};
+use keelgram_engine::sys::{Errno, Result, sandbox, sockaddr as address};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
 use crate::call::{self, Answer};
@@ -75,7 +75,7 @@ hooks! {
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
         let count = (count as usize).min(abi::MOST_PARTS);
-        let is_known = files::may_have_sockets();
+        let is_known = files::may_have_sockets() && !sandbox::is_shut_out();
         let Some(batch) = abi::slice_mut(messages, count).ok().filter(|_| is_known) else {
             return real::sendmmsg(fd, messages, count as c_uint, flags);
         };

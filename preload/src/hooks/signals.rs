@@ -1,13 +1,24 @@
-//! Installing signal handlers.
+//! Installing signal handlers, and the stacks that they run on.
 
 use std::ffi::c_int;
 
-use libc::sighandler_t;
+use keelgram_engine::sys::section;
+use libc::{sighandler_t, stack_t};
 
+use crate::abi;
 use crate::real::{self, hooks};
 use crate::signals::{set_action, set_handler};
 
 hooks! {
+    fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int {
+        let stack = abi::read(new);
+        let result = real::sigaltstack(new, old);
+        if let (Ok(stack), 0) = (stack, result) {
+            section::note_signal_stack(&stack);
+        }
+        result
+    }
+
     fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
         set_action(number, new, old)
     }

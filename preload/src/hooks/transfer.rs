@@ -10,7 +10,7 @@ use keelgram_engine::sys::clock::Tick;
 use keelgram_engine::sys::fd::borrow;
 use keelgram_engine::sys::raw::{self, Incoming, Outgoing};
 use keelgram_engine::sys::section::{Interruption, interruption};
-use keelgram_engine::sys::{Errno, Result, sleep};
+use keelgram_engine::sys::{Errno, Result, sandbox, sleep};
 use libc::off_t;
 use rustix::fs::{FileType, OFlags, SeekFrom};
 
@@ -59,8 +59,9 @@ hooks! {
 }
 
 fn is_pipe(fd: c_int) -> bool {
-    rustix::fs::fstat(borrow(fd))
-        .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
+    !sandbox::is_shut_out()
+        && rustix::fs::fstat(borrow(fd))
+            .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
 }
 
 fn send_buffer(

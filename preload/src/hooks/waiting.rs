@@ -13,6 +13,7 @@ use crate::call::Answer;
 use crate::epoll::Epoll;
 use crate::plain::wait_alone;
 use crate::real::{self, hooks};
+use crate::sandbox::leftovers;
 use crate::table::{self, Lookup, Use};
 use crate::uring::Ring;
 use crate::{abi, call, files, plain};
@@ -70,7 +71,7 @@ hooks! {
         if table::usage(fd) == Use::Foreign {
             return real::epoll_ctl(epoll, operation, fd, event);
         }
-        control_known(epoll, operation, fd, event).unwrap_or_else(|| real::epoll_ctl(epoll, operation, fd, event))
+        control_known(epoll, operation, fd, event)
     }
 
     fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
@@ -163,6 +164,11 @@ unsafe fn poll_routed(entries: *mut pollfd, count: nfds_t, terms: Terms) -> Opti
         let entries = unsafe { abi::slice_mut(entries, count as usize) }?;
         crate::poll::wait(entries, timeout, mask).map(|ready| Some(ready as c_int))
     })
+    .or_else(|| {
+        // SAFETY: the caller's contract.
+        let entries = unsafe { abi::slice_mut(entries, count as usize) }.ok()?;
+        leftovers::inside(|| leftovers::poll(entries)).flatten().map(|ready| ready as c_int)
+    })
 }
 
 fn note_epoll(fd: c_int) -> c_int {
@@ -178,9 +184,18 @@ unsafe fn control_known(
     operation: c_int,
     fd: c_int,
     event: *mut epoll_event,
-) -> Option<c_int> {
+) -> c_int {
     // SAFETY: the caller's contract.
-    call::answer(|| unsafe { control_epoll(epoll, operation, fd, event) })
+    let answered = call::answer(|| unsafe { control_epoll(epoll, operation, fd, event) });
+    // SAFETY: the caller's contract.
+    answered.unwrap_or_else(|| unsafe {
+        let result = real::epoll_ctl(epoll, operation, fd, event);
+        if result == 0 {
+            let event = (operation != libc::EPOLL_CTL_DEL).then(|| abi::read(event).ok()).flatten();
+            leftovers::inside(|| leftovers::note_control(epoll, fd, event));
+        }
+        result
+    })
 }
 
 /// `epoll_ctl` for a descriptor that is not foreign. Call inside a section.
@@ -277,5 +292,10 @@ unsafe fn wait_on_routed_epoll(
                 epoll.wait(epoll_fd, events, fetched, timeout, mask).map(|ready| ready as c_int)
             })
             .transpose()
+    })
+    .or_else(|| {
+        // SAFETY: the caller's contract.
+        let events = unsafe { abi::slice_mut(events, room.try_into().ok()?) }.ok()?;
+        leftovers::inside(|| leftovers::epoll_wait(epoll_fd, events, fetched)).flatten()
     })
 }

@@ -73,6 +73,7 @@ calls! {
         SYS_rt_sigprocmask, SYS_rt_sigtimedwait, SYS_write;
 
     Required: SYS_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+        SYS_socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0),
         SYS_socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG),
         SYS_socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE),
         SYS_socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
@@ -98,7 +99,7 @@ calls! {
     Required: SYS_mmap(0, ANY, PROT_NONE, MAP_SHARED),
         SYS_mmap(0, ANY, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS),
         SYS_mprotect(ANY, ANY, PROT_READ | PROT_WRITE), SYS_mremap, SYS_munmap;
-    MayFail: SYS_brk, SYS_madvise(ANY, ANY, MADV_DONTDUMP), SYS_munlock;
+    MayFail: SYS_brk, SYS_madvise(ANY, ANY, MADV_DONTDUMP), SYS_mlock2, SYS_munlock;
 
     Required: SYS_clone(THREAD), SYS_exit, SYS_geteuid, SYS_getppid, SYS_getrandom(ANY, ANY, 0),
         SYS_gettid, SYS_kill(NO_PROCESS, 0), SYS_prlimit64(0, RLIMIT_NOFILE), SYS_rseq,
