@@ -28,7 +28,7 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
         eprintln!("keelgram: warning: {rail}");
     }
     let program = &words[0];
-    let launcher = env::current_exe().ok();
+    let launcher = env::current_exe().ok().filter(|_| settings.go);
     let mut command = match launcher.as_ref().zip(executable::static_go(program)) {
         Some((launcher, file)) => {
             let mut command = Command::new(launcher);

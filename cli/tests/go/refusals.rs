@@ -49,6 +49,14 @@ fn an_unknown_version_or_an_unknown_site_is_named() {
 }
 
 #[test]
+fn the_setting_turns_it_off() {
+    each_build(&[Static, Dynamic], |host, build| {
+        let client = build.routed(host, &build.program("subject")).env("KEELGRAM_GO", "off");
+        assert!(!run_unrouted(host, build, client).contains("Go program"));
+    });
+}
+
+#[test]
 fn a_policy_against_writable_code_is_obeyed() {
     /// `PR_SET_MDWE`, as systemd's `MemoryDenyWriteExecute` sets it.
     const DENY: &str = "import ctypes, os, sys

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::kernel_queue::KernelQueueState;
 use crate::envelope::{Kind, MAX_MESSAGE_BYTES};
 
 pub const FILE_NAME: &CStr = c"keelgram-inbox";
@@ -129,6 +130,7 @@ pub struct Readers {
     pub peeked: AtomicU32,
     /// The kernel's queue is read only once the head has reached this position.
     pub kernel_fence: AtomicU64,
+    pub kernel_queue: KernelQueueState,
 }
 
 /// What every holder of the socket must agree on. The socket layer gives the words their meaning.
@@ -182,5 +184,7 @@ pub struct Record {
     /// In an inbox, what `SO_RXQ_OVFL` reports. At the door, what the sender has dropped since its
     /// last datagram.
     pub drops: u32,
-    pub spare: [u8; 4],
+    /// How much of an absorbed record's content is control messages, which follow the payload.
+    pub control_bytes: u16,
+    pub spare: [u8; 2],
 }

@@ -6,6 +6,7 @@ mod chunks;
 mod flows;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod kernel_queue;
 mod layout;
 mod lines;
 mod losses;
@@ -29,6 +30,7 @@ use std::time::Duration;
 
 use bell::{Bell, Gong};
 pub use flows::Mark;
+pub use kernel_queue::KernelQueue;
 pub use layout::{FILE_NAME, Record};
 pub use queue::{Rejected, Slot};
 use rustix::event::{EventfdFlags, eventfd};
@@ -75,6 +77,8 @@ pub enum Flag {
     CountDrops = 1 << 13,
     /// More than one process has held the socket.
     Shared = 1 << 14,
+    /// A holder moves datagrams from the kernel socket to here.
+    Absorbs = 1 << 20,
 }
 
 const ANNOTATIONS: u32 = Flag::Stamp as u32 | Flag::Locate as u32 | Flag::CountDrops as u32;

@@ -3,6 +3,7 @@
 use std::net::{Ipv6Addr, SocketAddr};
 
 use super::layout::Record;
+use super::queue::Slot;
 use crate::envelope::Envelope;
 use crate::sys::sockaddr;
 
@@ -13,6 +14,17 @@ impl Record {
     pub const REMOTE: u8 = 2;
     /// The socket had asked for packet info when it arrived.
     pub const LOCATED: u8 = 4;
+    /// It was moved here from the kernel socket.
+    pub const ABSORBED: u8 = 128;
+
+    /// This record's slot, without the control messages.
+    #[inline(always)]
+    pub fn payload(&self, slot: Slot) -> Slot {
+        if self.flags & Self::ABSORBED == 0 {
+            return slot;
+        }
+        Slot { bytes: slot.bytes.saturating_sub(self.control_bytes.into()), ..slot }
+    }
 
     #[inline]
     pub fn new(envelope: &Envelope, interface: u32) -> Self {

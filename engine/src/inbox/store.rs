@@ -250,6 +250,13 @@ impl Store {
         copied
     }
 
+    /// Like `copy_payload`, for as much of the slot's end as fits.
+    pub fn copy_tail(&self, slot: Slot, room: &mut [u8]) {
+        let length = room.len().min(slot.bytes);
+        let end = self.start_of(slot) + PLACE_BYTES + slot.bytes;
+        self.memory.read(end - length, &mut room[..length]);
+    }
+
     /// The unread records and their lengths, for an observer.
     pub fn unread(&self) -> impl Iterator<Item = (Slot, Record)> {
         let head = self.queue().head.load(Relaxed);

@@ -27,6 +27,9 @@ pub use values::duration as parse_duration;
 use crate::log::{self, Filter};
 
 const PREFIX: &str = "KEELGRAM_";
+const INBOX_BYTES: usize = 1 << 20;
+/// Plain senders cannot be made to wait, so the inbox's size is the longest pause that loses nothing.
+const ABSORBING_INBOX_BYTES: usize = 8 << 20;
 
 /// Lock-free, so that a fork during the first call cannot strand the child.
 static SETTINGS: OnceBox<Settings> = OnceBox::new();
@@ -70,6 +73,8 @@ pub struct Settings {
     /// `None` means the directly attached subnets.
     pub peers: Option<Vec<IpNet>>,
     pub fallback: bool,
+    pub go: bool,
+    pub absorb: bool,
     pub discovery_timeout: Duration,
     /// `None` never drops.
     pub stall_timeout: Option<Duration>,
@@ -110,6 +115,8 @@ impl Default for Settings {
             rails: Vec::new(),
             peers: None,
             fallback: true,
+            go: true,
+            absorb: false,
             discovery_timeout: Duration::from_millis(250),
             stall_timeout: Some(Duration::from_secs(2)),
             linger: Duration::from_secs(5),
@@ -127,7 +134,7 @@ impl Default for Settings {
             idle_timeout: Some(Duration::from_secs(60)),
             max_sessions: 4096,
             receive_memory_bytes: 256 << 20,
-            inbox_bytes: 1 << 20,
+            inbox_bytes: INBOX_BYTES,
         }
     }
 }
@@ -209,7 +216,7 @@ pub fn load<N: AsRef<OsStr>, V: AsRef<OsStr>>(
 pub fn parse<N: AsRef<OsStr>, V: AsRef<OsStr>>(
     variables: impl IntoIterator<Item = (N, V)>,
 ) -> (Settings, Vec<Problem>) {
-    let mut settings = Settings::default();
+    let mut settings = Settings { inbox_bytes: 0, ..Settings::default() };
     let mut problems = Vec::new();
     for (name, value) in variables {
         let (name, value) = (name.as_ref(), value.as_ref());
@@ -220,6 +227,9 @@ pub fn parse<N: AsRef<OsStr>, V: AsRef<OsStr>>(
             Some(variable) => problems.extend(variable.apply(&mut settings, value).err()),
             None => problems.push(Problem::unknown_name(name)),
         }
+    }
+    if settings.inbox_bytes == 0 {
+        settings.inbox_bytes = if settings.absorb { ABSORBING_INBOX_BYTES } else { INBOX_BYTES };
     }
     settings.udp_ports.leave_out_of_all(settings.discovery_port);
     if problems.iter().any(Problem::is_fatal) {

@@ -18,6 +18,7 @@ pub(super) struct Holding {
     escrow: Option<PrivateFd>,
     pub(super) doorman: Option<Handle>,
     pub(super) signaller: Option<Handle>,
+    pub(super) absorber: Option<Handle>,
 }
 
 impl Holding {
@@ -58,6 +59,10 @@ impl Socket {
         holding.descriptors.retain(|&held| held != fd);
         let is_last = holding.descriptors.is_empty();
         let is_lent = self.duties.is_lent();
+        // It may be watching this very descriptor.
+        if holding.absorber.take().is_some() {
+            self.duties.review();
+        }
         if self.kind() == Kind::Rds {
             // The doorman may be watching this very descriptor.
             holding.doorman = None;

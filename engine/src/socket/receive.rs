@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::options::INSTEAD_OF_STAMP;
 use super::{Opt, Socket, udp};
 use crate::envelope::Kind;
-use crate::inbox::{Corrupt, Flag, Record, Slot};
+use crate::inbox::{Corrupt, Flag, KernelQueue, Record, Slot};
 use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::raw::{self, Incoming, Received};
@@ -201,6 +201,12 @@ impl Socket {
             if yields_to_kernel && record.flags & Record::AFTER_KERNEL != 0 {
                 return Front::BehindKernel;
             }
+            if record.flags & Record::ABSORBED != 0 {
+                if self.take_absorbed(slot, room, out) {
+                    return Front::Taken;
+                }
+                continue;
+            }
             let copied = self.inbox.copy_payload(slot, room.parts);
             if if is_peek { queue.is_front(slot) } else { queue.take(slot) } {
                 self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
@@ -219,9 +225,29 @@ impl Socket {
         Front::Empty
     }
 
+    /// Delivers the record as the kernel would have. False if another reader got it.
+    #[inline(never)]
+    fn take_absorbed(&self, slot: Slot, room: &mut Incoming<'_, '_>, out: &mut Received) -> bool {
+        let Ok(record) = self.inbox.record(slot) else { return false };
+        let (queue, is_peek) = (self.inbox.queue(), room.flags & libc::MSG_PEEK != 0);
+        let received = udp::absorber::copy_out(&self.inbox, &record, slot, room);
+        if !if is_peek { queue.is_front(slot) } else { queue.take(slot) } {
+            return false;
+        }
+        *out = received;
+        self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
+        self.note_arrival(record.arrived_at.max(1));
+        self.note_way_from(record.source(), false);
+        if !is_peek {
+            stats::add(Counter::RxKernel, 1);
+            self.after_taking(&record, slot);
+        }
+        true
+    }
+
     #[inline(always)]
     fn after_taking(&self, record: &Record, slot: Slot) {
-        if record.flags & Record::REMOTE == 0 {
+        if record.flags & (Record::REMOTE | Record::ABSORBED) == 0 {
             stats::add_all([(Counter::RxShm, 1), (Counter::RxBytes, slot.bytes as u64)]);
         }
         if self.kind() == Kind::Rds {
@@ -269,6 +295,17 @@ impl Socket {
         self.inbox.header().readers.peeked.store(queue, Relaxed);
     }
 
+    /// Call before the kernel's first datagram moves to the inbox. False if a reader has peeked at it,
+    /// and would then find another in its place.
+    pub(super) fn move_peek(&self) -> bool {
+        let has_peeked = self.inbox.header().readers.peeked.load(Relaxed) == PEEKED_KERNEL;
+        if has_peeked && !self.inbox.has_data() {
+            self.note_peek(PEEKED_INBOX);
+            return true;
+        }
+        !has_peeked
+    }
+
     #[inline(never)]
     fn take_from_kernel(
         &self,
@@ -276,6 +313,16 @@ impl Socket {
         room: &mut Incoming<'_, '_>,
         out: &mut Received,
     ) -> Result<bool> {
+        let _reading = loop {
+            if let Some(reading) = KernelQueue::of(&self.inbox).begin_reading() {
+                break Some(reading);
+            }
+            match self.take_from_inbox(room, false, out) {
+                Front::Taken => return Ok(true),
+                _ if self.pace.is_damaged.load(Relaxed) => break None,
+                _ => {}
+            }
+        };
         let result = if self.has_descriptor(fd) {
             udp::receive_with_source(fd, room)
         } else {
@@ -444,6 +491,7 @@ impl Socket {
     pub fn next_length(self: &Arc<Self>, fd: RawFd) -> usize {
         let peeked = &self.inbox.header().readers.peeked;
         self.look(fd);
+        let reading = KernelQueue::of(&self.inbox).begin_reading();
         let front = self.inbox.queue().front().filter(|_| !self.pace.is_damaged.load(Relaxed));
         let is_behind =
             |slot| self.inbox.record(slot).is_ok_and(|it| it.flags & Record::AFTER_KERNEL != 0);
@@ -452,7 +500,10 @@ impl Socket {
             PEEKED_KERNEL => true,
             _ => front.is_none_or(is_behind),
         };
-        if kernel_leads && raw::events_now(fd, libc::POLLIN) & libc::POLLIN != 0 {
+        if kernel_leads
+            && reading.is_some()
+            && raw::events_now(fd, libc::POLLIN) & libc::POLLIN != 0
+        {
             let length = rustix::io::ioctl_fionread(crate::sys::fd::borrow(fd)).unwrap_or(0);
             // A socket that is shut is readable even when empty.
             if length != 0 || !self.inbox.is(Opt::ReadShut) {
@@ -461,6 +512,6 @@ impl Socket {
             }
         }
         self.note_peek(front.map_or(0, |_| PEEKED_INBOX));
-        front.map_or(0, |slot| slot.bytes)
+        front.map_or(0, |slot| self.inbox.record(slot).map_or(slot, |it| it.payload(slot)).bytes)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use super::udp::absorber::Absorber;
 use super::udp::unseen::{FIRST_LOOK, Lookout};
 use super::{Opt, Socket};
 use crate::background::{self, Next, Task};
@@ -150,6 +151,10 @@ impl Socket {
             let door = self.door.as_ref().map_or(borrow(fd), AsFd::as_fd);
             holding.doorman = Some(background::start(Arc::new(doorman), Some(door))?);
         }
+        let absorbs = settings::get().absorb && self.kind() == Kind::Udp && self.door.is_some();
+        if absorbs && !holding.is_empty() && is_missing(&holding.absorber) {
+            holding.absorber = Some(Absorber::start(self, fd)?);
+        }
         if self.inbox.is(Opt::Async) && is_missing(&holding.signaller) {
             let signaller =
                 Signaller { socket: Arc::downgrade(self), seen: self.arrivals(0).into() };
@@ -189,7 +194,7 @@ impl Socket {
     }
 }
 
-fn is_leaving() -> &'static Lock<bool> {
+pub(super) fn is_leaving() -> &'static Lock<bool> {
     static IS_LEAVING: PerProcess<Lock<bool>> = PerProcess::new();
     IS_LEAVING.get_or_init(Lock::default)
 }

@@ -105,4 +105,6 @@ counters! {
     total LostNoRoom "lost_no_room" "Datagrams dropped: a sender left more at the door than the inbox holds."
     total LostExiting "lost_exiting" "Datagrams lost: they arrived while their socket's only holder was exiting."
     total LostUnheard "lost_unheard" "Datagrams lost: routed to a socket that io_uring then read, and not to be handed to the kernel."
+    total Absorbed "absorbed" "Datagrams moved from a kernel socket to its inbox, under KEELGRAM_ABSORB."
+    total LostOverflow "lost_overflow" "Datagrams that a kernel socket dropped in spite of KEELGRAM_ABSORB, as when the inbox is full too."
 }

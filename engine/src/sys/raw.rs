@@ -64,6 +64,16 @@ pub fn cookie(fd: RawFd) -> Result<u64> {
     get_option(fd, libc::SOL_SOCKET, libc::SO_COOKIE)
 }
 
+/// `SIOCGSTAMPNS`: when the datagram last read arrived, in nanoseconds since 1970, or 0.
+pub fn last_arrival(fd: RawFd) -> u64 {
+    const SIOCGSTAMPNS: usize = 0x8907;
+    let mut time = [0u64; 2];
+    let arguments = [fd as usize, SIOCGSTAMPNS, &raw mut time as usize, 0, 0, 0];
+    // SAFETY: the kernel writes one `timespec`.
+    let _ = unsafe { syscall(libc::SYS_ioctl, arguments) };
+    time[0] * 1_000_000_000 + time[1]
+}
+
 /// The effective user of the other end when it connected or listened.
 pub fn peer_user(fd: RawFd) -> Result<u32> {
     get_option(fd, libc::SOL_SOCKET, libc::SO_PEERCRED).map(|[_, user, _]: [u32; 3]| user)

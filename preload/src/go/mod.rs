@@ -16,6 +16,7 @@ mod threads;
 use std::ffi::{c_int, c_void};
 use std::fmt::Display;
 
+use keelgram_engine::settings;
 use keelgram_executable::Image;
 use keelgram_executable::go::{self, Sites};
 
@@ -38,7 +39,7 @@ pub fn load() {
 }
 
 fn is_wanted() -> bool {
-    life::start()
+    life::start() && settings::get().go
 }
 
 /// Returns whether the program's calls now come here. If not, it is as it was.

@@ -1,6 +1,7 @@
 //! UDP sockets. The program's descriptor stays a real kernel socket, which decides every question of
 //! naming and carries whatever is not routed.
 
+pub(super) mod absorber;
 mod ancillary;
 mod askers;
 mod cork;

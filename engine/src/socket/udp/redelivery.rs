@@ -25,7 +25,7 @@ pub(super) fn hand_to_kernel(inbox: &Inbox) {
     for _ in 0..inbox.queue().depth().datagrams {
         let Some(slot) = inbox.queue().front() else { return };
         let Ok(record) = inbox.record(slot) else { return };
-        let mut payload = vec![0; slot.bytes];
+        let mut payload = vec![0; record.payload(slot).bytes];
         inbox.copy_payload(slot, &mut [IoSliceMut::new(&mut payload)]);
         if !inbox.queue().take(slot) {
             continue;
