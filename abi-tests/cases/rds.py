@@ -11,9 +11,9 @@ import subprocess
 
 from suite import NOBODY, PATIENCE, Gate, become, case, kill, main, until
 from af_rds_probe import (AF_RDS, HOST_A, HOST_B, INFO_COUNTERS, INFO_RECV_MESSAGES, INFO_SOCKETS, POLLIN,
-                          RDS_CONG_MONITOR, SOL_RDS, bind, bound, buffer, call, congest, congested_pair, get_option,
-                          info, name_of, new_socket, pair, poll, recv, recvmsg, sendto, set_option, small_receiver,
-                          take)
+                          RDS_CONG_MONITOR, SOL_RDS, bind, bound, buffer, call, cmsg, congest, congested_pair,
+                          get_option, info, name_of, new_socket, pair, poll, recv, recvmsg, sendmsg, sendto,
+                          set_option, small_receiver, take)
 from udp_probe import Batch, child, python
 
 ECHO_TWICE = "for _ in '12': s.sendto(*s.recvfrom(9))"
@@ -173,6 +173,12 @@ def relief_in_another_process_wakes_an_epoll():
         assert ep.poll(PATIENCE)
         assert recvmsg(sender).cmsgs == [(SOL_RDS, 5, struct.pack("Q", 1 << address[1] % 64))]
         assert reader() == "9"
+
+
+@case
+def an_asynchronous_send_is_not_supported():
+    sender, _, address = pair()
+    assert sendmsg(sender, [b"x"], address, cmsg(SOL_RDS, 10, bytes(16))) == "EOPNOTSUPP"
 
 
 @case

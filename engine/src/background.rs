@@ -22,6 +22,7 @@ use crate::log::Throttle;
 use crate::sys::clock::Tick;
 use crate::sys::fd::{Fork, PrivateFd, borrow};
 use crate::sys::lock::Lock;
+use crate::sys::memory::budget;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::section::Section;
 use crate::sys::{Result, fork_lock, raw, sandbox, sleep};
@@ -86,6 +87,7 @@ pub fn prepare() {
 /// Adds a task. It first runs when `fd` is readable or after `Handle::wake_at`.
 pub fn start(task: Arc<dyn Task>, fd: Option<BorrowedFd<'_>>) -> io::Result<Handle> {
     let reactor = REACTOR.get_or_try_init(Reactor::new)?;
+    budget::note_thread();
     let spawn = || reactor.thread.ensure();
     if fork_lock::is_held() {
         fork_lock::when_free(move || drop(spawn().inspect_err(warn_of_absence)));

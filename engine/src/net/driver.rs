@@ -78,6 +78,14 @@ pub fn allowed_links() -> impl Iterator<Item = LinkKind> {
     })
 }
 
+pub fn open_shared_port() -> Option<SharedPort> {
+    let complain = |error: &io::Error| {
+        let port = settings::get().discovery_port;
+        tracing::warn!("other hosts may not find this process: UDP port {port}: {error}");
+    };
+    SharedPort::open().inspect_err(complain).ok()
+}
+
 fn configure(private_port: u16) -> io::Result<Config> {
     let settings = settings::get();
     let mut seed = [0; 32];
@@ -136,17 +144,13 @@ impl LinkSet {
 
 impl Driver {
     /// Its tasks wait for the lock that the caller holds until the driver is in place.
-    pub fn start() -> io::Result<Box<Self>> {
+    pub fn start(shared_port: Option<SharedPort>) -> io::Result<Box<Self>> {
         let private = DiscoverySocket::private()?;
         let config = configure(private.port()?)?;
         let watcher = Watcher::new()?;
         let links = LinkSet::open();
         let any_data = links.merge_data_fds()?;
-        let complain = |error: &io::Error| {
-            let port = config.discovery_port;
-            tracing::warn!("other hosts may not find this process: UDP port {port}: {error}");
-        };
-        let shared_port = SharedPort::open().inspect_err(complain).ok();
+        let shared_port = shared_port.or_else(open_shared_port);
 
         let data_task = Duty::Data.start(links.data_fd(&any_data))?;
         let mut duties =

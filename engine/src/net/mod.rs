@@ -22,6 +22,7 @@ use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use self::driver::Driver;
+use self::shared_port::SharedPort;
 use crate::envelope::Envelope;
 use crate::log::Throttle;
 pub use crate::session::Hindrance as Refusal;
@@ -29,6 +30,7 @@ use crate::session::wire::Ends;
 use crate::socket::Socket;
 use crate::stats::Counter;
 use crate::sys::clock::Tick;
+use crate::sys::fd::{self, Need};
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::{fork_lock, reserve, sleep};
@@ -55,6 +57,8 @@ struct Net {
 #[derive(Default)]
 struct State {
     driver: Option<Box<Driver>>,
+    /// Open before the driver is, which the first query starts.
+    standby: Option<SharedPort>,
     failed_at: Option<Instant>,
 }
 
@@ -111,7 +115,8 @@ fn start() {
     if state.driver.is_some() || state.failed_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE) {
         return;
     }
-    match reserve::set_aside().map_err(Into::into).and_then(|()| Driver::start()) {
+    let standby = state.standby.take();
+    match reserve::set_aside().map_err(Into::into).and_then(|()| Driver::start(standby)) {
         Ok(driver) => {
             state.driver = Some(driver);
             net.is_running.store(true, Relaxed);
@@ -126,7 +131,7 @@ fn start() {
     }
 }
 
-fn is_running() -> bool {
+pub fn is_running() -> bool {
     NET.get().is_some_and(|net| net.is_running.load(Relaxed))
 }
 
@@ -135,15 +140,28 @@ fn is_busy() -> bool {
     NET.get().is_some_and(|net| net.state.try_lock().is_none())
 }
 
-/// Starts the engine if need be, so that other hosts can find this process's sockets.
+/// Lets other hosts find this process's sockets.
 pub fn serve() {
+    unless_running(|| if fd::can_spare(Need::IdleLinks) { start() } else { stand_by() });
+}
+
+fn unless_running(work: fn()) {
     if !is_running() && driver::allowed_links().next().is_some() {
-        fork_lock::when_free(start);
+        fork_lock::when_free(work);
+    }
+}
+
+/// Opens only the discovery port, for a program that has few descriptors.
+fn stand_by() {
+    let mut state = NET.get_or_init(Net::default).state.lock();
+    if state.driver.is_none() && state.standby.is_none() {
+        state.standby = driver::open_shared_port();
     }
 }
 
 /// This process serves an RDS socket, which other hosts can reach only through the discovery port.
 pub fn watch_discovery_port() {
+    unless_running(start);
     fork_lock::when_free(|| _ = with_driver(|driver| driver.takeover.check_regularly()));
 }
 
@@ -226,7 +244,7 @@ pub fn cancel(origin: &Socket, destination: SocketAddr) {
 pub fn relayed(socket: &Arc<Socket>, query: &[u8]) {
     let (socket, query) = (Arc::clone(socket), query.to_vec());
     fork_lock::when_free(move || {
-        serve();
+        unless_running(start);
         with_driver(|driver| driver.engine.handle_relayed(&socket, &query));
     });
 }

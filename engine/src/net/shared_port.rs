@@ -8,7 +8,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::discovery_socket::DiscoverySocket;
 use super::driver::Driver;
@@ -22,6 +22,8 @@ const BATCH: usize = 16;
 const MOST_WAITING: usize = 2048;
 /// Bounds a turn under a flood of repeats.
 const MOST_READS: usize = 2 * MOST_WAITING;
+/// How soon the port is read again while the engine starts.
+const START_PAUSE: Duration = Duration::from_millis(1);
 
 /// Serves the port until dropped.
 pub struct SharedPort {
@@ -74,6 +76,12 @@ impl Task for Reader {
     fn run(&self, now: Instant) -> Next {
         let mut backlog = self.backlog.lock();
         self.read(&mut backlog);
+        if !super::is_running() {
+            self.acknowledge(&mut backlog);
+            drop(backlog);
+            super::unless_running(super::start);
+            return Next { watch: false, at: Some(now + START_PAUSE) };
+        }
         if super::is_busy() {
             self.acknowledge(&mut backlog);
         }

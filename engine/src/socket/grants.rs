@@ -9,6 +9,7 @@ use super::door::DoorName;
 use super::registry;
 use crate::envelope::Kind;
 use crate::inbox::{Flag, Inbox, Store};
+use crate::net;
 use crate::sys::clock::Tick;
 use crate::sys::diag;
 use crate::sys::fd::{self, Need};
@@ -52,7 +53,7 @@ pub(super) static GRANTS: Lock<Grants> = Lock::new(Grants {
 /// Whether the program can spare what one more grant takes. Idle ones make way.
 pub(super) fn has_room(now: Tick) -> bool {
     let can_spare = || {
-        fd::can_spare(Need::Grant)
+        fd::can_spare(Need::Grant { beside_links: net::is_running() })
             && budget::spare_address_space() >= Store::window_bytes(Kind::Rds)
     };
     can_spare() || {

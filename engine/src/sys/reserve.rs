@@ -25,7 +25,7 @@ pub fn set_aside() -> Result<()> {
         return Ok(());
     }
     // Under a tight limit the reserve would itself be what the program lacks.
-    let bytes = (budget::spare_address_space() / 2).min(BYTES) / STEP_BYTES * STEP_BYTES;
+    let bytes = (budget::spare_beside(0) / 2).min(BYTES) / STEP_BYTES * STEP_BYTES;
     if bytes < LEAST_BYTES {
         return Err(Errno::NOMEM);
     }

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use super::redelivery;
 use crate::envelope::Kind;
-use crate::inbox::Flag;
+use crate::inbox::{Flag, Inbox};
 use crate::log::Throttle;
 use crate::socket::door::Sign;
 use crate::socket::{Opt, Socket, registry};
 use crate::sys::clock::Tick;
 use crate::sys::fork_lock;
+use crate::sys::lock::Lock;
+use crate::sys::process::PerProcess;
 use crate::sys::section::uncancellable;
 use crate::sys::uring::Rings;
 
@@ -64,12 +66,19 @@ fn empty(socket: &Arc<Socket>) {
     uncancellable(|| {
         for _ in 0..MOST_ROUNDS {
             let is_finished = !socket.inbox.is(Opt::Open) || socket.answer_door();
-            redelivery::hand_to_kernel(&socket.inbox);
+            hand_to_kernel(&socket.inbox);
             if is_finished {
                 break;
             }
         }
     });
+}
+
+/// One thread at a time, or the datagram that one has taken would be overtaken.
+fn hand_to_kernel(inbox: &Inbox) {
+    static TURN: PerProcess<Lock<()>> = PerProcess::new();
+    let _turn = TURN.get_or_init(Lock::default).lock();
+    redelivery::hand_to_kernel(inbox);
 }
 
 /// Watches one socket, from the background thread, for a ring that was made past libc and after the
@@ -91,7 +100,7 @@ impl Lookout {
         let inbox = &socket.inbox;
         if socket.has_unseen_reader() && inbox.has_data() {
             // A sender had checked its route just before the socket left.
-            redelivery::hand_to_kernel(inbox);
+            hand_to_kernel(inbox);
         }
         if socket.kind() == Kind::Rds || !socket.is_open() {
             return None;

@@ -6,14 +6,19 @@
 
 use rustix::process::{Resource, getrlimit};
 
+const LEAST: u64 = 16;
 /// A session's data and control channels.
 const PER_SESSION: u64 = 2;
+/// The links, listeners and watchers that sessions need, on a host with few rails.
+const FOR_LINKS: u64 = 12;
 
 /// What a descriptor is wanted for. The less that is lost without it, the sooner it is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
+    /// The links, before another host has asked for them.
+    IdleLinks,
     /// Another process's inbox, without which datagrams go through its door.
-    Grant,
+    Grant { beside_links: bool },
     /// The inbox, bell and door of a UDP socket, which would otherwise stay with the kernel.
     Socket,
     /// A session with another host, beside those that are `open` or opening.
@@ -35,14 +40,16 @@ impl Limits {
 
     /// What the library may keep below the soft limit. A program with a low one is likelier to meet it.
     pub fn allowance(self) -> u64 {
-        const LEAST: u64 = 16;
         const LOW: u64 = 4096;
         LEAST.max(self.soft.min(LOW) / 64 + self.soft.saturating_sub(LOW) / 4)
     }
 
     pub fn can_spare(self, need: Need, held: u64) -> bool {
         let (wanted, below) = match need {
-            Need::Grant => (1, self.allowance()),
+            Need::IdleLinks => (FOR_LINKS, self.allowance() / 2),
+            Need::Grant { beside_links: false } => (1, self.allowance()),
+            // The links alone would use up the least allowance.
+            Need::Grant { beside_links: true } => (1, self.allowance().max(LEAST + FOR_LINKS)),
             // Grants never take the room of one more socket.
             Need::Socket => (3, self.allowance() + 3),
             Need::Session { open } => {
@@ -60,9 +67,9 @@ mod tests {
 
     #[test]
     fn the_room_above_the_soft_limit_is_all_the_librarys() {
-        let most = |soft, hard| {
-            (0..).find(|&held| !Limits { soft, hard }.can_spare(Need::Grant, held)).unwrap()
-        };
+        let need = Need::Grant { beside_links: false };
+        let most =
+            |soft, hard| (0..).find(|&held| !Limits { soft, hard }.can_spare(need, held)).unwrap();
         assert_eq!([most(1024, 1024), most(4096, 4096), most(65536, 65536)], [16, 64, 15424]);
         assert_eq!(most(1024, 4096), 16 + 3072);
     }

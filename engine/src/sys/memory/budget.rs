@@ -2,7 +2,7 @@
 //! the program has left free.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
@@ -12,6 +12,8 @@ use crate::sys::clock::Tick;
 use crate::sys::procfs;
 
 const SHARE: usize = 4;
+/// What glibc's `malloc` maps for each new thread, and so for the background thread.
+const ARENA_BYTES: usize = 64 << 20;
 /// What may be charged between two looks at a control group that has a limit, and at one that has
 /// none. A process that stays below the first never looks.
 const STEP_BYTES: usize = 512 << 10;
@@ -20,6 +22,7 @@ const REFUSAL_LIFE: Duration = Duration::from_millis(100);
 
 struct Ledger {
     mapped: AtomicUsize,
+    has_thread: AtomicBool,
     /// Shared pages that this process may have been the first to touch, and so pays for.
     charged: AtomicUsize,
     /// How far `charged` may rise before the next look.
@@ -29,6 +32,7 @@ struct Ledger {
 
 static LEDGER: Ledger = Ledger {
     mapped: AtomicUsize::new(0),
+    has_thread: AtomicBool::new(false),
     charged: AtomicUsize::new(0),
     allowed: AtomicUsize::new(STEP_BYTES),
     refused_at: AtomicU64::new(0),
@@ -42,10 +46,22 @@ pub(super) fn note_unmapped(bytes: usize) {
     LEDGER.mapped.fetch_sub(bytes, Relaxed);
 }
 
-/// How much more the library may map.
+pub fn note_thread() {
+    LEDGER.has_thread.store(true, Relaxed);
+}
+
+/// How much more the library may map, beside what its thread takes or will take.
 pub fn spare_address_space() -> usize {
+    match LEDGER.has_thread.load(Relaxed) {
+        true => spare_beside(ARENA_BYTES),
+        false => spare_beside(0).saturating_sub(ARENA_BYTES),
+    }
+}
+
+/// `arena` is what libc has mapped on the library's behalf.
+pub(in crate::sys) fn spare_beside(arena: usize) -> usize {
     let Some(limit) = getrlimit(Resource::As).current else { return usize::MAX };
-    let held = LEDGER.mapped.load(Relaxed);
+    let held = LEDGER.mapped.load(Relaxed) + arena;
     let used = procfs::number("/proc/self/statm").map_or(held, |pages: usize| pages * PAGE_BYTES);
     spare(limit as usize, used, held)
 }
