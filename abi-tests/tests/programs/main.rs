@@ -2,6 +2,7 @@
 
 mod benchmarks;
 mod daemons;
+mod rings;
 mod runtimes;
 mod shell_tools;
 

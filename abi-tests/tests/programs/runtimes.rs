@@ -4,7 +4,7 @@ use harness::{Command, Host, cargo_example, installed, repository, require};
 
 use crate::every_way;
 
-fn echo_pair(needed: &[&str], program: impl Fn(&Host) -> Command + Sync) {
+pub fn echo_pair(needed: &[&str], program: impl Fn(&Host) -> Command + Sync) {
     every_way(needed, "5000", |stage| {
         let _server = stage.server(program(&stage.host)).words("serve 5000").spawn().ready();
         let client = stage.client(program(&stage.host)).words("ask 5000 200").succeed();
