@@ -22,7 +22,7 @@ pub use inbox::fuzz;
 #[doc(hidden)]
 pub mod background;
 #[doc(hidden)]
-pub mod envelope;
+pub use keelgram_proto as envelope;
 #[doc(hidden)]
 pub mod link;
 #[doc(hidden)]
@@ -31,8 +31,6 @@ pub mod log;
 pub mod net;
 #[doc(hidden)]
 pub mod renumber;
-#[doc(hidden)]
-pub mod session;
 #[doc(hidden)]
 pub mod settings;
 #[doc(hidden)]

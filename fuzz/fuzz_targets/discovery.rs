@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_engine::session::fuzz::discovery(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_proto::fuzz::discovery(bytes));

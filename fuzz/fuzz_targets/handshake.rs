@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_engine::session::fuzz::handshake(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_proto::fuzz::handshake(bytes));

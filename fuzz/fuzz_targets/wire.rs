@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_engine::session::fuzz::wire(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_proto::fuzz::wire(bytes));

@@ -14,16 +14,10 @@ use super::layout::{FLOWS, FLOWS_AT, Flow, Record};
 use super::queue::{PLACES, Rejected, Slot};
 use super::store::Store;
 use crate::sys::clock::Tick;
+use keelgram_proto::FlowSeq;
 
 /// A flow's place is among this many; when all are taken, the longest unused one is given up.
 const PROBES: usize = 16;
-
-/// A datagram's place in its flow. Sequences start at 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
-    pub flow: u64,
-    pub sequence: u64,
-}
 
 /// ```text
 /// | present: 1 | contested: 1 | sequence: 10 | place: 20 | position: 32 |
@@ -68,7 +62,7 @@ impl Inbox {
     /// Queues a remote datagram unless its mark has been seen.
     pub fn push_once(
         &self,
-        mark: Mark,
+        mark: FlowSeq,
         now: Tick,
         record: &Record,
         payload: &[u8],
@@ -161,7 +155,7 @@ mod tests {
     use super::*;
     use crate::envelope::Kind;
 
-    const MARK: Mark = Mark { flow: 7, sequence: 1 };
+    const MARK: FlowSeq = FlowSeq { flow: 7, sequence: 1 };
 
     /// A writer's steps up to its intent. `meanwhile` then says whether it lives to try its entry.
     fn begin(inbox: &Inbox, mut meanwhile: impl FnMut() -> bool) {
@@ -186,7 +180,7 @@ mod tests {
         resend(&inbox);
         resend(&inbox);
         assert_eq!(inbox.queue().depth().bytes, 1);
-        let next = Mark { sequence: 2, ..MARK };
+        let next = FlowSeq { sequence: 2, ..MARK };
         assert_eq!(inbox.push_once(next, Tick::now(), &Record::default(), b""), Ok(()));
     }
 

@@ -7,9 +7,10 @@ use rustix::mm::MapFlags;
 use zerocopy::FromBytes;
 
 use super::layout::{CHUNK_STATES_AT, ENTRIES, ENTRIES_AT, FLOWS_AT, RECORDS_AT};
-use super::{Inbox, Mark, Record, Store};
+use super::{Inbox, Record, Store};
 use crate::envelope::Kind;
 use crate::sys::clock::Tick;
+use keelgram_proto::FlowSeq;
 
 #[derive(FromBytes)]
 #[repr(C, packed)]
@@ -31,7 +32,7 @@ pub fn shared_memory(bytes: &[u8]) {
         let regions = [0, CHUNK_STATES_AT, ENTRIES_AT, FLOWS_AT, RECORDS_AT];
         let scribble = |at: usize| inbox.memory.write(at, &value.to_ne_bytes());
         let payload = &PAYLOAD[..usize::from(place)];
-        let (record, mark) = (Record::default(), Mark { flow: place.into(), sequence: value });
+        let (record, mark) = (Record::default(), FlowSeq { flow: place.into(), sequence: value });
         match usize::from(action % 12) {
             region @ 0..5 => scribble(regions[region] + usize::from(place % 128) * 8),
             5 => scribble(usize::from(place) * 8),

@@ -29,7 +29,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use bell::{Bell, Gong};
-pub use flows::Mark;
 pub use kernel_queue::KernelQueue;
 pub use layout::{FILE_NAME, Record};
 pub use queue::{Rejected, Slot};

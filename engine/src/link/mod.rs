@@ -20,16 +20,7 @@ pub use self::verbs::budget::{LockedMemory, locked_memory};
 pub use self::verbs::checkup::{Checkup, Granted, check_ports};
 pub use self::verbs::survey::{Device, check_rdma_core, devices};
 use crate::settings;
-
-/// The most private data that `connect`, `accept` and `reject` carry. Receivers may see it padded
-/// with zeros.
-pub const GREETING_BYTES: usize = 56;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum LinkKind {
-    Verbs,
-    Tcp,
-}
+pub use keelgram_proto::link::{Busy, ChannelId, Ending, Event, GREETING_BYTES, LinkKind};
 
 /// Opens a link with no rails. A verbs link opens even without a device, and waits for one.
 pub fn open(kind: LinkKind) -> io::Result<Box<dyn Link>> {
@@ -59,63 +50,42 @@ fn padded(bytes: &[u8]) -> Greeting {
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
-/// Names one channel of one link. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ChannelId(pub u64);
+impl keelgram_proto::link::Link for Box<dyn Link> {
+    fn max_packet_bytes(&self) -> usize {
+        (**self).max_packet_bytes()
+    }
 
-/// The channel takes no more until it reports [`Event::Writable`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Busy;
+    fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId> {
+        (**self).connect(from, to, greeting)
+    }
 
-/// Why a channel ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// The peer closed it, lost its adapter, or died.
-    Closed,
-    /// The peer's host answered that nobody listens.
-    NoListener,
-    /// The path stopped carrying packets, or the adapter went away.
-    PathFailed,
-}
+    fn accept(&mut self, channel: ChannelId, greeting: &[u8]) {
+        (**self).accept(channel, greeting);
+    }
 
-#[derive(Debug)]
-pub enum Event<'a> {
-    /// A peer asks for a channel. Answer with `accept` or `reject`.
-    Requested {
-        channel: ChannelId,
-        local: IpAddr,
-        peer: IpAddr,
-        greeting: &'a [u8],
-    },
-    /// The channel carries packets from now on. `greeting` is empty on the accepting side.
-    Established {
-        channel: ChannelId,
-        greeting: &'a [u8],
-    },
-    /// The peer called `reject`. The channel is gone.
-    Rejected {
-        channel: ChannelId,
-        greeting: &'a [u8],
-    },
-    Packet {
-        channel: ChannelId,
-        bytes: &'a [u8],
-    },
-    /// The latest value that the peer passed to `acknowledge`.
-    Acknowledged {
-        channel: ChannelId,
-        value: u64,
-    },
-    Writable {
-        channel: ChannelId,
-    },
-    /// The channel is gone.
-    Ended {
-        channel: ChannelId,
-        why: Ending,
-    },
-    /// The result of `listeners` has changed.
-    ListenersChanged,
+    fn reject(&mut self, channel: ChannelId, greeting: &[u8]) {
+        (**self).reject(channel, greeting);
+    }
+
+    fn close(&mut self, channel: ChannelId) {
+        (**self).close(channel);
+    }
+
+    fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
+        (**self).send(channel, parts)
+    }
+
+    fn acknowledge(&mut self, channel: ChannelId, value: u64) {
+        (**self).acknowledge(channel, value);
+    }
+
+    fn poll_acks(&mut self, channel: ChannelId, is_on: bool) {
+        (**self).heed_acknowledgements(channel, is_on);
+    }
+
+    fn heartbeat(&mut self, channel: ChannelId) {
+        (**self).heartbeat(channel);
+    }
 }
 
 /// Both `poll` and `service` may report any event.

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::Refusal;
+use super::SendError;
 use super::coalescing::Coalescer;
 use super::discovery_socket::DiscoverySocket;
 use super::host::Process;
@@ -24,13 +24,14 @@ use crate::link::rails::Interfaces;
 use crate::link::watcher::Watcher;
 use crate::link::{self, Event, Link, LinkKind};
 use crate::log::Throttle;
-use crate::session::wire::Listener;
-use crate::session::wire::discovery::QUERY_BYTES;
-use crate::session::{Config, Engine, Limits, Links, Locality};
 use crate::settings::{self, LinkChoice};
 use crate::socket::Socket;
 use crate::sys::fd::{Fork, PrivateFd};
 use crate::sys::raw;
+use keelgram_proto::Listener;
+use keelgram_proto::QUERY_BYTES;
+use keelgram_proto::link::Links;
+use keelgram_proto::{Config, Endpoint, Limits, LocalNetwork};
 
 /// Discovery datagrams read before the lock is let go, so that a flood starves no session.
 const DISCOVERY_BATCH: usize = 32;
@@ -44,14 +45,14 @@ pub struct Driver {
     /// When the data task will next run unprompted.
     wakes_at: Option<Instant>,
 
-    pub engine: Engine<Process>,
+    pub endpoint: Endpoint<Process>,
     links: LinkSet,
     /// Readable when any link's data descriptor is. `None` with just one link.
     any_data: Option<PrivateFd>,
     pub shared_port: Option<SharedPort>,
     pub takeover: Takeover,
     watcher: Watcher,
-    locality: Locality,
+    locality: LocalNetwork,
     is_locality_stale: bool,
     have_listeners_changed: bool,
 
@@ -61,11 +62,11 @@ pub struct Driver {
     rows: Rows,
 }
 
-struct LinkSet(Vec<(LinkKind, Box<dyn Link>)>);
+pub struct LinkSet(Vec<(LinkKind, Box<dyn Link>)>);
 
 impl Links for LinkSet {
-    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn Link> {
-        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| &mut **link as _)
+    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn keelgram_proto::link::Link> {
+        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| link as _)
     }
 }
 
@@ -126,6 +127,10 @@ impl LinkSet {
         Self(allowed_links().filter_map(open).collect())
     }
 
+    pub fn ports(&self, wanted: LinkKind, channel: link::ChannelId) -> Option<[u16; 2]> {
+        self.0.iter().find(|(kind, _)| *kind == wanted)?.1.ports(channel)
+    }
+
     fn merge_data_fds(&self) -> io::Result<Option<PrivateFd>> {
         if self.0.len() == 1 {
             return Ok(None);
@@ -164,7 +169,7 @@ impl Driver {
             data_task,
             _other_tasks: other_tasks,
             wakes_at: None,
-            engine: Engine::new(
+            endpoint: Endpoint::new(
                 config,
                 Process { private, has_news: false, is_leaving: false },
                 now,
@@ -174,7 +179,7 @@ impl Driver {
             shared_port,
             takeover: Takeover::new()?,
             watcher,
-            locality: Locality::default(),
+            locality: LocalNetwork::default(),
             is_locality_stale: false,
             have_listeners_changed: false,
             now,
@@ -187,8 +192,8 @@ impl Driver {
     }
 
     pub fn set_time(&mut self, now: Instant) {
-        self.engine.set_time(now);
-        self.now = self.engine.now();
+        self.endpoint.set_time(now);
+        self.now = self.endpoint.now();
     }
 
     pub fn send(
@@ -196,16 +201,16 @@ impl Driver {
         origin: &Arc<Socket>,
         envelope: &Envelope,
         payload: &[IoSlice<'_>],
-    ) -> Result<(), Refusal> {
-        let mut result = self.engine.send(origin, envelope, payload);
-        if matches!(result, Err(Refusal::Stalled | Refusal::QueueFull)) {
+    ) -> Result<(), SendError> {
+        let mut result = self.endpoint.send(origin, envelope, payload);
+        if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
             self.pump();
-            result = self.engine.send(origin, envelope, payload);
+            result = self.endpoint.send(origin, envelope, payload);
         }
-        self.engine.host.has_news = true;
+        self.endpoint.host_mut().has_news = true;
         let may_be_stream = self.coalescer.has_just_sent();
         if self.coalescer.holds(self.now) {
-            self.engine.transmit(&mut self.links);
+            self.endpoint.transmit(&mut self.links);
             self.wake_in_time();
         } else {
             self.settle();
@@ -241,7 +246,7 @@ impl Driver {
         for (kind, link) in &mut self.links.0 {
             listen(*kind, &mut **link, &mut |event| {
                 self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
-                self.engine.handle_link_event(*kind, event);
+                self.endpoint.handle_link_event(*kind, event);
             });
         }
     }
@@ -256,16 +261,16 @@ impl Driver {
         if std::mem::take(&mut self.have_listeners_changed) {
             self.announce_listeners();
         }
-        if self.engine.has_output() || self.coalescer.is_holding() {
-            self.engine.transmit(&mut self.links);
+        if self.endpoint.has_output() || self.coalescer.is_holding() {
+            self.endpoint.transmit(&mut self.links);
             self.links.0.iter_mut().for_each(|(_, link)| link.flush());
             self.coalescer.flushed();
         }
     }
 
     fn deadline(&mut self) -> Option<Instant> {
-        let rows = self.rows.deadline(&mut self.engine, self.now);
-        let others = [self.watch.deadline(self.engine.deadline()), self.coalescer.deadline()];
+        let rows = self.rows.deadline(&mut self.endpoint, self.now);
+        let others = [self.watch.deadline(self.endpoint.deadline()), self.coalescer.deadline()];
         others.into_iter().flatten().chain(rows).min()
     }
 
@@ -279,19 +284,19 @@ impl Driver {
     pub fn poll_for_program(&mut self) {
         self.coalescer.end_stream();
         self.watch.program_polls();
-        self.engine.handle_reading();
+        self.endpoint.handle_reading();
         self.poll_links();
-        self.engine.handle_timers();
+        self.endpoint.handle_timers();
         self.settle();
     }
 
     /// One turn of a spin. A packet that comes during it waits for little but its own delivery.
     pub fn spin_for_program(&mut self) {
-        let link_events = self.engine.link_events();
+        let link_events = self.endpoint.link_events();
         self.poll_for_program();
-        if self.engine.link_events() == link_events {
+        if self.endpoint.link_events() == link_events {
             self.hear_links(|_, link, sink| link.linger(sink));
-            if self.engine.link_events() != link_events {
+            if self.endpoint.link_events() != link_events {
                 self.settle();
             }
         }
@@ -311,9 +316,9 @@ impl Driver {
     pub fn run_in_background(&mut self) -> Next {
         self.watch.review(self.now);
         self.poll_links();
-        self.engine.handle_timers();
+        self.endpoint.handle_timers();
         self.write();
-        if self.rows.deadline(&mut self.engine, self.now).is_some_and(|due| due <= self.now) {
+        if self.rows.deadline(&mut self.endpoint, self.now).is_some_and(|due| due <= self.now) {
             self.publish_rows();
         }
         self.wakes_at = self.deadline();
@@ -321,7 +326,7 @@ impl Driver {
     }
 
     pub fn publish_rows(&mut self) {
-        self.rows.publish(&self.engine, &mut self.links);
+        self.rows.publish(&self.endpoint, &self.links);
     }
 
     pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
@@ -339,7 +344,7 @@ impl Driver {
     /// Whether a proof or a new connection may be waiting.
     pub fn has_callers(&self) -> bool {
         let services = self.links.0.iter().map(|(_, link)| link.service_fd());
-        let mut fds = services.chain([self.engine.host.private.as_fd()]);
+        let mut fds = services.chain([self.endpoint.host().private.as_fd()]);
         fds.any(|fd| raw::events_now(fd.as_raw_fd(), libc::POLLIN) != 0)
     }
 
@@ -347,14 +352,14 @@ impl Driver {
         // One byte more than any message, so that a longer datagram is not mistaken for one.
         let mut room = [0; QUERY_BYTES + 1];
         for _ in 0..DISCOVERY_BATCH {
-            let Some((from, to, length)) = self.engine.host.private.receive(&mut room) else {
+            let Some((from, to, length)) = self.endpoint.host().private.receive(&mut room) else {
                 break;
             };
-            self.engine.handle_discovery(from, to, &room[..length]);
+            self.endpoint.handle_discovery(from, to, &room[..length]);
         }
         for _ in 0..DISCOVERY_BATCH {
-            match self.engine.host.private.receive_error() {
-                Some((destination, true)) => self.engine.handle_unreachable(destination),
+            match self.endpoint.host().private.receive_error() {
+                Some((destination, true)) => self.endpoint.handle_unreachable(destination),
                 Some((_, false)) => {}
                 None => break,
             }
@@ -396,6 +401,6 @@ impl Driver {
             open.listeners().into_iter().map(move |address| Listener { link, address })
         });
         self.locality.listeners = listeners.collect();
-        self.engine.set_locality(self.locality.clone());
+        self.endpoint.set_network(self.locality.clone());
     }
 }

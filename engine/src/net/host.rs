@@ -7,12 +7,14 @@ use super::discovery_socket::DiscoverySocket;
 use crate::envelope::Envelope;
 use crate::link::LinkKind;
 use crate::log::Throttle;
-use crate::session::wire::Ends;
-use crate::session::{Backlog, Host, Located, Notice, Terms};
-use crate::socket::remote::{self, Delivery, Holder, Inlet, Mark};
+use crate::socket::remote::{self, Holder, InboundRoute};
 use crate::socket::{Socket, registry};
 use crate::stats::{self, Counter};
 use crate::sys::fd::{self, Need};
+use keelgram_proto::FlowAddrs;
+use keelgram_proto::{
+    Backlog, Delivery, Fallback, FlowSeq, Host, Located, Metric, Notice, SendPolicy,
+};
 
 pub struct Process {
     pub private: DiscoverySocket,
@@ -24,7 +26,7 @@ pub struct Process {
 
 impl Host for Process {
     type Socket = Arc<Socket>;
-    type Inlet = Inlet;
+    type InboundRoute = InboundRoute;
 
     fn cookie(socket: &Arc<Socket>) -> u64 {
         socket.cookie()
@@ -38,15 +40,15 @@ impl Host for Process {
         socket.send_limit()
     }
 
-    fn terms(socket: &Arc<Socket>, ends: Ends) -> Terms {
-        socket.flow_terms(ends)
+    fn send_policy(socket: &Arc<Socket>, addrs: FlowAddrs) -> SendPolicy {
+        socket.flow_terms(addrs)
     }
 
     fn backlog(socket: &Arc<Socket>) -> Backlog {
         socket.backlog()
     }
 
-    fn is_unheard(socket: &Arc<Socket>) -> bool {
+    fn is_reader_unseen(socket: &Arc<Socket>) -> bool {
         socket.is_unheard()
     }
 
@@ -72,8 +74,8 @@ impl Host for Process {
         self.private.send(from, to, bytes);
     }
 
-    fn locate(&mut self, ends: Ends, query: &[u8]) -> Located<Arc<Socket>> {
-        let envelope = ends.plain_envelope();
+    fn locate(&mut self, addrs: FlowAddrs, query: &[u8]) -> Located<Arc<Socket>> {
+        let envelope = addrs.plain_envelope();
         match remote::holder(&envelope) {
             Holder::Here(socket) if !self.is_leaving => Located::Here(socket),
             Holder::Nobody => Located::Nowhere,
@@ -82,17 +84,17 @@ impl Host for Process {
         }
     }
 
-    fn open(&mut self, ends: Ends) -> Option<(Inlet, Arc<Socket>)> {
-        let inlet = Inlet::open(&ends.plain_envelope()).filter(|_| !self.is_leaving)?;
+    fn open(&mut self, addrs: FlowAddrs) -> Option<(InboundRoute, Arc<Socket>)> {
+        let inlet = InboundRoute::open(&addrs.plain_envelope()).filter(|_| !self.is_leaving)?;
         let socket = Arc::clone(inlet.socket());
         Some((inlet, socket))
     }
 
     fn deliver(
         &mut self,
-        inlet: &mut Inlet,
+        inlet: &mut InboundRoute,
         tos_and_ttl: [u8; 2],
-        mark: Mark,
+        mark: FlowSeq,
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
@@ -100,14 +102,14 @@ impl Host for Process {
         inlet.deliver(tos_and_ttl, mark, link, payload)
     }
 
-    fn hand_to_kernel(&mut self, inlet: &Inlet, flow: u64) -> u64 {
+    fn hand_to_kernel(&mut self, inlet: &InboundRoute, flow: u64) -> u64 {
         inlet.hand_to_kernel(flow)
     }
 
     #[inline(always)]
-    fn count(&mut self, counter: Counter, amount: u64) {
-        self.has_news |= counter != Counter::HeartbeatsSent;
-        stats::add(counter, amount);
+    fn count(&mut self, metric: Metric, amount: u64) {
+        self.has_news |= metric != Metric::Heartbeats;
+        stats::add(metric.into(), amount);
     }
 
     fn notify(&mut self, notice: Notice) {
@@ -128,25 +130,37 @@ macro_rules! throttled {
 
 fn log(notice: Notice) {
     match notice {
-        Notice::Lost { ends: Ends { source, destination, .. }, datagrams, reason } => {
-            let (name, help) = (reason.name(), reason.help());
+        Notice::Lost { addrs: FlowAddrs { source, destination, .. }, datagrams, reason } => {
+            let (name, help) = (Counter::from(reason).name(), Counter::from(reason).help());
             throttled!(warn, "{name}: {datagrams} from {source} to {destination}. {help}");
         }
-        Notice::FellBack { ends, reason: Counter::FallbackUnheard } => {
-            throttled!(warn, "using kernel UDP to {}: no hook sees it read", ends.destination);
+        Notice::FellBack { addrs, reason: Fallback::ReaderUnseen } => {
+            throttled!(warn, "using kernel UDP to {}: no hook sees it read", addrs.destination);
         }
-        Notice::FellBack { ends, reason: reason @ Counter::FallbackNoLink } => {
-            throttled!(warn, "{}: {}. {}", reason.name(), ends.destination, reason.help());
+        Notice::FellBack { addrs, reason: reason @ Fallback::NoLink } => {
+            throttled!(
+                warn,
+                "{}: {}. {}",
+                Counter::from(reason).name(),
+                addrs.destination,
+                Counter::from(reason).help()
+            );
         }
-        Notice::Unlinked { ends } => {
+        Notice::Unlinked { addrs } => {
             throttled!(
                 warn,
                 "RDS messages to {} wait: no allowed link reaches it",
-                ends.destination
+                addrs.destination
             );
         }
-        Notice::FellBack { ends, reason } => {
-            throttled!(info, "{}: {}. {}", reason.name(), ends.destination, reason.help());
+        Notice::FellBack { addrs, reason } => {
+            throttled!(
+                info,
+                "{}: {}. {}",
+                Counter::from(reason).name(),
+                addrs.destination,
+                Counter::from(reason).help()
+            );
         }
         Notice::RefusedPeer { peer, cause } => {
             throttled!(warn, "refused a session to {peer}: {cause}");
@@ -155,7 +169,12 @@ fn log(notice: Notice) {
             throttled!(warn, "{peer} refused a session: {cause}");
         }
         Notice::Limited { peer, limit } => {
-            throttled!(warn, "{}: {peer}. {}", limit.name(), limit.help());
+            throttled!(
+                warn,
+                "{}: {peer}. {}",
+                Counter::from(limit).name(),
+                Counter::from(limit).help()
+            );
         }
         Notice::ShortOfMemory => {
             throttled!(warn, "holding back senders: KEELGRAM_RECEIVE_MEMORY is nearly used up");

@@ -25,16 +25,16 @@ use self::driver::Driver;
 use self::shared_port::SharedPort;
 use crate::envelope::Envelope;
 use crate::log::Throttle;
-pub use crate::session::Hindrance as Refusal;
-use crate::session::wire::Ends;
 use crate::socket::Socket;
-use crate::stats::Counter;
 use crate::sys::clock::Tick;
 use crate::sys::fd::{self, Need};
 use crate::sys::lock::Lock;
 use crate::sys::process::{self, PerProcess};
 use crate::sys::{fork_lock, reserve, sleep};
 use crate::{background, settings};
+use keelgram_proto::Fallback;
+use keelgram_proto::FlowAddrs;
+pub use keelgram_proto::SendError;
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -97,7 +97,8 @@ impl Net {
         let driver = state.driver.as_mut()?;
         driver.set_time(now);
         let result = work(driver);
-        self.is_active.store(driver.engine.has_sessions() || !driver.engine.is_drained(), Relaxed);
+        self.is_active
+            .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
         Some(result)
     }
 }
@@ -182,12 +183,12 @@ pub fn send(
     origin: &Arc<Socket>,
     envelope: &Envelope,
     payload: &[IoSlice<'_>],
-) -> Result<(), Refusal> {
+) -> Result<(), SendError> {
     if !start_for_sending() {
-        return Err(Refusal::Kernel(Counter::FallbackNoLink));
+        return Err(SendError::Kernel(Fallback::NoLink));
     }
     let sent = with_driver(|driver| driver.send(origin, envelope, payload));
-    sent.unwrap_or(Err(Refusal::Kernel(Counter::FallbackResources)))
+    sent.unwrap_or(Err(SendError::Kernel(Fallback::Resources)))
 }
 
 /// False if no link between hosts is allowed.
@@ -199,7 +200,8 @@ fn start_for_sending() -> bool {
 /// Finds out whether a link can carry a flow, so that the send that none can carry is the one that
 /// fails. A caller that may not wait learns only of a refusal that comes at once.
 pub fn resolve(origin: &Arc<Socket>, envelope: &Envelope, may_wait: bool) {
-    let is_resolved = |driver: &mut Driver| !driver.engine.resolve(origin, Ends::of(envelope));
+    let is_resolved =
+        |driver: &mut Driver| !driver.endpoint.resolve(origin, FlowAddrs::of(envelope));
     if start_for_sending() {
         let limit = if may_wait { RESOLUTION_TIMEOUT } else { Duration::ZERO };
         wait_until(limit, |driver| {
@@ -212,9 +214,9 @@ pub fn resolve(origin: &Arc<Socket>, envelope: &Envelope, may_wait: bool) {
 }
 
 /// What [`send`] would refuse with now.
-pub fn refusal(origin: &Arc<Socket>, envelope: &Envelope) -> Option<Refusal> {
+pub fn refusal(origin: &Arc<Socket>, envelope: &Envelope) -> Option<SendError> {
     with_driver(|driver| {
-        let ask = |driver: &Driver| driver.engine.hindrance(origin, Ends::of(envelope));
+        let ask = |driver: &Driver| driver.endpoint.send_error(origin, FlowAddrs::of(envelope));
         ask(driver)?;
         driver.pump();
         ask(driver)
@@ -224,10 +226,10 @@ pub fn refusal(origin: &Arc<Socket>, envelope: &Envelope) -> Option<Refusal> {
 /// The payload bytes that this process has sent from `origin` and that no peer has acknowledged.
 pub fn unacknowledged_bytes(origin: &Socket) -> usize {
     let bytes = with_driver(|driver| {
-        if driver.engine.unacknowledged_bytes(origin.cookie()) >= origin.send_limit() {
+        if driver.endpoint.unacknowledged_bytes(origin.cookie()) >= origin.send_limit() {
             driver.pump();
         }
-        driver.engine.unacknowledged_bytes(origin.cookie())
+        driver.endpoint.unacknowledged_bytes(origin.cookie())
     });
     bytes.unwrap_or(0)
 }
@@ -235,7 +237,7 @@ pub fn unacknowledged_bytes(origin: &Socket) -> usize {
 /// Forgets the unacknowledged messages from `origin` to `destination`.
 pub fn cancel(origin: &Socket, destination: SocketAddr) {
     with_driver(|driver| {
-        driver.engine.cancel(origin.cookie(), destination);
+        driver.endpoint.cancel(origin.cookie(), destination);
         driver.settle();
     });
 }
@@ -245,7 +247,7 @@ pub fn relayed(socket: &Arc<Socket>, query: &[u8]) {
     let (socket, query) = (Arc::clone(socket), query.to_vec());
     fork_lock::when_free(move || {
         unless_running(start);
-        with_driver(|driver| driver.engine.handle_relayed(&socket, &query));
+        with_driver(|driver| driver.endpoint.handle_relayed(&socket, &query));
     });
 }
 
@@ -253,10 +255,10 @@ pub fn relayed(socket: &Arc<Socket>, query: &[u8]) {
 /// datagram needs it to prove its source or to fall back.
 pub fn finish_discovery(socket: &Socket) {
     let cookie = socket.cookie();
-    if with_driver(|driver| driver.engine.is_resolving(cookie)) == Some(true) {
+    if with_driver(|driver| driver.endpoint.is_resolving(cookie)) == Some(true) {
         let limit =
             (settings::get().discovery_timeout + RESOLUTION_TIMEOUT).min(settings::get().linger);
-        wait_until(limit, |driver| !driver.engine.is_resolving(cookie));
+        wait_until(limit, |driver| !driver.endpoint.is_resolving(cookie));
     }
 }
 
@@ -264,7 +266,7 @@ pub fn finish_discovery(socket: &Socket) {
 pub fn closing(socket: &Socket) {
     finish_discovery(socket);
     with_driver(|driver| {
-        driver.engine.handle_socket_closed(socket.cookie());
+        driver.endpoint.handle_socket_closed(socket.cookie());
         driver.settle();
     });
 }
@@ -301,7 +303,7 @@ pub struct Attendance {
 
 /// Arms the links for a thread that is about to sleep. It may deliver datagrams.
 pub fn attend() -> Option<Attendance> {
-    let attend = |driver: &mut Driver| (driver.attend(), driver.engine.link_events());
+    let attend = |driver: &mut Driver| (driver.attend(), driver.endpoint.link_events());
     let (fd, link_events) = is_active().then(|| with_driver(attend))??;
     Some(Attendance { fd, generation: process::generation(), link_events })
 }
@@ -315,7 +317,7 @@ impl Attendance {
     pub fn take_packets(&self) -> bool {
         let link_events = with_driver(|driver| {
             driver.pump();
-            driver.engine.link_events()
+            driver.endpoint.link_events()
         });
         link_events != Some(self.link_events)
     }
@@ -334,18 +336,18 @@ impl Drop for Attendance {
 /// for; the linger limits only the time without progress. Until [`resume`], nothing more is received.
 pub fn drain() {
     let (linger, started) = (settings::get().linger, Instant::now());
-    let Some(pending) = with_driver(|driver| driver.engine.pending()) else { return };
+    let Some(pending) = with_driver(|driver| driver.endpoint.flush_mark()) else { return };
     wait_until(Duration::MAX, |driver| {
         let has_lingered = |since: Instant| since.elapsed() >= linger;
-        driver.engine.is_drained()
+        driver.endpoint.is_drained()
             || has_lingered(started)
-                && driver.engine.last_progress(&pending).is_none_or(has_lingered)
+                && driver.endpoint.last_progress(&pending).is_none_or(has_lingered)
     });
     with_driver(|driver| {
-        driver.engine.host.is_leaving = true;
-        driver.engine.close_all();
+        driver.endpoint.host_mut().is_leaving = true;
+        driver.endpoint.close_all();
     });
-    wait_until(PARTING_TIMEOUT, |driver| driver.engine.has_parted());
+    wait_until(PARTING_TIMEOUT, |driver| driver.endpoint.is_closed());
     publish_rows();
 }
 
@@ -356,7 +358,7 @@ pub fn end() {
 
 /// The process goes on after all.
 pub fn resume() {
-    with_driver(|driver| driver.engine.host.is_leaving = false);
+    with_driver(|driver| driver.endpoint.host_mut().is_leaving = false);
 }
 
 /// Brings up to date what other processes, and `RDS_INFO`, see of this engine.

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use super::driver::LinkSet;
 use super::host::Process;
-use crate::session::{Engine, Links};
 use crate::stats::sessions::{self, SessionRow};
 use crate::stats::{self, Counter, messages};
+use keelgram_proto::Endpoint;
 
 /// How far the rows may lag while traffic flows.
 const LAG: Duration = Duration::from_millis(100);
@@ -20,37 +21,37 @@ pub struct Rows {
 
 impl Rows {
     /// When the rows should next be published.
-    pub fn deadline(&mut self, engine: &mut Engine<Process>, now: Instant) -> Option<Instant> {
-        if std::mem::take(&mut engine.host.has_news) {
+    pub fn deadline(&mut self, endpoint: &mut Endpoint<Process>, now: Instant) -> Option<Instant> {
+        if std::mem::take(&mut endpoint.host_mut().has_news) {
             self.due.get_or_insert_with(|| now + LAG.max(LAG_PER_ROW * self.shown as u32));
         }
         self.due
     }
 
-    pub fn publish(&mut self, engine: &Engine<Process>, links: &mut impl Links) {
+    pub fn publish(&mut self, endpoint: &Endpoint<Process>, links: &LinkSet) {
         let mut count = 0;
-        for session in engine.summaries() {
+        for session in endpoint.summaries() {
             let channel = session.path.zip(session.data);
-            let ports = channel.and_then(|(path, data)| links.get(path.link)?.ports(data));
+            let ports = channel.and_then(|(path, data)| links.ports(path.link, data));
             let row = SessionRow {
                 local: session.path.map_or(session.address, |path| path.local),
                 peer: session.path.map_or(session.peer, |path| path.remote),
                 hosts: [session.address, session.peer],
                 ports: ports.unwrap_or_default(),
                 link: session.path.map(|path| path.link),
-                sent: session.totals.sent,
-                received: session.totals.received,
+                sent: session.sent,
+                received: session.received,
                 unacknowledged: session.unacknowledged,
-                stalled_ports: session.remote_stalls as u64,
-                failovers: session.totals.failovers,
+                stalled_ports: session.stalled_ports as u64,
+                failovers: session.failovers,
             };
             sessions::publish(count, &row);
             count += 1;
         }
         (count..self.shown).for_each(sessions::withdraw);
-        messages::publish(engine.unacknowledged_rds_messages());
+        messages::publish(endpoint.queued_rds_messages());
         stats::set(Counter::Nsessions, count as u64);
-        stats::set(Counter::RxPktsPending, engine.partial_datagrams() as u64);
+        stats::set(Counter::RxPktsPending, endpoint.partial_datagrams() as u64);
         *self = Self { shown: count, due: None };
     }
 }

@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 use super::discovery_socket::DiscoverySocket;
 use super::driver::Driver;
 use crate::background::{self, Handle, Next, Task};
-use crate::session::wire::discovery::{Body, Discovery, QUERY_BYTES};
 use crate::stats::{self, Counter};
 use crate::sys::lock::Lock;
+use keelgram_proto::{QUERY_BYTES, Query};
 
 /// Queries answered before the port is read again.
 const BATCH: usize = 16;
@@ -65,8 +65,8 @@ impl Reader {
     }
 
     fn acknowledge(&self, backlog: &mut Backlog) {
-        for (Arrival { from, to, .. }, nonce) in backlog.take_unacknowledged() {
-            self.socket.send(*to, *from, &Discovery { nonce, body: Body::Relayed }.encode());
+        for (Arrival { from, to, .. }, query) in backlog.take_unacknowledged() {
+            self.socket.send(*to, *from, &query.receipt());
             stats::add(Counter::DiscoverySent, 1);
         }
     }
@@ -89,9 +89,9 @@ impl Task for Reader {
             // An asker suspects a firewall if its queries are answered and its proof or call is not.
             let batch = if driver.has_callers() { 1 } else { BATCH };
             for Arrival { from, to, bytes, .. } in (0..batch).map_while(|_| backlog.pop()) {
-                driver.engine.handle_discovery(from, to, &bytes);
+                driver.endpoint.handle_discovery(from, to, &bytes);
             }
-            driver.engine.handle_timers();
+            driver.endpoint.handle_timers();
             driver.settle();
         };
         let watch = super::with_driver(answer).is_some();
@@ -104,14 +104,14 @@ struct Arrival {
     to: IpAddr,
     bytes: Vec<u8>,
     /// `None` unless this is a query from the address that it names.
-    nonce: Option<u64>,
+    query: Option<Query>,
 }
 
 /// What has been read and not answered, with each query once however often it came.
 #[derive(Default)]
 struct Backlog {
     waiting: VecDeque<Arrival>,
-    queries: BTreeSet<(SocketAddr, u64)>,
+    queries: BTreeSet<Query>,
     /// How many at the front have been acknowledged.
     acknowledged: usize,
     has_repeat: bool,
@@ -132,29 +132,23 @@ impl Backlog {
     }
 
     fn push(&mut self, from: SocketAddr, to: IpAddr, bytes: &[u8]) {
-        let nonce = match Discovery::decode(bytes) {
-            Some(Ok(Discovery { nonce, body: Body::Query { asker, .. } })) => {
-                let sender = SocketAddr::new(asker.ends.source.ip(), asker.port);
-                (from == sender && to == asker.ends.destination.ip()).then_some(nonce)
-            }
-            _ => None,
-        };
-        if nonce.is_none_or(|nonce| self.queries.insert((from, nonce))) {
-            self.waiting.push_back(Arrival { from, to, bytes: bytes.to_vec(), nonce });
+        let query = Query::recognise(from, to, bytes);
+        if query.is_none_or(|query| self.queries.insert(query)) {
+            self.waiting.push_back(Arrival { from, to, bytes: bytes.to_vec(), query });
         } else {
             self.has_repeat = true;
         }
     }
 
-    fn take_unacknowledged(&mut self) -> impl Iterator<Item = (&Arrival, u64)> {
+    fn take_unacknowledged(&mut self) -> impl Iterator<Item = (&Arrival, Query)> {
         self.has_repeat = false;
         let first = std::mem::replace(&mut self.acknowledged, self.waiting.len());
-        self.waiting.range(first..).filter_map(|arrival| Some((arrival, arrival.nonce?)))
+        self.waiting.range(first..).filter_map(|arrival| Some((arrival, arrival.query?)))
     }
 
     fn pop(&mut self) -> Option<Arrival> {
         let arrival = self.waiting.pop_front()?;
-        arrival.nonce.inspect(|&nonce| _ = self.queries.remove(&(arrival.from, nonce)));
+        arrival.query.inspect(|query| _ = self.queries.remove(query));
         self.acknowledged = self.acknowledged.saturating_sub(1);
         Some(arrival)
     }
@@ -163,20 +157,22 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::envelope::Kind;
-    use crate::session::wire::Ends;
-    use crate::session::wire::discovery::Asker;
 
-    fn ask(backlog: &mut Backlog, from: &str, nonce: u64) {
-        let [source, destination] = ["10.0.0.1:9", "10.0.0.2:9"].map(|it| it.parse().unwrap());
-        let ends = Ends { kind: Kind::Udp, source, destination };
-        let asker = Asker { ends, engine: 1, port: 7000, is_detoured: false };
-        let query = Discovery { nonce, body: Body::Query { asker, is_repeat: false } };
-        backlog.push(from.parse().unwrap(), destination.ip(), &query.encode());
+    /// A first query about UDP from 10.0.0.1:9 to 10.0.0.2:9, by endpoint 1 with private port 7000.
+    fn ask(backlog: &mut Backlog, from: &str, nonce: u8) {
+        let mut query = b"KEEL\x01\0\0\0\0\0\0\0".to_vec();
+        query.extend([nonce, 1, 1, 4, 10, 0, 0, 1, 0, 9, 4, 10, 0, 0, 2, 0, 9]);
+        query.extend(1u64.to_be_bytes().into_iter().chain(7000u16.to_be_bytes()));
+        query.resize(QUERY_BYTES, 0);
+        backlog.push(from.parse().unwrap(), [10, 0, 0, 2].into(), &query);
     }
 
-    fn acknowledged(backlog: &mut Backlog) -> Vec<u64> {
-        backlog.take_unacknowledged().map(|(_, nonce)| nonce).collect()
+    fn nonce(query: Query) -> u8 {
+        query.receipt()[12]
+    }
+
+    fn acknowledged(backlog: &mut Backlog) -> Vec<u8> {
+        backlog.take_unacknowledged().map(|(_, query)| nonce(query)).collect()
     }
 
     #[test]
@@ -188,7 +184,7 @@ mod tests {
         ask(&mut backlog, "10.0.0.1:7000", 1);
         assert!(backlog.is_late());
         assert_eq!(acknowledged(&mut backlog), [1, 2]);
-        assert_eq!(backlog.pop().unwrap().nonce, Some(1));
+        assert_eq!(backlog.pop().unwrap().query.map(nonce), Some(1));
         ask(&mut backlog, "10.0.0.1:7000", 1);
         assert_eq!(acknowledged(&mut backlog), [1]);
         assert_eq!(backlog.waiting.len(), 2);

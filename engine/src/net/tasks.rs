@@ -36,7 +36,7 @@ impl Task for Duty {
                 Self::PrivatePort => driver.read_private_port(),
                 Self::Interfaces => at = driver.follow_interfaces(),
             }
-            driver.engine.handle_timers();
+            driver.endpoint.handle_timers();
             driver.settle();
             Next { watch: true, at }
         });

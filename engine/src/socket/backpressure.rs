@@ -12,8 +12,8 @@ use smallvec::SmallVec;
 use super::role::Role;
 use crate::inbox::{Flag, Level, Share, Store};
 use crate::settings;
-use crate::stats::Counter;
 use crate::sys::clock::Tick;
+use keelgram_proto::Loss;
 
 /// What a request is charged beyond its payload, so that empty ones are bounded too.
 const REQUEST_OVERHEAD_BYTES: usize = 64;
@@ -24,7 +24,7 @@ const MOST_SHARES: usize = 32;
 pub(super) enum Admission {
     Write,
     Wait,
-    Drop(Counter),
+    Drop(Loss),
 }
 
 /// Whether the sending thread is the one that would have to make room.
@@ -61,11 +61,11 @@ impl Terms {
     }
 
     /// Why a sender no longer waits for a reader that has taken nothing for `idle`.
-    pub fn reason_to_drop(&self, idle: Duration) -> Option<Counter> {
+    pub fn reason_to_drop(&self, idle: Duration) -> Option<Loss> {
         if self.never_waits {
-            return Some(Counter::LostNoWait);
+            return Some(Loss::NoWait);
         }
-        self.stall_timeout.filter(|timeout| idle >= *timeout).map(|_| Counter::LostStallTimeout)
+        self.stall_timeout.filter(|timeout| idle >= *timeout).map(|_| Loss::StallTimeout)
     }
 
     /// Judges a datagram for `inbox`, which is stalled and has been read last `idle` ago.
@@ -77,7 +77,7 @@ impl Terms {
         has_share: bool,
         reader: impl FnOnce() -> Reader,
     ) -> Admission {
-        let receivers_wish = inbox.has(Flag::NoWait).then_some(Counter::LostNoWait);
+        let receivers_wish = inbox.has(Flag::NoWait).then_some(Loss::NoWait);
         if let Some(reason) = receivers_wish.or(self.reason_to_drop(idle)) {
             return if level == Level::Busy { Admission::Write } else { Admission::Drop(reason) };
         }
@@ -98,19 +98,19 @@ impl Terms {
         };
         match (reader, level) {
             (Reader::Another, _) | (Reader::ProbablySender, Level::Spent) => Admission::Wait,
-            (Reader::Sender, Level::Spent) => Admission::Drop(Counter::LostOwnSocket),
+            (Reader::Sender, Level::Spent) => Admission::Drop(Loss::OwnSocket),
             _ => Admission::Write,
         }
     }
 }
 
 /// Why a holder drops, rather than leave waiting, what the door or a session brings now.
-pub(super) fn reason_to_shed(inbox: &Store) -> Option<Counter> {
+pub(super) fn reason_to_shed(inbox: &Store) -> Option<Loss> {
     inbox.stalled_since()?;
     if inbox.has(Flag::NoWait) {
-        (inbox.level() > Level::Busy).then_some(Counter::LostNoWait)
+        (inbox.level() > Level::Busy).then_some(Loss::NoWait)
     } else {
-        (inbox.has(Flag::Sheds) && inbox.level() == Level::Spent).then_some(Counter::LostOwnSocket)
+        (inbox.has(Flag::Sheds) && inbox.level() == Level::Spent).then_some(Loss::OwnSocket)
     }
 }
 

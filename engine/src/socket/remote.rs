@@ -7,14 +7,14 @@ use super::door::DoorName;
 use super::door::approach::Door;
 use super::{Opt, Socket, backpressure, registry, routes};
 use crate::envelope::{Envelope, Kind};
-pub use crate::inbox::Mark;
 use crate::inbox::{Flag, Level, Record, Rejected, Share};
 use crate::link::LinkKind;
-use crate::session::wire::Ends;
-use crate::session::{Backlog, Terms};
 use crate::stats::{self, Counter};
 use crate::sys::clock::Tick;
 use crate::sys::{diag, route, sockaddr};
+use keelgram_proto::FlowAddrs;
+use keelgram_proto::{Backlog, SendPolicy};
+use keelgram_proto::{Delivery, FlowSeq};
 
 /// Who would receive a datagram.
 pub enum Holder {
@@ -22,21 +22,6 @@ pub enum Holder {
     /// Another process, or a socket of this one that is not routed.
     Elsewhere,
     Nobody,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delivery {
-    Accepted {
-        stalled: bool,
-    },
-    /// The socket has had this mark, perhaps through another holder.
-    Duplicate,
-    /// The socket had no room and does not make senders wait, for the reason that the counter names.
-    Dropped(Counter),
-    /// Far above the stall mark. Try again later.
-    Full,
-    /// The envelope no longer leads to this socket in this process. Nothing was written.
-    Moved,
 }
 
 /// The interface that has the destination address.
@@ -86,7 +71,7 @@ pub fn unread_bytes() -> usize {
 }
 
 /// The way from one remote source into one socket.
-pub struct Inlet {
+pub struct InboundRoute {
     socket: Arc<Socket>,
     envelope: Envelope,
     record: Record,
@@ -96,7 +81,7 @@ pub struct Inlet {
     share: Share,
 }
 
-impl Inlet {
+impl InboundRoute {
     pub fn open(envelope: &Envelope) -> Option<Self> {
         let inlet = Self::open_on(find_interface(envelope)?, Tick::now(), envelope)?;
         let inbox = &inlet.socket.inbox;
@@ -134,7 +119,7 @@ impl Inlet {
     pub fn deliver(
         &mut self,
         [tos, ttl]: [u8; 2],
-        mark: Mark,
+        mark: FlowSeq,
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
@@ -227,9 +212,9 @@ impl Socket {
         }
     }
 
-    pub fn flow_terms(&self, ends: Ends) -> Terms {
-        let terms = self.terms_between(ends.source.port(), ends.destination.port());
-        Terms { may_overdraw: terms.may_overdraw(), never_waits: terms.never_waits }
+    pub fn flow_terms(&self, addrs: FlowAddrs) -> SendPolicy {
+        let terms = self.terms_between(addrs.source.port(), addrs.destination.port());
+        SendPolicy { may_overdraw: terms.may_overdraw(), never_waits: terms.never_waits }
     }
 
     /// Whether senders should give up on the inbox, because no hook sees the socket being read.

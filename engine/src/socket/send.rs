@@ -15,7 +15,7 @@ use super::{Opt, Socket, registry, udp};
 use crate::envelope::{Envelope, Kind};
 use crate::inbox::{Flag, Inbox, Level, Record, Rejected};
 use crate::log::Throttle;
-use crate::net::{self, Refusal};
+use crate::net::{self, SendError};
 use crate::stats::{self, Counter};
 use crate::sys::clock::{self, Tick};
 use crate::sys::process;
@@ -70,12 +70,12 @@ pub(super) enum Declined {
     Joined,
 }
 
-impl From<Refusal> for Declined {
-    fn from(refusal: Refusal) -> Self {
+impl From<SendError> for Declined {
+    fn from(refusal: SendError) -> Self {
         match refusal {
-            Refusal::Stalled => Self::Stalled,
-            Refusal::QueueFull => Self::QueueFull,
-            Refusal::Kernel(reason) => Self::Fallback(reason),
+            SendError::Stalled => Self::Stalled,
+            SendError::QueueFull => Self::QueueFull,
+            SendError::Kernel(reason) => Self::Fallback(reason.into()),
         }
     }
 }
@@ -186,7 +186,7 @@ impl Socket {
         self: &Arc<Self>,
         envelope: &Envelope,
         parts: &[IoSlice<'_>],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), SendError> {
         uncancellable(|| net::send(self, envelope, parts))
     }
 
@@ -258,7 +258,7 @@ impl Socket {
                 Admission::Wait if !datagram.is_under_way => return Err(Declined::Stalled),
                 Admission::Drop(reason) => {
                     inbox.note_drops(1);
-                    report_drop(reason, target);
+                    report_drop(reason.into(), target);
                     return Ok(());
                 }
                 Admission::Write | Admission::Wait => {
@@ -331,7 +331,7 @@ impl Socket {
     }
 
     fn reason_to_drop(&self, target: &Target, since: Tick) -> Option<Counter> {
-        self.terms(target).reason_to_drop(idle_since(since))
+        self.terms(target).reason_to_drop(idle_since(since)).map(Counter::from)
     }
 
     fn admission(&self, inbox: &Inbox, level: Level, since: Tick, target: &Target) -> Admission {
@@ -427,7 +427,7 @@ impl Socket {
                 let (source, destination) = (route.source, target.destination);
                 let envelope = Envelope { kind: self.kind(), source, destination, tos: 0, ttl: 0 };
                 let refusal = uncancellable(|| net::refusal(self, &envelope));
-                matches!(refusal, Some(Refusal::Stalled | Refusal::QueueFull))
+                matches!(refusal, Some(SendError::Stalled | SendError::QueueFull))
             }
             Path::Kernel(_) | Path::Unrouted => false,
         }

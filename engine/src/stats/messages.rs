@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+pub use keelgram_proto::QueuedMessage as MessageRow;
+
 use super::Page;
 use crate::sys::sockaddr;
 
@@ -12,16 +14,6 @@ pub(super) const ROWS: usize = 4000;
 /// So many are given memory together.
 const ROWS_AT_ONCE: u64 = 128;
 pub(super) type Row = [AtomicU64; 7];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MessageRow {
-    pub source: SocketAddr,
-    pub destination: SocketAddr,
-    pub sequence: u64,
-    pub bytes: u32,
-    /// Whether it has left at least once.
-    pub was_sent: bool,
-}
 
 /// Shows these messages instead of the earlier ones.
 pub fn publish(messages: impl Iterator<Item = MessageRow>) {

@@ -3,6 +3,7 @@
 mod counters;
 mod files;
 pub mod messages;
+mod metrics;
 pub mod report;
 pub mod sessions;
 mod survey;

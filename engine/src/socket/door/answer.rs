@@ -206,7 +206,7 @@ impl Socket {
         batch.datagrams.sort_by_key(|letter| letter.sent_at);
         for Letter { mut record, payload, .. } in batch.datagrams.drain(..) {
             self.inbox.note_drops(std::mem::take(&mut record.drops));
-            let loss = backpressure::reason_to_shed(&self.inbox).or_else(|| {
+            let loss = backpressure::reason_to_shed(&self.inbox).map(Counter::from).or_else(|| {
                 self.push_letter(&record, &payload).is_err().then_some(Counter::LostNoRoom)
             });
             if let Some(reason) = loss {

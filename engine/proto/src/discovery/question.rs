@@ -1,0 +1,94 @@
+//! Sending a lookup's next query, proof or recall, by every way that may reach the destination.
+
+use std::net::SocketAddr;
+
+use super::send_detour_from;
+use crate::context::{Context, SessionId};
+use crate::datagram::Kind;
+use crate::flow::{Flow, Heard, Lookup};
+use crate::host::Host;
+use crate::metric::Metric;
+use crate::session::Sessions;
+use crate::wire::FlowAddrs;
+use crate::wire::discovery::{Asker, Body, Message, Offer};
+
+/// Sends a query, or with `is_for_holder` what follows the answer that the lookup has had.
+pub(super) fn send<H: Host>(
+    flow: &Flow<H::Socket>,
+    is_for_holder: bool,
+    sessions: &mut Sessions<H>,
+    cx: &mut Context<H>,
+) {
+    let Some(lookup) = flow.state().lookup() else { return };
+    let (addrs, offer) = (flow.addrs(), lookup.offer().filter(|_| is_for_holder));
+    let is_recall = lookup.recall_rest().is_some();
+    let (endpoint, private_port, grant) = (cx.endpoint_id, cx.config.private_port, flow.grant());
+    let message = |is_detoured| {
+        let asker = Asker { addrs, endpoint, port: private_port, is_detoured };
+        let body = match offer {
+            None => Body::Query { asker, is_repeat: lookup.sends() > 0 },
+            Some(_) if is_recall => Body::Recall {
+                asker,
+                flow: flow.name(),
+                flow_token: grant.flow_token,
+                connection: flow.last_opening().map_or(0, |opening| opening.connection),
+            },
+            Some(_) => Body::Proof { asker, flow: flow.name(), resume_token: grant.resume_token },
+        };
+        Message { nonce: lookup.nonce(), body }
+    };
+    // Only a datagram from the source socket itself proves its port.
+    let prover = flow.origin().filter(|_| offer.is_some() && !is_recall && addrs.kind == Kind::Udp);
+
+    if let Some(id) = choose_detour(addrs, lookup, offer, sessions).filter(|_| !is_recall) {
+        match prover {
+            Some(socket) => {
+                _ = send_detour_from(socket, addrs.source, &sessions[id], &message(true), cx);
+            }
+            None => sessions[id].send_detour(message(true), cx),
+        }
+        // On a dead route the proof would earn the program's socket an ICMP error.
+        if lookup.heard() == Heard::OnlyByDetour && offer.is_some() {
+            return;
+        }
+    }
+
+    let port = offer.map_or_else(|| query_port(addrs, lookup, sessions, cx), |offer| offer.port);
+    let (to, bytes) = (SocketAddr::new(addrs.destination.ip(), port), message(false).encode());
+    match prover {
+        Some(socket) => {
+            let envelope = FlowAddrs { destination: to, ..addrs }.plain_envelope();
+            _ = cx.host.send_from(socket, &envelope, &bytes);
+        }
+        None => cx.host.send_private(addrs.source.ip(), to, &bytes),
+    }
+    cx.host.count(Metric::DiscoveryMessages, 1);
+}
+
+/// The endpoint on the discovery port may be stopped, and any other on its host can relay.
+fn query_port<H: Host>(
+    addrs: FlowAddrs,
+    lookup: &Lookup,
+    sessions: &Sessions<H>,
+    cx: &Context<H>,
+) -> u16 {
+    let known = || sessions.to(addrs.destination.ip()).find(|session| session.is_up());
+    let relay = (lookup.sends() % 4 == 1).then(known).flatten();
+    relay.map_or(cx.config.discovery_port, |session| session.identity().peer.port)
+}
+
+/// Detours take turns. A first message takes one only if the direct route is in doubt.
+fn choose_detour<H: Host>(
+    addrs: FlowAddrs,
+    lookup: &Lookup,
+    offer: Option<&Offer>,
+    sessions: &Sessions<H>,
+) -> Option<SessionId> {
+    let is_in_doubt = lookup.sends() > 0 || lookup.heard() == Heard::OnlyByDetour;
+    let detours = sessions.detours_along(addrs).filter(|session| {
+        (is_in_doubt || session.has_failed_over())
+            && offer.is_none_or(|offer| offer.endpoint == session.identity().peer.endpoint)
+    });
+    let detours: Vec<_> = detours.map(|session| session.identity().id).collect();
+    detours.get(lookup.sends() as usize % detours.len().max(1)).copied()
+}

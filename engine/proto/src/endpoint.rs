@@ -1,0 +1,538 @@
+//! One process's end of the protocol.
+
+use std::io::IoSlice;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use crate::acceptor::Acceptor;
+use crate::config::{Config, LocalNetwork};
+use crate::context::{Closure, Context, Event, FlowId, Owner, SessionEvent, SessionId, Target};
+use crate::datagram::{Envelope, Kind};
+use crate::discovery::{Discovery, Router};
+use crate::flow::{self, Admission, Fate, Flows, FlushMark, PING_COOKIE, QueuedMessage};
+use crate::host::Host;
+use crate::link::{self, LinkKind, Links};
+use crate::metric::Metric;
+use crate::reason::{Fallback, Loss, Refusal, SendError};
+use crate::session::{Path, SessionSummary, Sessions};
+use crate::wire::FlowAddrs;
+use crate::wire::greeting::Cause;
+
+/// All of one process's flows and sessions.
+///
+/// A driver calls [`Self::set_time`], then [`Self::send`] or any `handle_*` method, then
+/// [`Self::transmit`], and comes back by [`Self::deadline`].
+pub struct Endpoint<H: Host> {
+    cx: Context<H>,
+    flows: Flows<H::Socket>,
+    sessions: Sessions<H>,
+    acceptor: Acceptor,
+    discovery: Discovery,
+    /// Whether any link has ever had a rail. Until then no message can hope to leave.
+    has_had_link: bool,
+    link_events: u64,
+}
+
+impl<H: Host> Endpoint<H> {
+    pub fn new(config: Config, host: H, now: Instant) -> Self {
+        Self {
+            cx: Context::new(config, host, now),
+            flows: Flows::new(),
+            sessions: Sessions::new(),
+            acceptor: Acceptor::default(),
+            discovery: Discovery::new(now),
+            has_had_link: false,
+            link_events: 0,
+        }
+    }
+
+    pub fn host(&self) -> &H {
+        &self.cx.host
+    }
+
+    pub fn host_mut(&mut self) -> &mut H {
+        &mut self.cx.host
+    }
+
+    /// Time never goes back.
+    pub fn set_time(&mut self, now: Instant) {
+        self.cx.now = self.cx.now.max(now);
+    }
+
+    pub fn now(&self) -> Instant {
+        self.cx.now
+    }
+
+    pub fn set_network(&mut self, network: LocalNetwork) {
+        if network != self.cx.network {
+            self.has_had_link |= !network.listeners.is_empty();
+            let old = std::mem::replace(&mut self.cx.network, network);
+            self.sessions.on_network_changed(&old, &mut self.cx);
+        }
+    }
+
+    // The program's sockets.
+
+    /// Queues a datagram. One that may wait no longer is dropped and counted.
+    pub fn send(
+        &mut self,
+        origin: &H::Socket,
+        envelope: &Envelope,
+        payload: &[IoSlice<'_>],
+    ) -> Result<(), SendError> {
+        let id = self.flow_from(origin, FlowAddrs::of(envelope))?;
+        match self.admission(id, origin) {
+            Admission::Queue => self.enqueue(id, envelope, payload),
+            Admission::Drop(reason) => self.flows[id].skip(reason, &mut self.cx),
+            Admission::Refuse(error) => {
+                self.router(id).seek_route();
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// What [`Self::send`] would fail with now.
+    pub fn send_error(&self, origin: &H::Socket, addrs: FlowAddrs) -> Option<SendError> {
+        let cookie = H::cookie(origin);
+        let Some(id) = self.flows.find(cookie, addrs) else {
+            let is_full =
+                self.unacknowledged_bytes(cookie) >= H::send_limit(origin) || self.has_all_flows();
+            return (addrs.kind == Kind::Rds && is_full).then_some(SendError::QueueFull);
+        };
+        match self.admission(id, origin) {
+            Admission::Refuse(error) => Some(error),
+            Admission::Queue | Admission::Drop(_) => None,
+        }
+    }
+
+    /// The payload bytes that a socket has sent and no peer has acknowledged.
+    pub fn unacknowledged_bytes(&self, cookie: u64) -> usize {
+        self.flows.unacknowledged_bytes(cookie, &self.cx)
+    }
+
+    /// Forgets a socket's unacknowledged messages to one destination.
+    pub fn cancel(&mut self, cookie: u64, destination: SocketAddr) {
+        for id in self.flows.of_socket(cookie) {
+            if self.flows[id].addrs().destination == destination {
+                self.remove_flow(id, Loss::Cancelled);
+            }
+        }
+    }
+
+    /// Begins discovery for a flow, without a datagram, and says whether it is still going on.
+    pub fn resolve(&mut self, origin: &H::Socket, addrs: FlowAddrs) -> bool {
+        let Ok(id) = self.flow_from(origin, addrs) else { return false };
+        self.router(id).seek_route();
+        !self.flows[id].was_carried() && self.flows[id].state().fallback().is_none()
+    }
+
+    /// Whether a socket has datagrams whose way is not yet known. Until it is, they need the
+    /// kernel socket, to prove their source or to fall back.
+    pub fn is_resolving(&self, cookie: u64) -> bool {
+        self.flows.of_socket(cookie).into_iter().map(|id| &self.flows[id]).any(|flow| {
+            let is_settled =
+                flow.session().is_some() && flow.was_carried() && flow.state().lookup().is_none();
+            flow.addrs().kind == Kind::Udp && !flow.queue().is_empty() && !is_settled
+        })
+    }
+
+    /// This process has closed the socket. What it sent still goes to the socket that granted the
+    /// flow, whoever comes to hold that, but to no other and not through the kernel.
+    pub fn handle_socket_closed(&mut self, cookie: u64) {
+        for id in self.flows.of_socket(cookie) {
+            self.flows[id].orphan(self.cx.now);
+            self.advance_flow(id);
+        }
+        self.sessions.on_socket_closed(cookie, &mut self.cx);
+    }
+
+    /// A reader may have drained a stalled socket.
+    #[inline]
+    pub fn handle_reading(&mut self) {
+        if self.cx.agenda.has_stalling() {
+            self.sessions.poll_stalls(None, &mut self.cx);
+        }
+    }
+
+    // The network.
+
+    pub fn handle_link_event(&mut self, link: LinkKind, event: link::Event<'_>) {
+        use link::Event::*;
+        self.link_events += 1;
+        let Self { cx, flows, sessions, acceptor, .. } = self;
+        let channel = match event {
+            Requested { channel, local, peer, greeting } => {
+                return acceptor.on_request(
+                    Path { link, local, remote: peer },
+                    channel,
+                    greeting,
+                    cx,
+                );
+            }
+            ListenersChanged => return,
+            Established { channel, .. }
+            | Rejected { channel, .. }
+            | Packet { channel, .. }
+            | Acknowledged { channel, .. }
+            | Writable { channel }
+            | Ended { channel, .. } => channel,
+        };
+        let Some((owner, role)) = cx.channels.owner(link, channel) else { return };
+        match owner {
+            Owner::Session(id) => sessions[id].on_link_event(role, event, flows, cx),
+            Owner::Call(id, number) => sessions[id].on_call_event(number, role, event, flows, cx),
+            Owner::Handshake(number) => {
+                acceptor.on_event(number, role, event, (sessions, flows), cx)
+            }
+            Owner::Closing { .. } if matches!(event, Ended { .. }) => {
+                cx.channels.finish_closing(link, channel);
+            }
+            Owner::Closing { .. } => {}
+        }
+        self.dispatch_events();
+    }
+
+    /// A datagram has come to the discovery port or the private port, at the address `to`.
+    pub fn handle_discovery(&mut self, from: SocketAddr, to: IpAddr, bytes: &[u8]) {
+        let Self { cx, flows, sessions, discovery, .. } = self;
+        discovery.on_datagram((from, to), bytes, flows, sessions, cx);
+        self.dispatch_events();
+    }
+
+    /// Some process on this host says that `bytes` is a query for `socket`.
+    pub fn handle_relayed(&mut self, socket: &H::Socket, bytes: &[u8]) {
+        self.discovery.responder(&mut self.sessions, &mut self.cx).on_relayed(socket, bytes);
+    }
+
+    /// The host at `destination` answered a datagram from the private port with "port unreachable".
+    pub fn handle_unreachable(&mut self, destination: SocketAddr) {
+        let Self { cx, flows, sessions, discovery, .. } = self;
+        if destination.port() == cx.config.discovery_port {
+            discovery.on_unreachable(destination.ip(), flows, sessions, cx);
+        }
+    }
+
+    /// Whether [`Self::transmit`] has anything to do.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        self.cx.channels.has_commands() || self.cx.agenda.has_output()
+    }
+
+    /// Hands the links all that they will take. The caller flushes them.
+    pub fn transmit(&mut self, links: &mut impl Links) {
+        loop {
+            if let Some((link, channel, command)) = self.cx.channels.next_command() {
+                if let Some(link) = links.get(link) {
+                    command.execute(link, channel);
+                }
+            } else if let Some(id) = self.cx.agenda.next_output() {
+                if let Some(session) = self.sessions.get_mut(id) {
+                    session.transmit(links, &mut self.flows, &mut self.cx);
+                    self.dispatch_events();
+                }
+            } else {
+                return;
+            }
+        }
+    }
+
+    // Time.
+
+    /// When [`Self::handle_timers`] next has work.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.cx.timers.next()
+    }
+
+    #[inline]
+    pub fn handle_timers(&mut self) {
+        while let Some((due, target)) = self.cx.timers.pop_due(self.cx.now) {
+            self.on_timer(due, target);
+        }
+    }
+
+    #[inline(never)]
+    fn on_timer(&mut self, due: Instant, target: Target) {
+        let Self { cx, flows, sessions, acceptor, .. } = self;
+        match target {
+            Target::Flow(id) => {
+                if flows.get_mut(id).is_some_and(|flow| flow.timer_fires(due)) {
+                    self.advance_flow(id);
+                }
+            }
+            Target::Session(id) => sessions.on_timer(id, due, flows, cx),
+            Target::Call(id, number) => {
+                sessions.get_mut(id).into_iter().for_each(|it| it.on_call_timer(number, due, cx));
+            }
+            Target::Handshake(number) => acceptor.on_timer(number, cx),
+            Target::Closing(link, channel) => cx.channels.finish_closing(link, channel),
+            Target::DelayedAcks => sessions.on_ack_timer(due, cx),
+            Target::Stalls => sessions.on_stall_timer(due, cx),
+        }
+        self.dispatch_events();
+    }
+
+    // Leaving.
+
+    /// Whether every datagram has been acknowledged, or has gone some other way.
+    pub fn is_drained(&self) -> bool {
+        self.cx.send_memory.charged_bytes() == 0
+    }
+
+    pub fn flush_mark(&self) -> FlushMark {
+        self.flows.flush_mark()
+    }
+
+    /// When any datagram up to `mark` last came closer to its reader. `None` once all have gone.
+    pub fn last_progress(&self, mark: &FlushMark) -> Option<Instant> {
+        self.flows.last_progress(mark)
+    }
+
+    /// Gives up what is unacknowledged, and closes every session in good order.
+    pub fn close_all(&mut self) {
+        self.flows.ids().into_iter().for_each(|id| self.remove_flow(id, Loss::Linger));
+        self.acceptor.abandon_all(&mut self.cx);
+        self.cx.channels.finish_all_closing();
+        self.sessions.ids().into_iter().for_each(|id| self.close_session(id, Closure::Local));
+    }
+
+    /// Whether every peer has heard that its session is closed.
+    pub fn is_closed(&self) -> bool {
+        self.cx.channels.len() == 0
+    }
+
+    // Reports.
+
+    pub fn has_sessions(&self) -> bool {
+        self.sessions.len() > 0
+    }
+
+    /// How many events the links have reported. A peer's heartbeat is none.
+    pub fn link_events(&self) -> u64 {
+        self.link_events
+    }
+
+    pub fn summaries(&self) -> impl Iterator<Item = SessionSummary> {
+        self.sessions.iter().map(|session| session.summary(&self.flows))
+    }
+
+    /// Datagrams that have arrived in part.
+    pub fn partial_datagrams(&self) -> usize {
+        self.cx.receive_memory.partial_datagrams()
+    }
+
+    pub fn queued_rds_messages(&self) -> impl Iterator<Item = QueuedMessage> {
+        self.flows.queued_rds_messages()
+    }
+
+    // Flows.
+
+    fn router(&mut self, id: FlowId) -> Router<'_, H> {
+        self.discovery.router(&mut self.flows[id], &mut self.sessions, &mut self.cx)
+    }
+
+    fn has_all_flows(&self) -> bool {
+        self.flows.len() >= self.cx.config.limits.flows
+    }
+
+    #[inline]
+    fn flow_from(&mut self, origin: &H::Socket, addrs: FlowAddrs) -> Result<FlowId, SendError> {
+        let cookie = H::cookie(origin);
+        match self.flows.find_for_send(cookie, addrs, origin) {
+            Some(id) => Ok(id),
+            None => self.create_flow(cookie, addrs, Some(origin.clone())),
+        }
+    }
+
+    #[inline(never)]
+    fn create_flow(
+        &mut self,
+        cookie: u64,
+        addrs: FlowAddrs,
+        origin: Option<H::Socket>,
+    ) -> Result<FlowId, SendError> {
+        let (is_udp, peer) = (addrs.kind == Kind::Udp, addrs.destination.ip());
+        if !is_udp && !self.has_had_link {
+            return Err(SendError::Kernel(Fallback::NoLink));
+        }
+        if !self.cx.admits(peer) {
+            if is_udp {
+                return Err(SendError::Kernel(Fallback::NotAPeer));
+            }
+            // The messages wait, as for a host that is down: its subnet may yet be attached.
+            self.cx.report_refusal(peer, Cause::NotAPeer);
+        }
+        if self.has_all_flows() {
+            self.cx.report_limit(peer, Refusal::FlowLimit);
+            return Err(if is_udp {
+                SendError::Kernel(Fallback::Resources)
+            } else {
+                SendError::QueueFull
+            });
+        }
+        let id = self.flows.insert(cookie, addrs, origin, &mut self.cx).id();
+        self.router(id).on_created();
+        Ok(id)
+    }
+
+    #[inline]
+    fn admission(&self, id: FlowId, origin: &H::Socket) -> Admission {
+        let flow = &self.flows[id];
+        flow::admit(flow, origin, self.sessions.stalled_since(flow), &self.cx)
+    }
+
+    #[inline]
+    fn enqueue(&mut self, id: FlowId, envelope: &Envelope, payload: &[IoSlice<'_>]) {
+        let flow = &mut self.flows[id];
+        flow.push(envelope, payload, &mut self.cx);
+        if let Some(session) = flow.session().map(|id| &mut self.sessions[id]) {
+            session.schedule(flow, &mut self.cx);
+            if session.is_up() {
+                return;
+            }
+        }
+        match flow.state().is_replaying() {
+            true => flow::replay(flow, &mut self.cx),
+            false => self.router(id).seek_route(),
+        }
+    }
+
+    fn advance_flow(&mut self, id: FlowId) {
+        self.router(id).on_timer();
+        let is_crowded = self.flows.len() > self.cx.config.limits.flows / 2;
+        if self.flows[id].expires(is_crowded, &self.cx) {
+            return self.remove_flow(id, Loss::Linger);
+        }
+        if !self.flows[id].queue().is_empty() {
+            self.router(id).seek_route();
+        }
+        self.flows[id].wake_at_next_tick(&mut self.cx);
+    }
+
+    /// What it still holds is lost for `reason`.
+    fn remove_flow(&mut self, id: FlowId, reason: Loss) {
+        self.router(id).disconnect();
+        self.flows[id].lose(u64::MAX, reason, &mut self.cx);
+        self.flows.remove(id, &mut self.cx);
+    }
+
+    // Events.
+
+    #[inline]
+    fn dispatch_events(&mut self) {
+        while self.cx.has_events() {
+            self.dispatch_next_event();
+        }
+    }
+
+    #[inline(never)]
+    fn dispatch_next_event(&mut self) {
+        let Self { cx, flows, sessions, discovery, .. } = self;
+        let Some(event) = cx.next_event() else { return };
+        match event {
+            Event::Session(id, event) => self.on_session_event(id, event),
+            Event::Connected(id) => sessions.on_connected(id),
+            Event::Closed(id, closure) => self.close_session(id, closure),
+            Event::Detour(id, message) => discovery.on_detour(id, message, flows, sessions, cx),
+            Event::Moved(id) => {
+                let mut router = self.router(id);
+                router.detach(Fate::NotDelivered);
+                router.reroute();
+            }
+            Event::OverFlowLimit(id) => self.router(id).fall_back(Fallback::Resources),
+            Event::Ping(ping) => self.answer_ping(&ping),
+            Event::ReassemblyMemoryChanged => sessions.on_reassembly_memory_changed(cx),
+        }
+    }
+
+    fn on_session_event(&mut self, id: SessionId, event: SessionEvent) {
+        let Some(session) = self.sessions.get_mut(id) else { return };
+        session.flow_ids().into_iter().for_each(|flow| self.router(flow).on_session_event(event));
+        let session = &self.sessions[id];
+        if let SessionEvent::RoundFailed { was_slow, .. } = event
+            && !session.has_flows()
+            && (was_slow || !session.could_be_detour())
+        {
+            self.close_session(id, Closure::Local);
+        }
+    }
+
+    /// Forgets a session. Its flows look for their sockets again.
+    fn close_session(&mut self, id: SessionId, closure: Closure) {
+        let Some(flows) = self.sessions.get_mut(id).map(|session| session.flow_ids()) else {
+            return;
+        };
+        let fate = if closure == Closure::ByPeer { Fate::NotDelivered } else { Fate::Unknown };
+        flows.iter().for_each(|flow| self.router(*flow).detach(fate));
+        self.sessions.remove(id, closure, &mut self.cx);
+        for flow in flows {
+            if closure == Closure::NoListener {
+                self.flows[flow].backoff_mut().note_rejection();
+            }
+            match closure {
+                Closure::Refused => self.router(flow).fall_back(Fallback::Refused),
+                _ => self.router(flow).reroute(),
+            }
+        }
+    }
+
+    fn answer_ping(&mut self, ping: &Envelope) {
+        let pong = Envelope { source: ping.destination, destination: ping.source, ..*ping };
+        let addrs = FlowAddrs::of(&pong);
+        // The answer to a ping from port 0 would be a ping.
+        if addrs.is_ping() {
+            return;
+        }
+        let known = self.flows.find(PING_COOKIE, addrs);
+        let Some(id) = known.or_else(|| self.create_flow(PING_COOKIE, addrs, None).ok()) else {
+            return;
+        };
+        if self.flows[id].queue().charged_bytes() < self.cx.config.limits.window_bytes {
+            self.cx.host.count(Metric::Pings, 1);
+            self.enqueue(id, &pong, &[]);
+        } else {
+            self.cx.report_loss(addrs, 1, Loss::StallTimeout);
+        }
+    }
+}
+
+/// What the simulator looks at, and meddles with.
+#[cfg(any(test, fuzzing))]
+pub(crate) struct Internals<'a, H: Host> {
+    pub cx: &'a mut Context<H>,
+    pub flows: &'a mut Flows<H::Socket>,
+    pub sessions: &'a mut Sessions<H>,
+    pub acceptor: &'a Acceptor,
+    pub discovery: &'a mut Discovery,
+}
+
+#[cfg(any(test, fuzzing))]
+impl<H: Host> Endpoint<H> {
+    pub(crate) fn internals(&mut self) -> Internals<'_, H> {
+        let Self { cx, flows, sessions, acceptor, discovery, .. } = self;
+        Internals { cx, flows, sessions, acceptor, discovery }
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.cx.config
+    }
+
+    /// Whether it holds nothing at all.
+    pub(crate) fn is_bare(&self) -> bool {
+        let cx = &self.cx;
+        let sizes = [
+            self.discovery.askers().len(),
+            self.sessions.len(),
+            self.acceptor.len(),
+            cx.channels.len(),
+            cx.channels.closing_incoming(),
+            cx.inbound_flows.len(),
+            cx.receive_memory.reassembly_bytes(),
+        ];
+        sizes == [0; 7]
+            && self.flows.is_empty()
+            && !cx.agenda.has_stalling()
+            && self.deadline().is_none()
+    }
+}
