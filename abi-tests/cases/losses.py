@@ -17,7 +17,7 @@ from udp_probe import LO, at, attempt, child, client, server, udp
 NEVER = "KEELGRAM_STALL_TIMEOUT=never"  # so a send that waits when it should not waits for ever
 AN_HOUR = "KEELGRAM_STALL_TIMEOUT=1h"  # the same, where `never` would forbid the loss
 SESSIONS = "KEELGRAM_LINKS=tcp", "mixed"
-SO_SNDBUFFORCE, SO_RXQ_OVFL = 32, 40
+SO_SNDBUFFORCE, SO_RXQ_OVFL, SO_MEMINFO = 32, 40, 55
 SIZE = 8000
 FAR_TOO_MANY = 5000  # 40 MB
 
@@ -180,7 +180,8 @@ def see_overflow(sender):
             break
         read += 1
     missing = number_of(datagram) - read
-    assert missing > 0 and controls == [(socket.SOL_SOCKET, SO_RXQ_OVFL, struct.pack("I", missing))], (missing, controls)
+    assert missing > 0
+    assert controls == [(socket.SOL_SOCKET, SO_RXQ_OVFL, struct.pack("I", missing))], (missing, controls)
     assert done() == "ok"
 
 
@@ -360,6 +361,22 @@ def what_reaches_a_lingering_process_is_counted():
         time.sleep(0.01)
     os.kill(holdup.pid, signal.SIGCONT)
     assert holdup() == "last" and os.waitpid(leaver.pid, 0)[1] == 0
+
+
+@case(*SESSIONS)
+def a_crowd_deepens_the_kernel_queue_for_a_while():
+    def depth():
+        return struct.unpack_from("II", s.getsockopt(socket.SOL_SOCKET, SO_MEMINFO, 36))[1]
+
+    gates = [Gate() for _ in range(20)]
+    crowd = [child(lambda gate=gate: (gate.wait(), client().send(b"a"))[1]) for gate in gates]
+    s = listened_to()
+    own = depth()
+    for gate in gates:
+        gate.open()
+    assert [s.recv(9) for _ in crowd] == [b"a"] * len(crowd)
+    assert depth() > own
+    until(lambda: depth() == own)
 
 
 main()

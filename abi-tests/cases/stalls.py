@@ -126,7 +126,9 @@ def a_stuck_reader_delays_once_and_recovers():
 @case("KEELGRAM_STALL_TIMEOUT=300ms")
 def a_nonblocking_sender_is_released_by_the_timeout():
     s, c = warm_pair()
-    accepted, *after = thread(lambda: (fill(c), polled(c, PATIENCE, POLLOUT), c.send(b"dropped", socket.MSG_DONTWAIT)))()
+    accepted, *after = thread(
+        lambda: (fill(c), polled(c, PATIENCE, POLLOUT), c.send(b"dropped", socket.MSG_DONTWAIT))
+    )()
     assert after == ["OUT", 7]
     assert_holds(s, accepted)
 

@@ -74,6 +74,19 @@ fn a_firewall_that_goes_up_later_costs_no_datagram() {
 }
 
 #[test]
+fn a_reader_that_is_behind_sees_no_change_of_path() {
+    let firewall = Firewall { action: "drop", side: Side::Clients, is_late: true };
+    let setup = Setup {
+        fault: Some(Fault::Firewall(firewall)),
+        reader: Reader::Stuck,
+        crowd: 3,
+        rate: 90,
+        ..Setup::calm(Link::Tcp)
+    };
+    assert_no_worse([setup], all_arrived);
+}
+
+#[test]
 fn a_black_hole_costs_no_datagram() {
     let behind = |mtu| Setup {
         fault: Some(Fault::BlackHole { mtu }),

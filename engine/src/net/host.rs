@@ -8,6 +8,7 @@ use crate::envelope::Envelope;
 use crate::link::LinkKind;
 use crate::log::Throttle;
 use crate::socket::remote::{self, Holder, InboundRoute};
+use crate::socket::udp::headroom;
 use crate::socket::{Socket, registry};
 use crate::stats::{self, Counter};
 use crate::sys::fd::{self, Need};
@@ -114,6 +115,9 @@ impl Host for Process {
 
     fn notify(&mut self, notice: Notice) {
         self.has_news = true;
+        if matches!(notice, Notice::Connected { .. }) {
+            headroom::note_session();
+        }
         log(notice);
     }
 }

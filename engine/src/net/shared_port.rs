@@ -87,7 +87,7 @@ impl Task for Reader {
         }
         let answer = |driver: &mut Driver| {
             // An asker suspects a firewall if its queries are answered and its proof or call is not.
-            let batch = if driver.has_callers() { 1 } else { BATCH };
+            let batch = if driver.has_callers() { BATCH / 4 } else { BATCH };
             for Arrival { from, to, bytes, .. } in (0..batch).map_while(|_| backlog.pop()) {
                 driver.endpoint.handle_discovery(from, to, &bytes);
             }

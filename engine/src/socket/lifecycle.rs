@@ -114,6 +114,7 @@ pub fn finish() {
             let _ = sleep::poll(&mut [], Some(std::time::Duration::from_millis(1)), None);
         }
         net::drain();
+        super::udp::headroom::end();
         sockets.iter().for_each(|socket| socket.inbox.announce_exit());
     });
 }

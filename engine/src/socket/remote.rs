@@ -133,8 +133,10 @@ impl InboundRoute {
             return refusal;
         }
         let inbox = &self.socket.inbox;
-        // The peer may have used kernel UDP until it found this engine.
-        let first = if mark.sequence == 1 { Record::AFTER_KERNEL } else { 0 };
+        // The peer may have used kernel UDP until it found this engine. A needless flag would let
+        // what it sends that way later go first.
+        let may_follow = mark.sequence == 1 && self.socket.may_have_kernel_datagram();
+        let first = if may_follow { Record::AFTER_KERNEL } else { 0 };
         (self.record.flags, self.record.tos, self.record.ttl) = (Record::REMOTE | first, tos, ttl);
         match inbox.push_once(mark, now, &self.record, payload) {
             Err(Rejected::Unwanted) => Delivery::Duplicate,

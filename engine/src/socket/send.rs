@@ -219,7 +219,8 @@ impl Socket {
                 let origin = Origin {
                     kind: self.kind(),
                     owner: self.inbox.option(Opt::Owner) as u32,
-                    was_asked_by_kernel: self.askers.contains(target.destination, now),
+                    was_asked_by_kernel: self.askers.contains(target.destination, now)
+                        && !old.as_ref().is_some_and(|old| self.may_have_queue(old)),
                 };
                 let route = Route::find(origin, *target, old.as_ref(), now);
                 if self.kind() == Kind::Rds && !matches!(route.path, Path::Net) {
@@ -228,6 +229,13 @@ impl Socket {
                 self.sending.lock().routes.put(route).clone()
             }
         }
+    }
+
+    /// Whether datagrams sent on `route` may still be queued, so that the kernel would overtake them.
+    fn may_have_queue(&self, route: &Route) -> bool {
+        matches!(route.path, Path::Net)
+            && !route.used_kernel
+            && uncancellable(|| net::unacknowledged_bytes(self)) != 0
     }
 
     #[inline(always)]

@@ -8,6 +8,7 @@ use std::os::fd::RawFd;
 use super::is_listed;
 use super::send::Plan;
 use crate::envelope::Envelope;
+use crate::inbox::Flag;
 use crate::settings;
 use crate::socket::Socket;
 use crate::socket::routes::Target;
@@ -22,10 +23,25 @@ impl Socket {
     pub fn send_through_kernel(&self, envelope: &Envelope, payload: &[u8]) -> std::io::Result<()> {
         let plan = Plan::of(envelope);
         self.note_fallback(envelope.destination);
+        if self.inbox.has(Flag::Asks) {
+            // The replies to this may come by kernel too, and must not overtake earlier ones.
+            self.inbox.fence_kernel();
+        }
         self.leave_send_to_kernel();
         Ok(self
             .with_descriptor(|fd| self.kernel_send(fd, &plan, payload))
             .unwrap_or(Err(Errno::BADF))?)
+    }
+
+    /// Like `with_descriptor`, but sure that the program has not replaced it where no hook saw.
+    pub(super) fn with_kernel_socket<R>(&self, work: impl FnOnce(RawFd) -> R) -> Option<R> {
+        self.with_descriptor(|fd| (raw::cookie(fd) == Ok(self.cookie)).then(|| work(fd)))?
+    }
+
+    /// False only if the kernel's queue is certainly empty.
+    #[cold]
+    pub(in crate::socket) fn may_have_kernel_datagram(&self) -> bool {
+        self.with_descriptor(|fd| raw::events_now(fd, libc::POLLIN)) != Some(0)
     }
 
     pub(super) fn kernel_send(&self, fd: RawFd, plan: &Plan, payload: &[u8]) -> Result<()> {

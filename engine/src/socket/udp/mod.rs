@@ -7,6 +7,7 @@ mod askers;
 mod cork;
 mod errors;
 pub(super) mod group;
+pub mod headroom;
 mod kernel;
 mod queries;
 mod redelivery;
