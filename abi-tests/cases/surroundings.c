@@ -1,5 +1,6 @@
-/* Small stacks, and descriptor numbers that the program takes for itself. */
+/* Small stacks, and the descriptor numbers, buffers and tokens that a program may choose. */
 #include "guest.h"
+#include <sys/uio.h>
 
 #define SESSIONS "KEELGRAM_LINKS=tcp mixed"
 
@@ -128,11 +129,35 @@ static void dup2_onto_the_librarys_descriptors_deafens_nothing(void)
 
 static void nor_does_it_deafen_sessions(void) { dup2_onto_the_librarys_descriptors_deafens_nothing(); }
 
+static void buffers_may_overlap(void)
+{
+    struct pair pair = pair_on(FIRST_PORT);
+    char text[] = "......";
+
+    CHECK(write(pair.client, "abcdefghij", 10) == 10);
+    printf("%zd ", readv(pair.server, (struct iovec[]){ { text + 1, 4 }, { text, 3 }, { text + 1, 1 } }, 3));
+    printf("%s ", text);
+}
+
+/* The library's own entries have these top bits. */
+static void any_token_comes_back_from_an_epoll(void)
+{
+    struct pair pair = pair_on(FIRST_PORT);
+    struct epoll_event event = { EPOLLOUT, { .u64 = 0xd6e74b0123456789 } };
+    int epoll = epoll_create1(0), ends[2];
+
+    CHECK(!pipe(ends) && !epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1], &event));
+    CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, pair.server, &(struct epoll_event){ .events = EPOLLIN }));
+    CHECK(epoll_wait(epoll, &event, 1, 0) == 1 && event.data.u64 == 0xd6e74b0123456789);
+}
+
 static const struct test_case cases[] = {
     CASE(handlers_fit_a_small_signal_stack, ""),
     CASE(the_same_over_a_session, SESSIONS),
     CASE(a_signal_in_a_waiting_handler_spares_its_frames, ""),
     CASE(dup2_onto_the_librarys_descriptors_deafens_nothing, ""),
+    CASE(buffers_may_overlap, ""),
+    CASE(any_token_comes_back_from_an_epoll, ""),
     CASE(nor_does_it_deafen_sessions, SESSIONS),
 };
 

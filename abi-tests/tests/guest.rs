@@ -1,7 +1,7 @@
 //! The library as a guest: the program's processes, privileges, sandbox and tools are its own.
 
-use std::fs;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use harness::{Host, build_c, cases, installed, library, repository, require, test_program};
 
@@ -20,6 +20,20 @@ fn compare(name: &str) {
 #[test]
 fn processes() {
     compare("processes");
+}
+
+#[test]
+fn forks_race_the_first_bind_under_jemalloc() {
+    const JEMALLOC: &str = "/usr/lib/x86_64-linux-gnu/libjemalloc.so.2";
+    require!(installed(&[JEMALLOC]));
+    let (program, library) = (test_program("fork_race"), library().display().to_string());
+    let host = require!(Host::new());
+    for _ in 0..env::var("ABI_FORK_RUNS").map_or(10, |runs| runs.parse().expect("a number")) {
+        for preload in [[JEMALLOC, &library], [&library, JEMALLOC]] {
+            host.command(&program).routed(PORTS).env("LD_PRELOAD", preload.join(":")).succeed();
+        }
+    }
+    host.assert_kernel_bypassed();
 }
 
 #[test]

@@ -17,6 +17,7 @@ const FIRST_LINE_BYTES: u64 = 256;
 pub enum Obstacle {
     Privileged,
     Static,
+    Musl,
     OtherArchitecture,
 }
 
@@ -25,6 +26,7 @@ impl fmt::Display for Obstacle {
         let why = match self {
             Self::Privileged => "is setuid, setgid or has capabilities, so it ignores LD_PRELOAD",
             Self::Static => "is statically linked, so it cannot load the library",
+            Self::Musl => "uses musl, and the library needs glibc",
             Self::OtherArchitecture => "is not an x86-64 program, so it cannot load the library",
         };
         write!(formatter, "{why}; its traffic will not be routed")
@@ -42,6 +44,8 @@ pub fn obstacle(program: &OsStr) -> Option<(PathBuf, Obstacle)> {
         Obstacle::Privileged
     } else if !Executable::open(&name)?.is_x86_64() {
         Obstacle::OtherArchitecture
+    } else if Executable::open(&name)?.uses_musl() {
+        Obstacle::Musl
     } else {
         Executable::open(&name)?.is_static().then_some(Obstacle::Static)?
     };

@@ -129,3 +129,12 @@ pub fn added_to_preload(library: &Path) -> OsString {
     }
     list
 }
+
+/// `LD_PRELOAD` without any copy of the library.
+pub fn removed_from_preload(library: &Path) -> OsString {
+    let list = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let entries = list.as_bytes().split(|byte| b" :".contains(byte));
+    let name = |entry| Path::new(std::ffi::OsStr::from_bytes(entry)).file_name();
+    let others: Vec<_> = entries.filter(|&entry| name(entry) != library.file_name()).collect();
+    std::ffi::OsStr::from_bytes(&others.join(&b':')).into()
+}

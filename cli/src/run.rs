@@ -10,6 +10,7 @@ use anyhow::Result;
 use clap::ValueHint;
 use keelgram_executable::launcher;
 
+use crate::executable::Obstacle;
 use crate::flags::Flags;
 use crate::{executable, library, network, sigpipe};
 
@@ -29,6 +30,7 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
     }
     let program = &words[0];
     let launcher = env::current_exe().ok().filter(|_| settings.go);
+    let mut can_load = true;
     let mut command = match launcher.as_ref().zip(executable::static_go(program)) {
         Some((launcher, file)) => {
             let mut command = Command::new(launcher);
@@ -38,13 +40,16 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
         None => {
             if let Some((file, obstacle)) = executable::obstacle(program) {
                 eprintln!("keelgram: warning: {file:?} {obstacle}");
+                // Where glibc's loader passes over a library that it cannot load, musl's gives up.
+                can_load = obstacle != Obstacle::Musl;
             }
             Command::new(program)
         }
     };
     command.envs(launcher.map(|path| (launcher::PATH, path)));
     command.args(&words[1..]).envs(flags.variables());
-    command.env("LD_PRELOAD", library::added_to_preload(&library::path()?));
+    let preload = if can_load { library::added_to_preload } else { library::removed_from_preload };
+    command.env("LD_PRELOAD", preload(&library::path()?));
     // The program's children may start in other directories.
     for (name, file) in [
         ("KEELGRAM_LOG_FILE", settings.log_file),

@@ -92,6 +92,17 @@ fn a_static_program_draws_a_warning_even_behind_a_script() {
 }
 
 #[test]
+fn a_musl_program_draws_a_warning_and_runs_even_if_the_library_was_preloaded() {
+    require!(harness::installed(&["musl-gcc"]));
+    let host = Host::current();
+    let source = harness::repository("cli/tests/programs/nothing.c");
+    host.command("musl-gcc").arg(source).words("-o nothing").succeed();
+    for command in [keelgram(&host, "run ./nothing"), keelgram(&host, "run ./nothing").preload()] {
+        command.succeed().assert_printed("uses musl");
+    }
+}
+
+#[test]
 fn a_setuid_program_draws_a_warning() {
     require!(other_users());
     let host = Host::current();

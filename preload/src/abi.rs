@@ -102,6 +102,8 @@ pub struct Scatter<'a> {
 }
 
 impl Scatter<'_> {
+    /// # Safety
+    /// The buffers must not [`overlap`].
     #[inline(always)]
     pub unsafe fn new(vector: &[iovec]) -> Self {
         let mut scatter = Self { parts: SmallVec::new(), has_bad_part: false };
@@ -114,6 +116,33 @@ impl Scatter<'_> {
         }
         scatter
     }
+}
+
+/// Linux lets a program name the same bytes twice, to discard what it does not want.
+#[inline(always)]
+pub fn overlap(vector: &[iovec]) -> bool {
+    fn is_ascending(vector: &[iovec]) -> bool {
+        vector.is_sorted_by(|a, b| a.iov_base.addr().saturating_add(a.iov_len) <= b.iov_base.addr())
+    }
+    #[cold]
+    fn overlap_once_sorted(vector: &[iovec]) -> bool {
+        let mut sorted: SmallVec<[iovec; 8]> =
+            vector.iter().filter(|part| part.iov_len != 0).copied().collect();
+        sorted.sort_unstable_by_key(|part| part.iov_base);
+        !is_ascending(&sorted)
+    }
+    !is_ascending(vector) && overlap_once_sorted(vector)
+}
+
+/// Fills the buffers in turn, as far as `data` goes.
+pub unsafe fn spread(mut data: &[u8], vector: &[iovec]) -> Result<()> {
+    for part in vector {
+        let (now, later) = data.split_at(part.iov_len.min(data.len()));
+        // SAFETY: the caller's contract.
+        unsafe { slice_mut(part.iov_base.cast(), now.len()) }?.copy_from_slice(now);
+        data = later;
+    }
+    Ok(())
 }
 
 /// As in the kernel, a bad buffer is a fault only if the datagram reaches it, and is then lost.

@@ -53,7 +53,8 @@ hooks! {
     /// What `pthread_atfork` calls, perhaps from a constructor that runs before this library's.
     fn __register_atfork(prepare: Handler, parent: Handler, child: Handler, library: *mut c_void) -> c_int {
         watch_forks();
-        real::__register_atfork(prepare, parent, child, library)
+        // SAFETY: the program's own arguments.
+        unsafe { real::__register_atfork(prepare, parent, child, library) }
     }
 
     /// Lets a second copy of the library find the first.

@@ -19,23 +19,38 @@ pub type Handler = Option<extern "C" fn()>;
 pub type CloneEntry = Option<unsafe extern "C" fn(*mut c_void) -> c_int>;
 pub type Strings = *const *const c_char;
 
-/// Defines exported functions. They let a cancellation unwind, which redhook's `hook!` would catch,
-/// and so abort. A panic never unwinds: see `log::abort_on_panic`.
+/// Defines exported functions, whose callers promise what libc's functions of those names ask. They
+/// let a cancellation unwind, which redhook's `hook!` would catch, and so abort. A panic never
+/// unwinds: see `log::abort_on_panic`.
 macro_rules! hooks {
     ($($(#[$attribute:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
         $(#[$attribute])*
         #[unsafe(no_mangle)]
-        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? {
-            // SAFETY: the program promises of its arguments what libc's function asks.
-            #[allow(unused_unsafe)]
-            unsafe { $body }
-        }
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? $body
     )*};
 }
 pub(crate) use hooks;
 
+macro_rules! function {
+    (safe fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty) => {
+        #[inline(always)]
+        pub fn $name($($argument: $type),*) -> $result {
+            // SAFETY: it takes no pointer.
+            unsafe { $name::call($($argument),*) }
+        }
+    };
+    (unsafe fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty) => {
+        #[inline(always)]
+        #[allow(non_snake_case)]
+        pub unsafe fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the caller's contract.
+            unsafe { $name::call($($argument),*) }
+        }
+    };
+}
+
 macro_rules! functions {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $(= $if_missing:expr)?;)*) => {
+    ($($safety:ident fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $(= $if_missing:expr)?;)*) => {
         $(
             #[allow(non_snake_case)]
             mod $name {
@@ -59,17 +74,18 @@ macro_rules! functions {
                 unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
                     find();
                     // SAFETY: the caller's contract.
-                    unsafe { super::$name($($argument),*) }
+                    unsafe { call($($argument),*) }
+                }
+
+                #[inline(always)]
+                pub unsafe fn call($($argument: $type),*) -> $result {
+                    type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
+                    // SAFETY: the pointer is libc's function of this name and type, or its stand-in.
+                    unsafe { std::mem::transmute::<*mut u8, Function>(FOUND.load(Relaxed))($($argument),*) }
                 }
             }
 
-            #[inline(always)]
-            #[allow(non_snake_case)]
-            pub unsafe fn $name($($argument: $type),*) -> $result {
-                type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
-                // SAFETY: the pointer is libc's function of this name and type, or its stand-in.
-                unsafe { std::mem::transmute::<*mut u8, Function>($name::FOUND.load(Relaxed))($($argument),*) }
-            }
+            function!($safety fn $name($($argument: $type),*) -> $result);
         )*
 
         /// Call at load. Finding a function takes the loader's lock, which a signal handler must not.
@@ -110,87 +126,87 @@ pub fn has_syscall() -> bool {
 
 // A function with a value is one that an old glibc lacks, and that is its result there.
 functions! {
-    fn close(fd: c_int) -> c_int;
-    fn fclose(stream: *mut FILE) -> c_int;
-    fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
-    fn dup(fd: c_int) -> c_int;
-    fn dup2(old: c_int, new: c_int) -> c_int;
-    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int;
-    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int;
-    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int;
-    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
-    fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut c_int) -> c_int;
-    fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int;
-    fn listen(fd: c_int, backlog: c_int) -> c_int;
-    fn shutdown(fd: c_int, how: c_int) -> c_int;
-    fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
-    fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
-    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int;
-    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int;
-    fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int;
-    fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
-    fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int;
+    unsafe fn close(fd: c_int) -> c_int;
+    unsafe fn fclose(stream: *mut FILE) -> c_int;
+    unsafe fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
+    safe fn dup(fd: c_int) -> c_int;
+    unsafe fn dup2(old: c_int, new: c_int) -> c_int;
+    unsafe fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int;
+    unsafe fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int;
+    unsafe fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int;
+    safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    unsafe fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut c_int) -> c_int;
+    unsafe fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int;
+    safe fn listen(fd: c_int, backlog: c_int) -> c_int;
+    safe fn shutdown(fd: c_int, how: c_int) -> c_int;
+    unsafe fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
+    unsafe fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
+    unsafe fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int;
+    unsafe fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int;
+    unsafe fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int;
+    unsafe fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int;
+    unsafe fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int;
 
-    fn write(fd: c_int, data: *const c_void, length: usize) -> isize;
-    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize;
-    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize = fail(Errno::NOSYS);
-    fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize;
-    fn sendto(fd: c_int, data: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) -> isize;
-    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize;
-    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
-    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, length: usize) -> isize;
-    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, length: usize, flags: c_uint) -> isize;
+    unsafe fn write(fd: c_int, data: *const c_void, length: usize) -> isize;
+    unsafe fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize;
+    unsafe fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize = fail(Errno::NOSYS);
+    unsafe fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize;
+    unsafe fn sendto(fd: c_int, data: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) -> isize;
+    unsafe fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize;
+    unsafe fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
+    unsafe fn sendfile(to: c_int, from: c_int, offset: *mut off_t, length: usize) -> isize;
+    unsafe fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, length: usize, flags: c_uint) -> isize;
 
-    fn read(fd: c_int, room: *mut c_void, length: usize) -> isize;
-    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize;
-    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize = fail(Errno::NOSYS);
-    fn recv(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize;
-    fn recvfrom(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize;
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
-    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
+    unsafe fn read(fd: c_int, room: *mut c_void, length: usize) -> isize;
+    unsafe fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize;
+    unsafe fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize = fail(Errno::NOSYS);
+    unsafe fn recv(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize;
+    unsafe fn recvfrom(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize;
+    unsafe fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize;
+    unsafe fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
 
-    fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
-    fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
-    fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
-    fn pselect(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int;
-    fn epoll_create(size: c_int) -> c_int;
-    fn epoll_create1(flags: c_int) -> c_int;
-    fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
-    fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int;
-    fn epoll_pwait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
-    fn epoll_pwait2(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int = fail(Errno::NOSYS);
+    unsafe fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    unsafe fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    unsafe fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
+    unsafe fn pselect(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    safe fn epoll_create(size: c_int) -> c_int;
+    safe fn epoll_create1(flags: c_int) -> c_int;
+    unsafe fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
+    unsafe fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int;
+    unsafe fn epoll_pwait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
+    unsafe fn epoll_pwait2(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int = fail(Errno::NOSYS);
 
-    fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
-    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t;
-    fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
-    fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> c_int;
-    fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    unsafe fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    unsafe fn signal(number: c_int, handler: sighandler_t) -> sighandler_t;
+    unsafe fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    unsafe fn sigaltstack(new: *const libc::stack_t, old: *mut libc::stack_t) -> c_int;
+    unsafe fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
 
-    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long;
-    fn _Fork() -> pid_t = fail(Errno::NOSYS);
-    fn __register_atfork(prepare: Handler, parent: Handler, child: Handler, library: *mut c_void) -> c_int;
-    fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int;
-    fn _exit(status: c_int) -> ();
-    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
-    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;
-    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
-    fn execveat(directory: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int = fail(Errno::NOSYS);
-    fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
-    fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
-    fn pidfd_spawn(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int = libc::ENOSYS;
-    fn pidfd_spawnp(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int = libc::ENOSYS;
-    fn clone(entry: CloneEntry, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int;
-    fn system(command: *const c_char) -> c_int;
-    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
-    fn dlopen(file: *const c_char, flags: c_int) -> *mut c_void;
-    fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int;
-    fn capset(header: *mut c_void, sets: *const c_void) -> c_int;
-    fn unshare(flags: c_int) -> c_int;
-    fn setns(fd: c_int, kinds: c_int) -> c_int;
-    fn mlockall(flags: c_int) -> c_int;
-    fn chroot(path: *const c_char) -> c_int;
-    fn setuid(user: uid_t) -> c_int;
-    fn seteuid(user: uid_t) -> c_int;
-    fn setreuid(real: uid_t, effective: uid_t) -> c_int;
-    fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int;
+    unsafe fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long;
+    unsafe fn _Fork() -> pid_t = fail(Errno::NOSYS);
+    unsafe fn __register_atfork(prepare: Handler, parent: Handler, child: Handler, library: *mut c_void) -> c_int;
+    unsafe fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int;
+    safe fn _exit(status: c_int) -> ();
+    unsafe fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    unsafe fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    unsafe fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
+    unsafe fn execveat(directory: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int = fail(Errno::NOSYS);
+    unsafe fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    unsafe fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    unsafe fn pidfd_spawn(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int = libc::ENOSYS;
+    unsafe fn pidfd_spawnp(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int = libc::ENOSYS;
+    unsafe fn clone(entry: CloneEntry, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int;
+    unsafe fn system(command: *const c_char) -> c_int;
+    unsafe fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
+    unsafe fn dlopen(file: *const c_char, flags: c_int) -> *mut c_void;
+    unsafe fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int;
+    unsafe fn capset(header: *mut c_void, sets: *const c_void) -> c_int;
+    safe fn unshare(flags: c_int) -> c_int;
+    safe fn setns(fd: c_int, kinds: c_int) -> c_int;
+    safe fn mlockall(flags: c_int) -> c_int;
+    unsafe fn chroot(path: *const c_char) -> c_int;
+    safe fn setuid(user: uid_t) -> c_int;
+    safe fn seteuid(user: uid_t) -> c_int;
+    safe fn setreuid(real: uid_t, effective: uid_t) -> c_int;
+    safe fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int;
 }

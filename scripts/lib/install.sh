@@ -50,3 +50,13 @@ install_without_services() {
         systemctl --quiet disable "${unit##*/}" 2>/dev/null || true
     done
 }
+
+# unpack_package PACKAGE DIRECTORY
+# For a package that cannot be installed beside what the machine has: only its files, in DIRECTORY.
+unpack_package() {
+    [[ -d $2/usr/share/doc/$1 ]] && return 0
+    command -v apt-get >/dev/null || return 0
+    say "unpacking $1 into $2"
+    mkdir -p "$2"
+    (cd "$2" && apt-get -qq download "$1" && dpkg-deb --extract "$1"_*.deb . && rm "$1"_*.deb)
+}

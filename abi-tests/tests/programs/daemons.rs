@@ -86,6 +86,25 @@ fn unbound() {
 }
 
 #[test]
+fn chronyd_under_its_seccomp_filter() {
+    require!(other_users());
+    every_way_by_any_path(&["chronyd"], "5000", |stage| {
+        // With -x and -Q, neither side touches the clock.
+        let chronyd = "chronyd -d -x -F 1 -u nobody -f /dev/null";
+        let settings = ["port 5000", "allow 127.0.0.1", "local stratum 8"];
+        let alone =
+            |name| ["cmdport 0".into(), "bindcmdaddress /".into(), format!("pidfile {name}.pid")];
+        let server = stage.serve(chronyd).args(settings).args(alone("server")).spawn();
+        let _server = server.listening("udp", 5000);
+        let client = stage.ask(chronyd).words("-Q -t 30").args(alone("client"));
+        let output = client.arg("server 127.0.0.1 port 5000 iburst maxsamples 1").succeed();
+        output.assert_printed("System clock wrong by");
+        assert_eq!(output.stderr.contains("a seccomp filter refuses"), stage.client_routed);
+        assert!(stage.host.kernel_udp().received >= 2);
+    });
+}
+
+#[test]
 fn memcached() {
     require!(other_users());
     every_way(&["memcached"], "5000", |stage| {

@@ -49,6 +49,16 @@ impl Executable {
         !self.has(PT_INTERP)
     }
 
+    /// Whether its loader is musl's, which cannot load a library that needs glibc.
+    pub fn uses_musl(&self) -> bool {
+        self.segments().filter(|segment| segment.p_type == PT_INTERP).any(|segment| {
+            let mut path = [0; 512];
+            let _ = rustix::io::pread(&self.file, &mut path, segment.p_offset);
+            let path = CStr::from_bytes_until_nul(&path).unwrap_or_default().to_bytes();
+            path.rsplit(|&byte| byte == b'/').next().is_some_and(|it| it.starts_with(b"ld-musl-"))
+        })
+    }
+
     /// Whether it is static and holds nothing but Go. With cgo it would have a C library of its own,
     /// and so thread-local storage.
     pub fn is_pure_static_go(&self) -> bool {

@@ -21,13 +21,16 @@ use crate::real::{Strings, hooks};
 hooks! {
     /// The launcher's `launcher::Entry`.
     fn keelgram_launch(program: *const c_char, arguments: Strings) {
-        let program = CStr::from_ptr(program);
+        // SAFETY: the launcher passes a C string.
+        let program = unsafe { CStr::from_ptr(program) };
         let prepare = || {
             let loaded = is_wanted().then(|| load(program)).flatten()?;
-            Some((first_stack(&loaded, program, arguments), loaded.entry))
+            // SAFETY: the launcher passes its own `argv`.
+            Some((unsafe { first_stack(&loaded, program, arguments) }, loaded.entry))
         };
         if let Some((stack, entry)) = call::inside(prepare).flatten() {
-            jump(&stack, entry);
+            // SAFETY: the stack was made for the program that has just been loaded.
+            unsafe { jump(&stack, entry) };
         }
     }
 }

@@ -15,12 +15,21 @@ mod threads;
 
 use std::ffi::{c_int, c_void};
 use std::fmt::Display;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use keelgram_engine::settings;
 use keelgram_executable::Image;
 use keelgram_executable::go::{self, Sites};
 
 use crate::life;
+
+static IS_DIVERTED: AtomicBool = AtomicBool::new(false);
+
+/// Whether this is a Go program whose calls come here.
+pub fn is_diverted() -> bool {
+    IS_DIVERTED.load(Relaxed)
+}
 
 /// Call from the constructor, inside a section.
 pub fn load() {
@@ -49,6 +58,7 @@ fn divert(image: &Image<'_>, sites: &Sites) -> bool {
         Ok(()) => tracing::debug!("diverted {} system call sites of Go", sites.all.len()),
         Err(error) => warn_unrouted(format_args!("its code may not be changed here: {error}")),
     }
+    IS_DIVERTED.store(result.is_ok(), Relaxed);
     result.is_ok()
 }
 

@@ -57,22 +57,27 @@ hooks! {
     }
 
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
-        control_file(fd, command, argument)
+        // SAFETY: the program's own arguments.
+        unsafe { control_file(fd, command, argument) }
     }
 
     fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int {
-        control_file(fd, command, argument)
+        // SAFETY: the program's own arguments.
+        unsafe { control_file(fd, command, argument) }
     }
 
     fn __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
-        control_file(fd, command, argument)
+        // SAFETY: the program's own arguments.
+        unsafe { control_file(fd, command, argument) }
     }
 
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
         if table::usage(fd) != Use::Routed {
-            return real::ioctl(fd, request, argument);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::ioctl(fd, request, argument) };
         }
-        control_socket(fd, request, argument)
+        // SAFETY: the program's own arguments.
+        unsafe { control_socket(fd, request, argument) }
     }
 }
 

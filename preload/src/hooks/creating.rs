@@ -16,8 +16,7 @@ hooks! {
         if let Some(fd) = call::answer(|| is_served(family).then(|| create_rds(kind, protocol)).transpose()) {
             return fd;
         }
-        // SAFETY: takes no pointer.
-        let fd = unsafe { real::socket(family, kind, protocol) };
+        let fd = real::socket(family, kind, protocol);
         let is_udp = matches!(family, libc::AF_INET | libc::AF_INET6)
             && kind & !(SOCK_NONBLOCK | SOCK_CLOEXEC) == libc::SOCK_DGRAM
             && matches!(protocol, 0 | libc::IPPROTO_UDP);

@@ -35,15 +35,18 @@ hooks! {
     }
 
     fn fclose(stream: *mut FILE) -> c_int {
-        around_stream(stream, || real::fclose(stream))
+        // SAFETY: the program's own arguments.
+        unsafe { around_stream(stream, || real::fclose(stream)) }
     }
 
     fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
-        around_stream(stream, || real::freopen(path, mode, stream))
+        // SAFETY: the program's own arguments.
+        unsafe { around_stream(stream, || real::freopen(path, mode, stream)) }
     }
 
     fn freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
-        freopen(path, mode, stream)
+        // SAFETY: the program's own arguments.
+        unsafe { freopen(path, mode, stream) }
     }
 
     fn dup(fd: c_int) -> c_int {
@@ -51,18 +54,22 @@ hooks! {
     }
 
     fn dup2(old: c_int, new: c_int) -> c_int {
-        duplicate_onto(old, new, || real::dup2(old, new))
+        // SAFETY: the number is the program's to overwrite.
+        duplicate_onto(old, new, || unsafe { real::dup2(old, new) })
     }
 
     fn __dup2(old: c_int, new: c_int) -> c_int {
-        dup2(old, new)
+        // SAFETY: takes no pointer.
+        unsafe { dup2(old, new) }
     }
 
     fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int {
         if flags & !libc::O_CLOEXEC != 0 {
-            return real::dup3(old, new, flags);
+            // SAFETY: the number is the program's to overwrite.
+            return unsafe { real::dup3(old, new, flags) };
         }
-        duplicate_onto(old, new, || real::dup3(old, new, flags))
+        // SAFETY: the number is the program's to overwrite.
+        duplicate_onto(old, new, || unsafe { real::dup3(old, new, flags) })
     }
 }
 

@@ -11,50 +11,64 @@ use crate::{abi, call, life};
 
 hooks! {
     fn _Fork() -> pid_t {
-        around_fork(|| real::_Fork().into()) as pid_t
+        // SAFETY: `around_fork` keeps the library's locks whole.
+        around_fork(|| unsafe { real::_Fork() }.into()) as pid_t
     }
 
     fn clone(entry: CloneEntry, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int {
         let Some(entry) = entry.filter(|_| is_like_fork(flags as u64)) else {
-            return real::clone(entry, stack, flags, argument, parent_id, storage, child_id);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::clone(entry, stack, flags, argument, parent_id, storage, child_id) };
         };
         let mut start: Start = (entry, argument);
         let start = (&raw mut start).cast();
-        around_fork(|| real::clone(Some(begin_clone), stack, flags, start, parent_id, storage, child_id).into()) as c_int
+        // SAFETY: the program's own arguments, and the child has its own copy of `start`.
+        around_fork(|| unsafe { real::clone(Some(begin_clone), stack, flags, start, parent_id, storage, child_id) }.into()) as c_int
     }
 
     fn __clone(entry: CloneEntry, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int {
-        clone(entry, stack, flags, argument, parent_id, storage, child_id)
+        // SAFETY: the program's own arguments.
+        unsafe { clone(entry, stack, flags, argument, parent_id, storage, child_id) }
     }
 
     fn pidfd_spawn(child: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        before_spawn(|fd| is_duplicated_by(actions, fd));
-        real::pidfd_spawn(child, path, actions, attributes, arguments, environment)
+        // SAFETY: the program's own arguments.
+        before_spawn(|fd| unsafe { is_duplicated_by(actions, fd) });
+        // SAFETY: the program's own arguments.
+        unsafe { real::pidfd_spawn(child, path, actions, attributes, arguments, environment) }
     }
 
     fn pidfd_spawnp(child: *mut c_int, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        before_spawn(|fd| is_duplicated_by(actions, fd));
-        real::pidfd_spawnp(child, file, actions, attributes, arguments, environment)
+        // SAFETY: the program's own arguments.
+        before_spawn(|fd| unsafe { is_duplicated_by(actions, fd) });
+        // SAFETY: the program's own arguments.
+        unsafe { real::pidfd_spawnp(child, file, actions, attributes, arguments, environment) }
     }
 
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        before_spawn(|fd| is_duplicated_by(actions, fd));
-        exec::posix_spawn(Search::No, child, path, actions, attributes, arguments, environment)
+        // SAFETY: the program's own arguments.
+        before_spawn(|fd| unsafe { is_duplicated_by(actions, fd) });
+        // SAFETY: the program's own arguments.
+        unsafe { exec::posix_spawn(Search::No, child, path, actions, attributes, arguments, environment) }
     }
 
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        before_spawn(|fd| is_duplicated_by(actions, fd));
-        exec::posix_spawn(Search::InPath, child, file, actions, attributes, arguments, environment)
+        // SAFETY: the program's own arguments.
+        before_spawn(|fd| unsafe { is_duplicated_by(actions, fd) });
+        // SAFETY: the program's own arguments.
+        unsafe { exec::posix_spawn(Search::InPath, child, file, actions, attributes, arguments, environment) }
     }
 
     fn system(command: *const c_char) -> c_int {
         before_spawn(|_| false);
-        real::system(command)
+        // SAFETY: the program's own arguments.
+        unsafe { real::system(command) }
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
         before_spawn(|_| false);
-        real::popen(command, mode)
+        // SAFETY: the program's own arguments.
+        unsafe { real::popen(command, mode) }
     }
 }
 
@@ -76,8 +90,7 @@ unsafe extern "C" fn begin_clone(start: *mut c_void) -> c_int {
     };
     life::before_exit();
     // libc would end this thread alone, and the background one would keep the child alive.
-    // SAFETY: takes no pointer.
-    unsafe { real::_exit(status) };
+    real::_exit(status);
     status
 }
 

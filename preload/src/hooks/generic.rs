@@ -14,11 +14,13 @@ use crate::{call, uring};
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
         if number != libc::SYS_futex
-            && let Some(result) = by_hook(number, [a, b, c, d, e, f])
+            // SAFETY: the program's own arguments.
+            && let Some(result) = unsafe { by_hook(number, [a, b, c, d, e, f]) }
         {
             return result;
         }
-        in_kernel(number, [a, b, c, d, e, f])
+        // SAFETY: the program's own arguments.
+        unsafe { in_kernel(number, [a, b, c, d, e, f]) }
     }
 }
 

@@ -22,8 +22,7 @@ hooks! {
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {
-        // SAFETY: takes no pointer.
-        refuse_rds(fd).unwrap_or_else(|| unsafe { real::listen(fd, backlog) })
+        refuse_rds(fd).unwrap_or_else(|| real::listen(fd, backlog))
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {
@@ -34,8 +33,7 @@ hooks! {
                     files::socket(fd).inspect(|socket| uncancellable(|| net::finish_discovery(socket)));
                 });
             }
-            // SAFETY: takes no pointer.
-            let result = unsafe { real::shutdown(fd, how) };
+            let result = real::shutdown(fd, how);
             // The kernel shuts even a socket that it calls unconnected.
             if ends_sending {
                 super::control::note_changes(fd, udp::Changes::KERNEL_SENDS);
@@ -68,19 +66,23 @@ hooks! {
 
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
         let connect_rds = |socket: &Arc<Socket>, _, name: &[u8]| socket.connect_rds(name);
-        rename(fd, name, length, connect_rds, false, || real::connect(fd, name, length))
+        // SAFETY: the program's own arguments.
+        unsafe { rename(fd, name, length, connect_rds, false, || real::connect(fd, name, length)) }
     }
 
     fn __connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
-        connect(fd, name, length)
+        // SAFETY: the program's own arguments.
+        unsafe { connect(fd, name, length) }
     }
 
     fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
-        refuse_rds(fd).unwrap_or_else(|| real::accept(fd, name, length))
+        // SAFETY: the program's own arguments.
+        refuse_rds(fd).unwrap_or_else(|| unsafe { real::accept(fd, name, length) })
     }
 
     fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int {
-        refuse_rds(fd).unwrap_or_else(|| real::accept4(fd, name, length, flags))
+        // SAFETY: the program's own arguments.
+        refuse_rds(fd).unwrap_or_else(|| unsafe { real::accept4(fd, name, length, flags) })
     }
 }
 

@@ -10,17 +10,21 @@ use libc::{CLONE_NEWNET, CLONE_NEWPID};
 
 use super::process::becoming;
 use crate::real::{self, hooks};
-use crate::{abi, call, life, sandbox};
+use crate::{abi, call, go, life, sandbox};
 
 hooks! {
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
-        let in_kernel = |[_, a, b, c, d, _]: [usize; 6]| real::prctl(option, a, b, c, d).into();
-        control_process([option as usize, a, b, c, d, 0], in_kernel) as c_int
+        // SAFETY: the program's own arguments.
+        let in_kernel = |[_, a, b, c, d, _]: [usize; 6]| unsafe { real::prctl(option, a, b, c, d) }.into();
+        // SAFETY: the program's own arguments.
+        unsafe { control_process([option as usize, a, b, c, d, 0], in_kernel) as c_int }
     }
 
     fn capset(header: *mut c_void, sets: *const c_void) -> c_int {
-        let result = real::capset(header, sets);
-        follow(libc::SYS_capset, [header as usize, sets as usize, 0, 0, 0, 0], result.into()) as c_int
+        // SAFETY: the program's own arguments.
+        let result = unsafe { real::capset(header, sets) };
+        // SAFETY: the program's own arguments.
+        unsafe { follow(libc::SYS_capset, [header as usize, sets as usize, 0, 0, 0, 0], result.into()) as c_int }
     }
 
     fn unshare(flags: c_int) -> c_int {
@@ -125,7 +129,8 @@ unsafe fn follow(number: c_long, mut arguments: [usize; 6], result: c_long) -> c
     call::restructure(|| {
         // SAFETY: the kernel has just read the same memory.
         let mut copy = unsafe { copy_memory(number, arguments) }.ok()?;
-        background::follows_caller().then(|| {
+        // A goroutine speaks for its process on whichever thread it happens to run.
+        (go::is_diverted() || background::follows_caller()).then(|| {
             background::run_and_wait(move || {
                 let at = copy.as_mut_ptr() as usize;
                 match number {

@@ -21,7 +21,8 @@ hooks! {
     /// Its parent ends inside libc, where no hook sees.
     fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int {
         life::before_exit();
-        let result = real::daemon(keeps_directory, keeps_streams);
+        // SAFETY: takes no pointer.
+        let result = unsafe { real::daemon(keeps_directory, keeps_streams) };
         life::stay();
         result
     }
@@ -32,31 +33,38 @@ hooks! {
     }
 
     fn _Exit(status: c_int) {
-        _exit(status)
+        // SAFETY: takes no pointer.
+        unsafe { _exit(status) }
     }
 
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| exec::execve(path, arguments, environment))
+        // SAFETY: the program's own arguments.
+        around_exec(|| unsafe { exec::execve(path, arguments, environment) })
     }
 
     fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        around_exec(|| exec::execve(path, arguments, environ))
+        // SAFETY: the program's own arguments.
+        around_exec(|| unsafe { exec::execve(path, arguments, environ) })
     }
 
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| exec::execvpe(file, arguments, environment))
+        // SAFETY: the program's own arguments.
+        around_exec(|| unsafe { exec::execvpe(file, arguments, environment) })
     }
 
     fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        around_exec(|| exec::execvpe(file, arguments, environ))
+        // SAFETY: the program's own arguments.
+        around_exec(|| unsafe { exec::execvpe(file, arguments, environ) })
     }
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-        around_exec(|| real::fexecve(fd, arguments, environment))
+        // SAFETY: the program's own arguments.
+        around_exec(|| unsafe { real::fexecve(fd, arguments, environment) })
     }
 
     fn execveat(directory: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
-        around_exec(|| real::execveat(directory, path, arguments, environment, flags))
+        // SAFETY: the program's own arguments.
+        around_exec(|| unsafe { real::execveat(directory, path, arguments, environment, flags) })
     }
 
     fn chroot(path: *const c_char) -> c_int {
@@ -64,7 +72,8 @@ hooks! {
             // The last chance to read it from /proc.
             call::restructure(process::pid_namespace);
         }
-        let result = real::chroot(path);
+        // SAFETY: the program's own arguments.
+        let result = unsafe { real::chroot(path) };
         if result == 0 {
             call::restructure(process::confine);
         }

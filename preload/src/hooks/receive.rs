@@ -24,88 +24,114 @@ use crate::{call, files};
 hooks! {
     fn read(fd: c_int, room: *mut c_void, length: usize) -> isize {
         match table::look_up(fd) {
-            Lookup::Foreign => real::read(fd, room, length),
+            // SAFETY: the program's own arguments.
+            Lookup::Foreign => unsafe { real::read(fd, room, length) },
             Lookup::Plain(slot) => {
-                wait_alone!(slot, read or read_known(fd: c_int, room: *mut c_void, length: usize) -> isize)
+                // SAFETY: the program's own arguments.
+                unsafe { wait_alone!(slot, read or read_known(fd: c_int, room: *mut c_void, length: usize) -> isize) }
             }
-            Lookup::Other => read_known(fd, room, length),
+            // SAFETY: the program's own arguments.
+            Lookup::Other => unsafe { read_known(fd, room, length) },
         }
     }
 
     fn __read(fd: c_int, room: *mut c_void, length: usize) -> isize {
-        read(fd, room, length)
+        // SAFETY: the program's own arguments.
+        unsafe { read(fd, room, length) }
     }
 
     fn __read_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize) -> isize {
         check_fits(length, room_length);
-        read(fd, room, length)
+        // SAFETY: the program's own arguments.
+        unsafe { read(fd, room, length) }
     }
 
     fn recv(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize {
         match table::look_up(fd) {
-            Lookup::Foreign => real::recv(fd, room, length, flags),
+            // SAFETY: the program's own arguments.
+            Lookup::Foreign => unsafe { real::recv(fd, room, length, flags) },
             Lookup::Plain(slot) => {
-                wait_alone!(slot, recv or receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize)
+                // SAFETY: the program's own arguments.
+                unsafe { wait_alone!(slot, recv or receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize) }
             }
-            Lookup::Other => receive_nameless(fd, room, length, flags),
+            // SAFETY: the program's own arguments.
+            Lookup::Other => unsafe { receive_nameless(fd, room, length, flags) },
         }
     }
 
     fn __recv_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize, flags: c_int) -> isize {
         check_fits(length, room_length);
-        recv(fd, room, length, flags)
+        // SAFETY: the program's own arguments.
+        unsafe { recv(fd, room, length, flags) }
     }
 
     fn recvfrom(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize {
         match table::look_up(fd) {
-            Lookup::Foreign => real::recvfrom(fd, room, length, flags, name, name_length),
+            // SAFETY: the program's own arguments.
+            Lookup::Foreign => unsafe { real::recvfrom(fd, room, length, flags, name, name_length) },
             Lookup::Plain(slot) => {
-                wait_alone!(slot, recvfrom or receive_known(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize)
+                // SAFETY: the program's own arguments.
+                unsafe { wait_alone!(slot, recvfrom or receive_known(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize) }
             }
-            Lookup::Other => receive_known(fd, room, length, flags, name, name_length),
+            // SAFETY: the program's own arguments.
+            Lookup::Other => unsafe { receive_known(fd, room, length, flags, name, name_length) },
         }
     }
 
     fn __recvfrom_chk(fd: c_int, room: *mut c_void, length: usize, room_length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize {
         check_fits(length, room_length);
-        recvfrom(fd, room, length, flags, name, name_length)
+        // SAFETY: the program's own arguments.
+        unsafe { recvfrom(fd, room, length, flags, name, name_length) }
     }
 
     fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
         if table::usage(fd) == Use::Foreign {
-            return real::readv(fd, parts, count);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::readv(fd, parts, count) };
         }
-        receive(fd, || read_vector(fd, parts, count, 0), || real::readv(fd, parts, count))
+        // SAFETY: the program's own arguments.
+        receive(fd, || unsafe { read_vector(fd, parts, count, 0) }, || unsafe { real::readv(fd, parts, count) })
     }
 
     fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
-        let routed = || read_vector(fd, parts, count, socket_flags(offset, flags)?);
-        receive(fd, routed, || real::preadv2(fd, parts, count, offset, flags))
+        // SAFETY: the program's own arguments.
+        let routed = || unsafe { read_vector(fd, parts, count, socket_flags(offset, flags)?) };
+        // SAFETY: the program's own arguments.
+        receive(fd, routed, || unsafe { real::preadv2(fd, parts, count, offset, flags) })
     }
 
     fn preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
-        preadv2(fd, parts, count, offset, flags)
+        // SAFETY: the program's own arguments.
+        unsafe { preadv2(fd, parts, count, offset, flags) }
     }
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
         if table::usage(fd) != Use::Foreign {
-            return receive_known_message(fd, message, flags);
+            // SAFETY: the program's own arguments.
+            return unsafe { receive_known_message(fd, message, flags) };
         }
-        let result = real::recvmsg(fd, message, flags);
-        if result >= 0 && (*message).msg_controllen != 0 {
-            adopt_passed(&*message);
+        // SAFETY: the program's own arguments.
+        let result = unsafe { real::recvmsg(fd, message, flags) };
+        // SAFETY: the kernel has just filled it in.
+        if result >= 0 && unsafe { (*message).msg_controllen } != 0 {
+            // SAFETY: the kernel has just filled it in.
+            unsafe { adopt_passed(&*message) };
         }
         result
     }
 
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
-        let in_kernel = || real::recvmmsg(fd, messages, count, flags, timeout);
+        // SAFETY: the program's own arguments.
+        let in_kernel = || unsafe { real::recvmmsg(fd, messages, count, flags, timeout) };
         if table::usage(fd) != Use::Foreign {
-            return receive(fd, || receive_batch(fd, messages, count, flags, timeout), in_kernel);
+            // SAFETY: the program's own arguments.
+            return receive(fd, || unsafe { receive_batch(fd, messages, count, flags, timeout) }, in_kernel);
         }
         let result = in_kernel();
-        for message in abi::slice(messages, result.max(0) as usize).unwrap_or_default() {
-            adopt_passed(&message.msg_hdr);
+        // SAFETY: the program's own arguments.
+        for message in unsafe { abi::slice(messages, result.max(0) as usize) }.unwrap_or_default() {
+            // SAFETY: the kernel has just filled it in.
+            unsafe { adopt_passed(&message.msg_hdr) };
         }
         result
     }
@@ -166,10 +192,34 @@ unsafe fn take(
     flags: c_int,
     now: Tick,
 ) -> Result<Received> {
-    // SAFETY: the caller's contract.
+    if abi::overlap(vector) {
+        // SAFETY: the caller's contract.
+        return unsafe { take_by_copy(socket, fd, vector, [name, control], flags, now) };
+    }
+    // SAFETY: the caller's contract, and the check above.
     let mut scatter = unsafe { Scatter::new(vector) };
     let room = &mut Incoming { name, parts: &mut scatter.parts, control, flags };
     abi::check_reach(take_into(socket, fd, room, now)?, scatter.has_bad_part)
+}
+
+#[cold]
+unsafe fn take_by_copy(
+    socket: &Arc<Socket>,
+    fd: c_int,
+    vector: &[iovec],
+    [name, control]: [&mut [u8]; 2],
+    flags: c_int,
+    now: Tick,
+) -> Result<Received> {
+    /// The largest message of RDS, and so more than any datagram.
+    const MAX_BYTES: usize = 1 << 20;
+    let bytes = vector.iter().map(|part| part.iov_len.min(MAX_BYTES)).sum::<usize>();
+    let mut buffer = vec![0; bytes.min(MAX_BYTES)];
+    let parts = &mut [IoSliceMut::new(&mut buffer)];
+    let received = take_into(socket, fd, &mut Incoming { name, parts, control, flags }, now)?;
+    buffer.truncate(received.bytes);
+    // SAFETY: the caller's contract.
+    unsafe { abi::spread(&buffer, vector) }.map(|()| received)
 }
 
 #[inline(always)]

@@ -17,27 +17,35 @@ use crate::{abi, call, files, plain};
 
 hooks! {
     fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
-        let known = perhaps_known(end, [read, write, except]);
+        // SAFETY: the program's own arguments.
+        let known = unsafe { perhaps_known(end, [read, write, except]) };
         if known == 0 {
-            return real::select(end, read, write, except, timeout);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::select(end, read, write, except, timeout) };
         }
         if known & (known - 1) == 0
             && let Some(slot) = table::slot(known.trailing_zeros() as c_int)
         {
-            return wait_alone!(slot, select or select_known(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int);
+            // SAFETY: the program's own arguments.
+            return unsafe { wait_alone!(slot, select or select_known(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int) };
         }
-        select_known(end, read, write, except, timeout)
+        // SAFETY: the program's own arguments.
+        unsafe { select_known(end, read, write, except, timeout) }
     }
 
     fn __select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
-        select(end, read, write, except, timeout)
+        // SAFETY: the program's own arguments.
+        unsafe { select(end, read, write, except, timeout) }
     }
 
     fn pselect(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        if perhaps_known(end, [read, write, except]) == 0 {
-            return real::pselect(end, read, write, except, timeout, mask);
+        // SAFETY: the program's own arguments.
+        if unsafe { perhaps_known(end, [read, write, except]) } == 0 {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::pselect(end, read, write, except, timeout, mask) };
         }
-        pselect_known(end, read, write, except, timeout, mask)
+        // SAFETY: the program's own arguments.
+        unsafe { pselect_known(end, read, write, except, timeout, mask) }
     }
 }
 

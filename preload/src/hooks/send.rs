@@ -20,71 +20,95 @@ use crate::{abi, files, inherit};
 
 hooks! {
     fn write(fd: c_int, data: *const c_void, length: usize) -> isize {
-        if stays_unrouted(fd, std::ptr::null(), 0) {
-            return real::write(fd, data, length);
+        // SAFETY: the program's own arguments.
+        if unsafe { stays_unrouted(fd, std::ptr::null(), 0) } {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::write(fd, data, length) };
         }
-        write_known(fd, data, length)
+        // SAFETY: the program's own arguments.
+        unsafe { write_known(fd, data, length) }
     }
 
     fn __write(fd: c_int, data: *const c_void, length: usize) -> isize {
-        write(fd, data, length)
+        // SAFETY: the program's own arguments.
+        unsafe { write(fd, data, length) }
     }
 
     fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
-        if stays_unrouted(fd, std::ptr::null(), 0) {
-            return real::send(fd, data, length, flags);
+        // SAFETY: the program's own arguments.
+        if unsafe { stays_unrouted(fd, std::ptr::null(), 0) } {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::send(fd, data, length, flags) };
         }
-        send_known(fd, data, length, flags, std::ptr::null(), 0)
+        // SAFETY: the program's own arguments.
+        unsafe { send_known(fd, data, length, flags, std::ptr::null(), 0) }
     }
 
     fn __send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
-        send(fd, data, length, flags)
+        // SAFETY: the program's own arguments.
+        unsafe { send(fd, data, length, flags) }
     }
 
     fn sendto(fd: c_int, data: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) -> isize {
-        if stays_unrouted(fd, name, name_length) {
-            return real::sendto(fd, data, length, flags, name, name_length);
+        // SAFETY: the program's own arguments.
+        if unsafe { stays_unrouted(fd, name, name_length) } {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::sendto(fd, data, length, flags, name, name_length) };
         }
-        send_known(fd, data, length, flags, name, name_length)
+        // SAFETY: the program's own arguments.
+        unsafe { send_known(fd, data, length, flags, name, name_length) }
     }
 
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
         if table::usage(fd) == Use::Foreign {
-            return real::writev(fd, parts, count);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::writev(fd, parts, count) };
         }
-        write_vector(fd, parts, count, 0).unwrap_or_else(|| real::writev(fd, parts, count))
+        // SAFETY: the program's own arguments.
+        unsafe { write_vector(fd, parts, count, 0) }.unwrap_or_else(|| unsafe { real::writev(fd, parts, count) })
     }
 
     fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
         (table::usage(fd) != Use::Foreign)
-            .then(|| write_vector(fd, parts, count, socket_flags(offset, flags)?))
+            // SAFETY: the program's own arguments.
+            .then(|| unsafe { write_vector(fd, parts, count, socket_flags(offset, flags)?) })
             .flatten()
-            .unwrap_or_else(|| real::pwritev2(fd, parts, count, offset, flags))
+            // SAFETY: the program's own arguments.
+            .unwrap_or_else(|| unsafe { real::pwritev2(fd, parts, count, offset, flags) })
     }
 
     fn pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
-        pwritev2(fd, parts, count, offset, flags)
+        // SAFETY: the program's own arguments.
+        unsafe { pwritev2(fd, parts, count, offset, flags) }
     }
 
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
-        if table::usage(fd) == Use::Foreign && abi::read(message).is_ok_and(|it| it.msg_controllen == 0) {
-            return real::sendmsg(fd, message, flags);
+        // SAFETY: the program's own arguments.
+        if table::usage(fd) == Use::Foreign && unsafe { abi::read(message) }.is_ok_and(|it| it.msg_controllen == 0) {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::sendmsg(fd, message, flags) };
         }
-        send_message(fd, message, flags)
+        // SAFETY: the program's own arguments.
+        unsafe { send_message(fd, message, flags) }
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
         let count = (count as usize).min(abi::MOST_PARTS);
         let is_known = files::may_have_sockets() && !sandbox::is_shut_out();
-        let Some(batch) = abi::slice_mut(messages, count).ok().filter(|_| is_known) else {
-            return real::sendmmsg(fd, messages, count as c_uint, flags);
+        // SAFETY: the program's own arguments.
+        let Some(batch) = unsafe { abi::slice_mut(messages, count) }.ok().filter(|_| is_known) else {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::sendmmsg(fd, messages, count as c_uint, flags) };
         };
-        batch.iter().for_each(|message| prepare_message(fd, &message.msg_hdr));
+        // SAFETY: the program's own arguments.
+        batch.iter().for_each(|message| unsafe { prepare_message(fd, &message.msg_hdr) });
         if table::usage(fd) != Use::Routed {
-            return real::sendmmsg(fd, messages, count as c_uint, flags);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::sendmmsg(fd, messages, count as c_uint, flags) };
         }
         for (sent, message) in batch.iter_mut().enumerate() {
-            match send_message(fd, &raw const message.msg_hdr, flags).try_into() {
+            // SAFETY: the program's own arguments.
+            match unsafe { send_message(fd, &raw const message.msg_hdr, flags) }.try_into() {
                 Ok(bytes) => message.msg_len = bytes,
                 Err(_) => return if sent == 0 { -1 } else { sent as c_int },
             }

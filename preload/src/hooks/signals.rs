@@ -11,8 +11,10 @@ use crate::signals::{set_action, set_handler};
 
 hooks! {
     fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int {
-        let stack = abi::read(new);
-        let result = real::sigaltstack(new, old);
+        // SAFETY: the program's own arguments.
+        let stack = unsafe { abi::read(new) };
+        // SAFETY: the program's own arguments.
+        let result = unsafe { real::sigaltstack(new, old) };
         if let (Ok(stack), 0) = (stack, result) {
             section::note_signal_stack(&stack);
         }
@@ -20,30 +22,37 @@ hooks! {
     }
 
     fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-        set_action(number, new, old)
+        // SAFETY: the program's own arguments.
+        unsafe { set_action(number, new, old) }
     }
 
     fn __sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-        set_action(number, new, old)
+        // SAFETY: the program's own arguments.
+        unsafe { set_action(number, new, old) }
     }
 
     fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
-        set_handler(number, || real::signal(number, handler))
+        // SAFETY: the program's own arguments.
+        set_handler(number, || unsafe { real::signal(number, handler) })
     }
 
     fn bsd_signal(number: c_int, handler: sighandler_t) -> sighandler_t {
-        set_handler(number, || real::signal(number, handler))
+        // SAFETY: the program's own arguments.
+        set_handler(number, || unsafe { real::signal(number, handler) })
     }
 
     fn sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t {
-        set_handler(number, || real::sysv_signal(number, handler))
+        // SAFETY: the program's own arguments.
+        set_handler(number, || unsafe { real::sysv_signal(number, handler) })
     }
 
     fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t {
-        set_handler(number, || real::sysv_signal(number, handler))
+        // SAFETY: the program's own arguments.
+        set_handler(number, || unsafe { real::sysv_signal(number, handler) })
     }
 
     fn sigset(number: c_int, handler: sighandler_t) -> sighandler_t {
-        set_handler(number, || real::sigset(number, handler))
+        // SAFETY: the program's own arguments.
+        set_handler(number, || unsafe { real::sigset(number, handler) })
     }
 }

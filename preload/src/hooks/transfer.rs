@@ -25,27 +25,32 @@ const BUFFER_BYTES: usize = 1 << 16;
 hooks! {
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, length: usize) -> isize {
         let routed = |socket: &Arc<Socket>, now| {
-            let start = if offset.is_null() { rustix::fs::tell(borrow(from)) } else { Ok(abi::read(offset)? as u64) };
+            // SAFETY: the program's own arguments.
+            let start = if offset.is_null() { rustix::fs::tell(borrow(from)) } else { Ok(unsafe { abi::read(offset) }? as u64) };
             let mut buffer = vec![0; length.min(BUFFER_BYTES)];
             let read = |start| Ok((start, rustix::io::pread(borrow(from), &mut buffer[..], start)?));
             let Ok((start, bytes @ 1..)) = start.and_then(read) else { return Ok(None) };
             let sent = send_buffer(socket, to, &buffer[..bytes], 0, now)?;
             let end = start + sent as u64;
-            if offset.is_null() { rustix::fs::seek(borrow(from), SeekFrom::Start(end)).map(drop) } else { abi::write(offset, end as off_t) }?;
+            // SAFETY: the program's own arguments.
+            if offset.is_null() { rustix::fs::seek(borrow(from), SeekFrom::Start(end)).map(drop)? } else { unsafe { abi::write(offset, end as off_t) }? }
             Ok(Some(sent))
         };
         (table::usage(to) != Use::Foreign && send::prepare(to, None))
             .then(|| call::on_socket(to, routed))
             .flatten()
-            .unwrap_or_else(|| real::sendfile(to, from, offset, length))
+            // SAFETY: the program's own arguments.
+            .unwrap_or_else(|| unsafe { real::sendfile(to, from, offset, length) })
     }
 
     fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, length: usize) -> isize {
-        sendfile(to, from, offset, length)
+        // SAFETY: the program's own arguments.
+        unsafe { sendfile(to, from, offset, length) }
     }
 
     fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, length: usize, flags: c_uint) -> isize {
-        let in_kernel = || real::splice(from, from_offset, to, to_offset, length, flags);
+        // SAFETY: the program's own arguments.
+        let in_kernel = || unsafe { real::splice(from, from_offset, to, to_offset, length, flags) };
         let is_plausible = from_offset.is_null() && to_offset.is_null() && length > 0;
         if is_plausible && table::usage(from) != Use::Foreign && is_pipe(to) {
             let routed = || call::on_socket(from, |socket, now| into_pipe(socket, from, to, length, flags, now).map(Some));

@@ -24,39 +24,52 @@ pub type Terms = Result<(Option<Duration>, Option<u64>)>;
 hooks! {
     fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
         if count != 1 || abi::is_bad(entries) {
-            if !has_known_entry(entries, count) {
-                return real::poll(entries, count, timeout);
+            // SAFETY: the program's own arguments.
+            if !unsafe { has_known_entry(entries, count) } {
+                // SAFETY: the program's own arguments.
+                return unsafe { real::poll(entries, count, timeout) };
             }
-            return poll_for_milliseconds(entries, count, timeout);
+            // SAFETY: the program's own arguments.
+            return unsafe { poll_for_milliseconds(entries, count, timeout) };
         }
-        match table::look_up((*entries).fd) {
-            Lookup::Foreign => real::poll(entries, count, timeout),
+        // SAFETY: there is one entry, and the pointer is not bad.
+        match table::look_up(unsafe { (*entries).fd }) {
+            // SAFETY: the program's own arguments.
+            Lookup::Foreign => unsafe { real::poll(entries, count, timeout) },
             Lookup::Plain(slot) => {
-                wait_alone!(slot, poll or poll_for_milliseconds(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int)
+                // SAFETY: the program's own arguments.
+                unsafe { wait_alone!(slot, poll or poll_for_milliseconds(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int) }
             }
-            Lookup::Other => poll_for_milliseconds(entries, count, timeout),
+            // SAFETY: the program's own arguments.
+            Lookup::Other => unsafe { poll_for_milliseconds(entries, count, timeout) },
         }
     }
 
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
-        poll(entries, count, timeout)
+        // SAFETY: the program's own arguments.
+        unsafe { poll(entries, count, timeout) }
     }
 
     fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, bytes: usize) -> c_int {
         check_fits(count as usize, bytes / size_of::<pollfd>());
-        poll(entries, count, timeout)
+        // SAFETY: the program's own arguments.
+        unsafe { poll(entries, count, timeout) }
     }
 
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        if !has_known_entry(entries, count) {
-            return real::ppoll(entries, count, timeout, mask);
+        // SAFETY: the program's own arguments.
+        if !unsafe { has_known_entry(entries, count) } {
+            // SAFETY: the program's own arguments.
+            return unsafe { real::ppoll(entries, count, timeout, mask) };
         }
-        ppoll_known(entries, count, timeout, mask)
+        // SAFETY: the program's own arguments.
+        unsafe { ppoll_known(entries, count, timeout, mask) }
     }
 
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, bytes: usize) -> c_int {
         check_fits(count as usize, bytes / size_of::<pollfd>());
-        ppoll(entries, count, timeout, mask)
+        // SAFETY: the program's own arguments.
+        unsafe { ppoll(entries, count, timeout, mask) }
     }
 
     fn epoll_create(size: c_int) -> c_int {
@@ -69,30 +82,35 @@ hooks! {
 
     fn epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
         if table::usage(fd) == Use::Foreign {
-            return real::epoll_ctl(epoll, operation, fd, event);
+            // SAFETY: the program's own arguments.
+            return unsafe { real::epoll_ctl(epoll, operation, fd, event) };
         }
-        control_known(epoll, operation, fd, event)
+        // SAFETY: the program's own arguments.
+        unsafe { control_known(epoll, operation, fd, event) }
     }
 
     fn epoll_wait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
-        EpollCall { epoll, events, room, rest: timeout }.make(
+        // SAFETY: the program's own arguments.
+        unsafe { EpollCall { epoll, events, room, rest: timeout }.make(
             |timeout| Ok((abi::milliseconds(timeout), None)),
             |it| real::epoll_wait(it.epoll, it.events, it.room, it.rest),
-        )
+        ) }
     }
 
     fn epoll_pwait(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
-        EpollCall { epoll, events, room, rest: (timeout, mask) }.make(
+        // SAFETY: the program's own arguments.
+        unsafe { EpollCall { epoll, events, room, rest: (timeout, mask) }.make(
             |(timeout, mask)| terms(Ok(abi::milliseconds(timeout)), mask),
             |it| real::epoll_pwait(it.epoll, it.events, it.room, it.rest.0, it.rest.1),
-        )
+        ) }
     }
 
     fn epoll_pwait2(epoll: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        EpollCall { epoll, events, room, rest: (timeout, mask) }.make(
+        // SAFETY: the program's own arguments.
+        unsafe { EpollCall { epoll, events, room, rest: (timeout, mask) }.make(
             |(timeout, mask)| terms(abi::timeout(timeout), mask),
             |it| real::epoll_pwait2(it.epoll, it.events, it.room, it.rest.0, it.rest.1),
-        )
+        ) }
     }
 }
 
