@@ -29,7 +29,7 @@ enum Reader {
 
 impl Variable {
     pub(super) fn apply(&self, settings: &mut Settings, value: &OsStr) -> Result<(), Problem> {
-        let trimmed = OsStr::from_bytes(value.as_bytes().trim_ascii());
+        let trimmed = OsStr::from_bytes(values::unquoted(value.as_bytes()));
         let applied = match self.reader {
             _ if trimmed.is_empty() => Some(()),
             Reader::Text(read) => {

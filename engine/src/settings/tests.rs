@@ -18,11 +18,36 @@ fn repository() -> &'static Path {
 
 #[test]
 fn port_lists_are_read_as_people_type_them() {
-    for text in ["5000,6000-6010", " 5000  6000-6010 ", "5000, 6000 - 6010,", "6000-6010\t5000\n"] {
+    for text in [
+        "5000,6000-6010",
+        " 5000  6000-6010 ",
+        "5000, 6000 - 6010,",
+        "6000-6010\t5000\n",
+        "5000,6000:6010",
+        "'5000 6000 : 6010'\r",
+    ] {
         let ports = valid("KEELGRAM_UDP_PORTS", text).udp_ports;
         let members: Vec<u16> = (0..=u16::MAX).filter(|&port| ports.contains(port)).collect();
         assert_eq!(members, [5000].into_iter().chain(6000..=6010).collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn quotes_around_any_value_are_not_part_of_it() {
+    for (name, value) in [
+        ("KEELGRAM_UDP_PORTS", "all"),
+        ("KEELGRAM_LISTEN_PORTS", "6560:6599"),
+        ("KEELGRAM_RAILS", "eth1 fd00::/64"),
+        ("KEELGRAM_STALL_TIMEOUT", "1.5 s"),
+        ("KEELGRAM_LOG", "warn,session=debug"),
+        ("KEELGRAM_STATS_FILE", "/run/it's here.json"),
+    ] {
+        assert_ne!(valid(name, value), Settings::default());
+        for quoted in [format!("\"{value}\""), format!(" ' {value} ' \r")] {
+            assert_eq!(valid(name, &quoted), valid(name, value), "{name}={quoted}");
+        }
+    }
+    assert_eq!(valid("KEELGRAM_LISTEN_PORTS", "6560:6599").listen_ports, Some(6560..=6599));
 }
 
 #[test]
@@ -72,7 +97,9 @@ fn all_means_every_rail_and_every_peer() {
 #[test]
 fn an_empty_value_means_the_default() {
     for variable in VARIABLES {
-        assert_eq!(valid(variable.name, "  "), Settings::default());
+        for empty in ["  ", "\"\"", "''"] {
+            assert_eq!(valid(variable.name, empty), Settings::default());
+        }
     }
 }
 
@@ -80,11 +107,12 @@ fn an_empty_value_means_the_default() {
 fn a_bad_value_is_named_and_routes_nothing() {
     let cases = [
         ("KEELGRAM_UDP_PORTS", &["0", "65536", "6010-6000", "5000;6000", "5000-", ","][..]),
+        ("KEELGRAM_UDP_PORTS", &["5000:", ":5000", "1:2:3", "10.0.0.1:5000", "'5000", "'"]),
         ("KEELGRAM_FAMILY", &["2", "-1", "70000", "inet"]),
         ("KEELGRAM_LINKS", &["udp", ","]),
         (
             "KEELGRAM_RAILS",
-            &["10.0.0.300", "a-name-that-is-too-long", "fd00:::1", "a;b", "'a'", "ib*"],
+            &["10.0.0.300", "a-name-that-is-too-long", "fd00:::1", "a;b", "'a", "ib*"],
         ),
         ("KEELGRAM_PEERS", &["10.0.0.0/33", "example"]),
         ("KEELGRAM_STALL_TIMEOUT", &["2", "-1s", "off", "25h", "1e3s", "1.2.3s"]),

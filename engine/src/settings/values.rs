@@ -11,8 +11,20 @@ use super::{LinkChoice, PortSet, RailChoice};
 /// Keeps sums of times and instants far from overflow.
 const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
 
+/// nftables and systemd write a range of ports with the first, iptables and ufw with the second.
+const RANGE_MARKS: [char; 2] = ['-', ':'];
+
 /// The kernel's limit on a network interface's name.
 const INTERFACE_NAME_BYTES: usize = libc::IFNAMSIZ - 1;
+
+/// A value without the spaces and quotes around it. A shell would remove them, but Docker's env
+/// files and Compose's lists pass them on.
+pub(super) fn unquoted(value: &[u8]) -> &[u8] {
+    match value.trim_ascii() {
+        [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] => inner.trim_ascii(),
+        bare => bare,
+    }
+}
 
 pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
@@ -47,7 +59,7 @@ pub(super) fn port(text: &str) -> Option<u16> {
 }
 
 pub(super) fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let (first, last) = text.split_once(RANGE_MARKS).unwrap_or((text, text));
     Some(port(first)?..=port(last)?).filter(|range| !range.is_empty())
 }
 
@@ -58,7 +70,7 @@ pub(super) fn port_set(text: &str) -> Option<PortSet> {
         _ => {}
     }
     // Spaces part items, but not in "6000 - 6010".
-    let text = text.split('-').map(str::trim).collect::<Vec<_>>().join("-");
+    let text = text.split(RANGE_MARKS).map(str::trim).collect::<Vec<_>>().join("-");
     let mut ports = PortSet::default();
     for item in items(&text) {
         ports.insert(port_range(item)?);
