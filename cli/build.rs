@@ -1,6 +1,9 @@
 //! Tells the command where `libkeelgram.so` will be, so that it can carry a copy: `cargo install`
 //! installs nothing but programs.
 
+#[path = "../preload/sysroot.rs"]
+mod sysroot;
+
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,6 +12,7 @@ const LIBRARY: &str = "libkeelgram.so";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    sysroot::link();
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
     // The library is a dependency, so Cargo finishes it before it compiles the command.
     let dependencies = out.ancestors().nth(3).map(|profile| profile.join("deps"));

@@ -1,4 +1,4 @@
-//! The three ways to install, each used away from the checkout by a plain user.
+//! The ways to install, each used away from the checkout by a plain user.
 
 mod common;
 
@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use common::{KEELGRAM, keelgram};
 use harness::{
-    Host, NOBODY, example, installed, knob, other_users, profile_dir, repository, require,
+    Host, NOBODY, Signal, Skip, build_c, example, installed, knob, other_users, profile_dir,
+    repository, require,
 };
 
 /// Runs a script as a plain user whose home is `home` in the scratch directory.
@@ -62,14 +63,23 @@ fn the_library_is_never_taken_from_where_another_user_can_write() {
     assert!(refusal.contains("another user can change"), "{refusal}");
 }
 
-#[test]
-fn the_package_and_the_tarball_work() {
-    require!(other_users().and(installed(&["dpkg", "objdump"])));
-    let host = require!(Host::new());
+/// Puts the three packages into the scratch directory: those in `$ABI_PACKAGES`, or this profile's.
+fn fetch_packages(host: &Host) {
+    if let Some(directory) = env::var_os("ABI_PACKAGES") {
+        host.shell("cp \"$FROM\"/keelgram* .").env("FROM", directory).succeed();
+        return;
+    }
     let package = host.command(repository("scripts/package")).words("--out . --from");
     // Compressing well would take most of this test's time.
     let package = package.env("DPKG_DEB_COMPRESSOR_LEVEL", "0");
-    package.arg(profile_dir()).deadline(Duration::from_secs(120)).succeed();
+    package.arg(profile_dir()).deadline(Duration::from_secs(240)).succeed();
+}
+
+#[test]
+fn each_package_works_here_and_on_the_oldest_glibc() {
+    require!(other_users().and(installed(&["dpkg", "objdump", "rpm"])));
+    let host = require!(Host::new());
+    fetch_packages(&host);
 
     as_plain_user(&host, "tar -xf keelgram-*.tar.gz -C home --strip-components 1");
     assert_eq!(route_with(&host, "home/bin/keelgram"), "./home/lib/keelgram/libkeelgram.so");
@@ -81,6 +91,55 @@ fn the_package_and_the_tarball_work() {
              zgrep -q 'udp\\\\-ports' system/usr/share/man/man1/keelgram-run.1.gz");
     let library = route_with(&host, "system/usr/bin/keelgram");
     assert_eq!(library, "./system/usr/lib/keelgram/libkeelgram.so");
+
+    // No RPM of this machine provides glibc, so the requirements are checked below.
+    host.sh("rpm --root \"$PWD/old\" --install --nodeps keelgram-*.rpm");
+    assert_eq!(route_with(&host, "old/usr/bin/keelgram"), "./old/usr/lib/keelgram/libkeelgram.so");
+
+    let skip =
+        Skip("this build is not for glibc 2.28 (scripts/test's is, given micromamba)".into());
+    let sysroot = require!(option_env!("GLIBC_SYSROOT").filter(|it| !it.is_empty()).ok_or(skip));
+    assert_nothing_newer_is_needed(&host);
+    route_in_a_root_with(&host, sysroot);
+}
+
+fn assert_nothing_newer_is_needed(host: &Host) {
+    let files = "{home,system/usr,old/usr}/{bin/keelgram,lib/keelgram/libkeelgram.so}";
+    for (command, marker) in [
+        (format!("objdump -p {files}"), "GLIBC_2."),
+        ("rpm --root \"$PWD/old\" --query --requires keelgram".into(), "GLIBC_2."),
+        ("dpkg-deb --field keelgram_*.deb Depends".into(), "libc6 (>= 2."),
+    ] {
+        let text = host.sh(&command);
+        let minor = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+        let newest = text.split(marker).skip(1).filter_map(minor).max();
+        assert!(matches!(newest, Some(0..=28_u32)), "{command}: {text}");
+    }
+}
+
+/// Runs the RPM's files in a root that has no other library than those of `sysroot`.
+fn route_in_a_root_with(host: &Host, sysroot: &str) {
+    let flags = ["--sysroot=", "-B", "-L"].into_iter().zip(["", "/usr/lib64", "/usr/lib64"]);
+    let flags: Vec<_> = flags.map(|(flag, place)| format!("{flag}{sysroot}{place}")).collect();
+    let flags: Vec<_> = flags.iter().map(String::as_str).collect();
+    let stream = build_c("examples/numbered_stream.c", "numbered_stream_for_old_glibc", &flags);
+    let furnish = "cp -a \"$SYSROOT/lib64\" old; cp \"$STREAM\" old/stream
+                   mkdir old/proc; mount -t proc proc old/proc; chroot old /lib64/libc.so.6";
+    let banner = host.shell(furnish).env("SYSROOT", sysroot).env("STREAM", stream).succeed();
+    banner.assert_printed("version 2.28");
+
+    let inside = |line: &str| host.command("chroot").words("old /usr/bin/keelgram").words(line);
+    for link in ["shm", "tcp"] {
+        let stream =
+            |line| inside(&format!("run --udp-ports 5000 --links {link} -- /stream {line}"));
+        let receiver = stream("receive --bind 127.0.0.1:5000").spawn().ready();
+        let sender = stream("send --to 127.0.0.1:5000 --rate 500 --seconds 60").spawn();
+        receiver.wait_for("flowing");
+        inside("stat").succeed().assert_printed(&format!("received  {link} "));
+        let (sent, received) = (sender.stop(Signal::INT), receiver.succeed());
+        assert_eq!(received.field("received"), sent.field("sent"));
+        assert_eq!(sent.stderr + &received.stderr, "");
+    }
 }
 
 /// Compiles the committed tree from nothing, so it runs only with `CARGO_INSTALL_TEST=1`.
@@ -100,6 +159,7 @@ fn cargo_install_gives_a_working_command() {
         .args(["install", "--locked", "keelgram", "--root"])
         .arg(host.scratch())
         .arg(format!("--git=file://{}", repository("").display()))
+        .env_remove("GLIBC_SYSROOT")
         .status();
     assert!(status.unwrap().success());
     assert!(route_with(&host, "bin/keelgram").starts_with("./home/"));

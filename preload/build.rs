@@ -1,0 +1,5 @@
+mod sysroot;
+
+fn main() {
+    sysroot::link();
+}
