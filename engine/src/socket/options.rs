@@ -70,6 +70,8 @@ pub enum Opt {
     ReusesPort,
     /// A program chooses among the sockets that share its port.
     Steered,
+    /// `IPV6_MTU` is set, to a value that Linux does not give back.
+    HasOwnMtu = 47,
 }
 
 /// A control message that the program asked to receive.
@@ -159,6 +161,7 @@ pub struct Changes(pub u64);
 
 impl Changes {
     pub const UNKNOWN: Self = Self((1 << MIRRORED.len()) - 1);
+    pub(super) const OWN_MTU: Self = Self(1 << 56);
     /// A timeout was negative, which Linux reads back as none and obeys as no wait at all.
     const NO_RECEIVE_WAIT: Self = Self(1 << 57);
     const NO_SEND_WAIT: Self = Self(1 << 58);
@@ -180,6 +183,7 @@ impl Changes {
             (SOL_SOCKET, SO_RCVMARK | SO_RCVPRIORITY) | (SOL_IPV6, IPV6_FLOWINFO) if is_on => {
                 Self::KERNEL_RECEIVES
             }
+            (SOL_IPV6, IPV6_MTU) if is_on => Self::OWN_MTU,
             (SOL_SOCKET, SO_DONTROUTE)
             | (SOL_UDP, UDP_NO_CHECK6_TX)
             | (SOL_IP, IP_UNICAST_IF)
@@ -187,7 +191,6 @@ impl Changes {
                 SOL_IPV6,
                 IPV6_UNICAST_IF
                 | IPV6_ADDR_PREFERENCES
-                | IPV6_MTU
                 | IPV6_FLOWINFO_SEND
                 | IPV6_HOPOPTS
                 | IPV6_DSTOPTS

@@ -182,6 +182,9 @@ impl Socket {
         if changes.has(Changes::READ_SHUT) {
             self.inbox.set_option(Opt::ReadShut, true);
         }
+        if changes.has(Changes::OWN_MTU) {
+            self.inbox.set_option(Opt::HasOwnMtu, true);
+        }
         if changes.has(Changes::KERNEL_SENDS) {
             self.inbox.set_option(Opt::KernelSends, true);
         }

@@ -24,6 +24,8 @@ use crate::wait::Wait;
 const MAX_V4_PAYLOAD_BYTES: usize = 65_507;
 /// What the least MTU that IP asks hosts to take leaves for a payload.
 const ALWAYS_FITS_BYTES: usize = 512;
+/// The same for IPv6, below which `IPV6_MTU` cannot go.
+const ALWAYS_FITS_V6_BYTES: usize = 1232;
 /// Some kernels allow more, and get to say so themselves.
 const MOST_SEGMENTS: usize = 64;
 const ECN_BITS: u8 = 0b11;
@@ -174,6 +176,9 @@ impl Socket {
     }
 
     fn fits_one_packet(&self, target: &Target, bytes: usize, now: Tick) -> bool {
+        if bytes > ALWAYS_FITS_V6_BYTES && self.inbox.is(Opt::HasOwnMtu) {
+            return false;
+        }
         let route = self.route(target, now);
         bytes <= self.sending.lock().routes.put(route).most_unfragmented_bytes()
     }
