@@ -89,10 +89,12 @@ pub fn run(plan: &Plan) -> Result<()> {
 
 fn round_trip(socket: &RdsSocket, host: IpAddr) -> io::Result<Option<Duration>> {
     let sent = Instant::now();
-    socket.send_to(&[], SocketAddr::new(host, PING_PORT))?;
-    match socket.recv_from(&mut []) {
+    let ping = socket.send_to(&[], SocketAddr::new(host, PING_PORT));
+    match ping.and_then(|_| socket.recv_from(&mut [])) {
         Ok(_) => Ok(Some(sent.elapsed())),
-        Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::HostUnreachable) => {
+            Ok(None)
+        }
         Err(error) => Err(error),
     }
 }
