@@ -13,6 +13,7 @@ mod run;
 mod sigpipe;
 mod stat;
 mod text;
+mod unrouted;
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;

@@ -1,9 +1,11 @@
 //! What `/proc` says of processes and of the kernel's UDP sockets.
 
 use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UdpSocket {
@@ -11,6 +13,17 @@ pub struct UdpSocket {
     pub peer: Option<SocketAddr>,
     /// Since the socket was made. Nearly always for want of room in its receive buffer.
     pub drops: u64,
+}
+
+impl UdpSocket {
+    /// The port to list for this socket. A client's own changes with each run.
+    pub fn service_port(&self) -> u16 {
+        self.peer.unwrap_or(self.local).port()
+    }
+}
+
+pub fn directory(pid: u32) -> PathBuf {
+    format!("/proc/{pid}").into()
 }
 
 pub fn process_ids() -> Vec<u32> {
@@ -35,6 +48,16 @@ pub fn sockets_of(pid: u32) -> impl Iterator<Item = u64> {
 pub fn command_line(pid: u32) -> Vec<String> {
     let bytes = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     String::from_utf8_lossy(&bytes).trim_end_matches('\0').split('\0').map(Into::into).collect()
+}
+
+/// The variables that a process started with, unless it has written over them.
+pub fn environment(pid: u32) -> Vec<(OsString, OsString)> {
+    let bytes = fs::read(directory(pid).join("environ")).unwrap_or_default();
+    let variable = |entry: &[u8]| {
+        let mut parts = entry.splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+        Some((parts.next()?.into(), parts.next()?.into()))
+    };
+    bytes.split(|&byte| byte == 0).filter_map(variable).collect()
 }
 
 fn row(line: &str) -> Option<(u64, UdpSocket)> {

@@ -4,6 +4,7 @@
 //! one. Otherwise they join those in `guest::` in one boot of `scripts/rxe-vm`, which starts this
 //! program again with the same arguments.
 
+mod capture;
 mod conformance;
 mod crowds;
 mod fabric;
@@ -72,6 +73,7 @@ fn verbs_trials(site: Site) -> Vec<Trial> {
             Ok(Site { b: site.a, ..site })
         }),
         trials("verbs", over_verbs::CASES, move || Ok(site)),
+        trials("verbs::capture", capture::CASES, move || Ok(site)),
         trials("verbs", over_verbs::LIMIT_CASES, move || other_users().map(|()| site)),
     ];
     groups.into_iter().flatten().collect()

@@ -17,7 +17,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::value_parser;
+use keelgram_engine::settings::{self, PortSet};
 use keelgram_engine::stats::tap::Sighting;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -28,6 +28,8 @@ use crate::Misuse;
 
 /// A sender notices a capture at its next clock tick, which is at most this far off.
 const LONGEST_TICK: Duration = Duration::from_millis(10);
+/// Signals this close together count as one: `timeout` sends each twice.
+const GRACE: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(clap::Args)]
@@ -35,9 +37,9 @@ pub struct Options {
     /// Only these processes
     #[arg(value_name = "PID")]
     pids: Vec<u32>,
-    /// Only datagrams from or to these ports
-    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u16).range(1..))]
-    port: Vec<u16>,
+    /// Only datagrams from or to these ports, such as 53 or 514,5000-5010
+    #[arg(short, long, value_parser = ports)]
+    port: Vec<PortSet>,
     /// Stop after this many datagrams
     #[arg(short, long)]
     count: Option<NonZeroU64>,
@@ -49,8 +51,15 @@ pub struct Options {
 impl Options {
     fn wants(&self, seen: &Sighting) -> bool {
         let ends = [seen.envelope.source, seen.envelope.destination];
-        self.port.is_empty() || ends.iter().any(|end| self.port.contains(&end.port()))
+        self.port.is_empty()
+            || self.port.iter().any(|it| ends.iter().any(|end| it.contains(end.port())))
     }
+}
+
+/// Takes whatever the setting takes.
+fn ports(text: &str) -> Result<PortSet, &'static str> {
+    let ports = settings::parse([("KEELGRAM_UDP_PORTS", text)]).0.udp_ports;
+    Some(ports).filter(|it| !it.is_empty()).ok_or("expected ports and ranges from 1 to 65535")
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -92,13 +101,21 @@ fn open(path: &Path) -> Result<File> {
     Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
 }
 
-/// The first ends the capture in good order. The second ends it even if its output is blocked.
+/// The first ends the capture in good order. A later one ends it even if its output is blocked.
 fn catch_interruptions() -> io::Result<Arc<AtomicBool>> {
-    let is_interrupted = Arc::default();
+    let [is_interrupted, is_overdue] = <[Arc<AtomicBool>; 2]>::default();
     for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_interrupted))?;
+        signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_overdue))?;
         signal_hook::flag::register(signal, Arc::clone(&is_interrupted))?;
     }
+    let has_begun = Arc::clone(&is_interrupted);
+    thread::spawn(move || {
+        while !has_begun.load(Relaxed) {
+            thread::sleep(GRACE);
+        }
+        thread::sleep(GRACE);
+        is_overdue.store(true, Relaxed);
+    });
     Ok(is_interrupted)
 }
 

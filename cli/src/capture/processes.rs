@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Result, bail};
 use keelgram_engine::stats::tap::{LEASE, Listener, Sighting};
+
+use crate::procfs::{self, directory};
+use crate::{text, unrouted};
 
 const SEARCH_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -30,7 +32,10 @@ impl Processes {
             match Listener::attach(&directory(pid), false) {
                 Ok(Some(listener)) => drop(listeners.insert(pid, listener)),
                 _ if named.is_empty() => {}
-                Ok(None) => eprintln!("keelgram: process {pid} has no routed socket yet"),
+                Ok(None) => {
+                    let cause = text::printable(&unrouted::cause(pid));
+                    eprintln!("keelgram: process {pid} has no routed socket yet: {cause}");
+                }
                 Err(error) if error.kind() == ErrorKind::NotFound => bail!("no process {pid}"),
                 Err(error) => {
                     bail!("cannot capture process {pid}: {error}; only root and its own user may")
@@ -88,11 +93,7 @@ fn search(named: &[u32], listeners: &Weak<Mutex<Listeners>>) {
 }
 
 fn candidates(named: &[u32]) -> Vec<u32> {
-    if named.is_empty() { crate::procfs::process_ids() } else { named.into() }
-}
-
-fn directory(pid: u32) -> PathBuf {
-    format!("/proc/{pid}").into()
+    if named.is_empty() { procfs::process_ids() } else { named.into() }
 }
 
 /// True of a zombie too.

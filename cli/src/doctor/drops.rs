@@ -10,11 +10,14 @@ use keelgram_engine::stats::Engine;
 
 use super::{Report, Status};
 use crate::procfs::{self, UdpSocket};
+use crate::unrouted;
 
 const TOPIC: &str = "drops";
 /// Between the two readings that tell present drops from past ones.
 const GLANCE: Duration = Duration::from_millis(200);
 const MOST_SHOWN: usize = 10;
+const ABSORB: &str = "Where senders cannot be routed, give the receiver --absorb on";
+const LARGER_BUFFERS: &str = "sysctl -w net.core.rmem_max=8388608 net.core.rmem_default=8388608";
 
 pub fn check(report: &mut Report, engines: &[Engine]) {
     let read = || procfs::udp_sockets(Path::new("/proc/self"));
@@ -45,12 +48,11 @@ pub fn check(report: &mut Report, engines: &[Engine]) {
         let now = if rate == 0 { "none just now".into() } else { format!("now {rate}/s") };
         let UdpSocket { local, drops, .. } = socket;
         let detail = format!("{local} ({whose}) has dropped {drops} datagrams, {now}");
-        let line = holder.map(|(_, line)| line);
         report.fault(
             Status::Warning,
             TOPIC,
             detail,
-            &remedy(&socket, routed.contains(&inode), line),
+            &remedy(&socket, routed.contains(&inode), holder),
         );
     }
     if dropping.len() > MOST_SHOWN {
@@ -59,13 +61,17 @@ pub fn check(report: &mut Report, engines: &[Engine]) {
     }
 }
 
-fn remedy(socket: &UdpSocket, is_routed: bool, command_line: Option<Vec<String>>) -> String {
-    // A client's own port changes with each run.
-    let run = format!("keelgram run --udp-ports {} --", socket.peer.unwrap_or(socket.local).port());
+fn remedy(socket: &UdpSocket, is_routed: bool, holder: Option<(u32, Vec<String>)>) -> String {
+    let run = format!("keelgram run --udp-ports {} --", socket.service_port());
     if is_routed {
-        return format!("it is routed, but these senders are not; start them with `{run} SENDER`");
+        return format!(
+            "it is routed, but these senders are not; start them with `{run} SENDER`. {ABSORB}"
+        );
     }
-    let quoted = command_line.and_then(|it| shlex::try_join(it.iter().map(String::as_str)).ok());
+    if let Some(obstacle) = holder.as_ref().and_then(|it| unrouted::obstacle(it.0)) {
+        return format!("{obstacle}. Run `{LARGER_BUFFERS}`, and restart it");
+    }
+    let quoted = holder.and_then(|(_, it)| shlex::try_join(it.iter().map(String::as_str)).ok());
     let program = quoted.unwrap_or("PROGRAM".into());
-    format!("start it with `{run} {program}`, and its senders in the same way")
+    format!("start it with `{run} {program}`, and its senders in the same way. {ABSORB}")
 }

@@ -4,6 +4,7 @@ use keelgram_engine::stats::Counter;
 
 use super::snapshot::{Process, Session, Snapshot, Socket, Wait};
 use crate::text::{bytes, printable, table};
+use crate::unrouted;
 
 const INDENT: &str = "  ";
 const MOST_WAITS: usize = 10;
@@ -11,11 +12,15 @@ const MOST_WAITS: usize = 10;
 /// `asked` are the processes that the user named.
 pub fn render(snapshot: &Snapshot, asked: &[u32]) -> String {
     if snapshot.processes.is_empty() && asked.is_empty() {
-        return "No process that you may see has a routed socket.\n".into();
+        return "No process that you may see has a routed socket.\n`keelgram stat PID` says why one has none.\n".into();
     }
     let unseen = asked.iter().filter(|&&pid| snapshot.processes.iter().all(|it| it.pid != pid));
-    let unseen = unseen
-        .map(|pid| format!("Process {pid} has no routed socket, has ended or is not yours.\n"));
+    let unseen = unseen.map(|pid| {
+        format!(
+            "Process {pid} has no routed socket in sight: {}.\n",
+            printable(&unrouted::cause(*pid))
+        )
+    });
     snapshot.processes.iter().map(process).chain(unseen).collect::<Vec<_>>().join("\n")
 }
 

@@ -116,6 +116,9 @@ pub struct Writers {
     pub drops: AtomicU32,
     /// What the kernel last said of its own queue's.
     pub kernel_drops: AtomicU32,
+    pub high_water_bytes: AtomicU64,
+    /// When `Flag::Captured` lapses, in nanoseconds since 1970.
+    pub captured_until: AtomicU64,
 }
 
 #[derive(FromBytes)]

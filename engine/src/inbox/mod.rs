@@ -12,6 +12,7 @@ mod lines;
 mod losses;
 #[cfg(test)]
 mod models;
+mod observers;
 mod queue;
 mod record;
 mod share;
@@ -76,11 +77,14 @@ pub enum Flag {
     CountDrops = 1 << 13,
     /// More than one process has held the socket.
     Shared = 1 << 14,
+    /// Note the time of arrival, for a capture.
+    Captured = 1 << 16,
     /// A holder moves datagrams from the kernel socket to here.
     Absorbs = 1 << 20,
 }
 
-const ANNOTATIONS: u32 = Flag::Stamp as u32 | Flag::Locate as u32 | Flag::CountDrops as u32;
+const STAMPS: u32 = Flag::Stamp as u32 | Flag::Captured as u32;
+const ANNOTATIONS: u32 = STAMPS | Flag::Locate as u32 | Flag::CountDrops as u32;
 
 pub struct Inbox {
     store: Store,
@@ -266,8 +270,11 @@ impl Store {
 #[inline(never)]
 fn annotate(store: &Store, record: &Record, flags: u32) -> Record {
     let mut record = *record;
-    if flags & Flag::Stamp as u32 != 0 && record.arrived_at == 0 {
+    if flags & STAMPS != 0 && record.arrived_at == 0 {
         record.arrived_at = clock::wall_time();
+    }
+    if flags & Flag::Captured as u32 != 0 {
+        store.stop_stamping_if_due(record.arrived_at);
     }
     if flags & Flag::Locate as u32 != 0 {
         record.flags |= Record::LOCATED;

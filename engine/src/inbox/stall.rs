@@ -132,7 +132,9 @@ impl Store {
     /// Call after publishing `position`.
     #[inline(always)]
     pub(super) fn stall_if_full(&self, position: u64) {
-        if self.is_over_quota(self.queue().depth_at_most(position)) {
+        let depth = self.queue().depth_at_most(position);
+        self.note_depth(depth.bytes);
+        if self.is_over_quota(depth) {
             self.stall_if_really_full();
         }
     }

@@ -22,6 +22,7 @@ mod routes;
 mod send;
 mod service;
 mod shortcut;
+mod sightings;
 mod spare;
 pub mod udp;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::options::INSTEAD_OF_STAMP;
-use super::{Opt, Socket, udp};
+use super::{Opt, Socket, sightings, udp};
 use crate::envelope::Kind;
 use crate::inbox::{Corrupt, Flag, KernelQueue, Record, Slot};
 use crate::stats::{self, Counter};
@@ -208,6 +208,11 @@ impl Socket {
                 continue;
             }
             let copied = self.inbox.copy_payload(slot, room.parts);
+            let whole = if copied < slot.bytes {
+                sightings::whole_payload(&self.inbox, slot)
+            } else {
+                None
+            };
             if if is_peek { queue.is_front(slot) } else { queue.take(slot) } {
                 self.note_peek(if is_peek { PEEKED_INBOX } else { 0 });
                 self.note_arrival(record.arrived_at.max(1));
@@ -216,7 +221,18 @@ impl Socket {
                 }
                 if !is_peek {
                     self.inbox.look_past(slot);
-                    self.after_taking(&record, slot);
+                    if record.flags & Record::REMOTE == 0
+                        && stats::add_received(Counter::RxShm, slot.bytes)
+                    {
+                        sightings::read(
+                            &self.inbox,
+                            &record,
+                            slot.bytes,
+                            room.parts,
+                            whole.as_deref(),
+                        );
+                    }
+                    self.after_taking();
                 }
                 self.describe(&record, slot.bytes, copied, room, out);
                 return Front::Taken;
@@ -240,16 +256,13 @@ impl Socket {
         self.note_way_from(record.source(), false);
         if !is_peek {
             stats::add(Counter::RxKernel, 1);
-            self.after_taking(&record, slot);
+            self.after_taking();
         }
         true
     }
 
     #[inline(always)]
-    fn after_taking(&self, record: &Record, slot: Slot) {
-        if record.flags & (Record::REMOTE | Record::ABSORBED) == 0 {
-            stats::add_all([(Counter::RxShm, 1), (Counter::RxBytes, slot.bytes as u64)]);
-        }
+    fn after_taking(&self) {
         if self.kind() == Kind::Rds {
             stats::add(Counter::RdsRecvDelivered, 1);
         }

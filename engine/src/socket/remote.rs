@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::door::DoorName;
 use super::door::approach::Door;
-use super::{Opt, Socket, backpressure, registry, routes};
+use super::{Opt, Socket, backpressure, registry, routes, sightings};
 use crate::envelope::{Envelope, Kind};
 use crate::inbox::{Flag, Level, Record, Rejected, Share};
 use crate::link::LinkKind;
@@ -138,6 +138,7 @@ impl InboundRoute {
         let may_follow = mark.sequence == 1 && self.socket.may_have_kernel_datagram();
         let first = if may_follow { Record::AFTER_KERNEL } else { 0 };
         (self.record.flags, self.record.tos, self.record.ttl) = (Record::REMOTE | first, tos, ttl);
+        let captured_at = sightings::time();
         match inbox.push_once(mark, now, &self.record, payload) {
             Err(Rejected::Unwanted) => Delivery::Duplicate,
             Err(Rejected::Full | Rejected::NoMemory) => Delivery::Full,
@@ -149,6 +150,9 @@ impl InboundRoute {
                 let by_link =
                     if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp };
                 stats::add_all([(by_link, 1), (Counter::RxBytes, payload.len() as u64)]);
+                if let Some(time) = captured_at {
+                    sightings::came_by_link(Envelope { tos, ttl, ..self.envelope }, payload, time);
+                }
                 if self.envelope.kind == Kind::Rds {
                     stats::add(Counter::RdsRecvQueued, 1);
                 }

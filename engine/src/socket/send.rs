@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::backpressure::{Admission, Debt, Reader, Shares, Terms, idle_since};
 use super::door::Sign;
@@ -11,12 +11,12 @@ use super::door::approach::Outcome;
 use super::role::{Audience, Role};
 use super::routes::{self, Origin, Path, Route, Routes, Target};
 use super::shortcut::{Precedent, Shortcut, Way};
-use super::{Opt, Socket, registry, udp};
+use super::{Opt, Socket, registry, sightings, udp};
 use crate::envelope::{Envelope, Kind};
 use crate::inbox::{Flag, Inbox, Level, Record, Rejected};
 use crate::log::Throttle;
 use crate::net::{self, SendError};
-use crate::stats::{self, Counter};
+use crate::stats::{self, Counter, waits};
 use crate::sys::clock::{self, Tick};
 use crate::sys::process;
 use crate::sys::section::{interruption, uncancellable};
@@ -104,8 +104,9 @@ impl Socket {
             && !route.used_kernel
             && inbox.stalled_since().is_none()
         {
-            let record = self.record(route, datagram);
+            let (record, captured_at) = (self.record(route, datagram), sightings::time());
             self.write_to(inbox, target, &record, datagram)?;
+            self.show_to_capture(route, datagram, captured_at);
             let way = || Way::Inbox { record, inbox: Arc::clone(inbox), epoch: *epoch };
             sending.shortcut = datagram.precedent.map(|it| Shortcut::new(it, route, way()));
             return Ok(());
@@ -127,6 +128,7 @@ impl Socket {
     ) -> Result<(), Declined> {
         let route = self.route(target, now);
         let mut record = self.record(&route, datagram);
+        let captured_at = sightings::time();
         let result = match &route.path {
             Path::Kernel(reason) => Err(Declined::Fallback(*reason)),
             Path::Unrouted => Err(Declined::Unrouted),
@@ -178,7 +180,15 @@ impl Socket {
             }
         };
         self.remember(&route, result, now);
-        result
+        result.inspect(|()| self.show_to_capture(&route, datagram, captured_at))
+    }
+
+    #[inline(always)]
+    fn show_to_capture(&self, route: &Route, datagram: &Datagram<'_>, time: Option<u64>) {
+        if let Some(time) = time {
+            let envelope = self.envelope(route, datagram);
+            sightings::sent(envelope, datagram.parts, datagram.segment_bytes, time);
+        }
     }
 
     #[inline(never)]
@@ -443,6 +453,7 @@ impl Socket {
 
     /// Returns when it is worth trying again, or a signal has come.
     pub(super) fn await_room(self: &Arc<Self>, target: &Target, wait: &mut Wait) {
+        let began = Instant::now();
         match self.route(target, Tick::now()).path {
             Path::Inbox { inbox, .. } if inbox.stalled_since().is_some() => {
                 // A spinning sender would jump the queue of those that sleep.
@@ -456,10 +467,12 @@ impl Socket {
             Path::Net if wait.spin(|| !self.is_declining(target)) => {}
             _ => wait.nap(),
         }
+        waits::add_wait(self.kind(), target.destination, began.elapsed());
     }
 
     /// Notes a refusal that the program will wait out with `poll` or its like.
     pub(super) fn add_obstacle(&self, target: &Target) {
+        waits::add_refusal(self.kind(), target.destination);
         let mut sending = self.sending.lock();
         if !sending.obstacles.contains(target) && sending.obstacles.len() < MOST_OBSTACLES {
             sending.obstacles.push(*target);

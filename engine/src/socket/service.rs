@@ -150,6 +150,7 @@ impl Socket {
             };
             let door = self.door.as_ref().map_or(borrow(fd), AsFd::as_fd);
             holding.doorman = Some(background::start(Arc::new(doorman), Some(door))?);
+            crate::stats::publish();
         }
         let absorbs = settings::get().absorb && self.kind() == Kind::Udp && self.door.is_some();
         if absorbs && !holding.is_empty() && is_missing(&holding.absorber) {

@@ -8,6 +8,7 @@ use super::{Opt, Socket};
 use crate::envelope::Envelope;
 use crate::inbox::{Inbox, Record};
 use crate::rhythm;
+use crate::stats::tap;
 use crate::sys::clock::Tick;
 use crate::sys::raw::Outgoing;
 use crate::sys::sockaddr;
@@ -82,7 +83,8 @@ impl Socket {
             && *checked_at == now
             && *bindings == routes::bindings()
             && sending.cork.is_none()
-            && !self.is_full_client();
+            && !self.is_full_client()
+            && !tap::was_on();
         let (record, inbox, epoch) = match way {
             _ if !holds => return None,
             Way::Inbox { record, inbox, epoch } => (record, inbox, *epoch),

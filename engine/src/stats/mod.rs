@@ -147,6 +147,11 @@ fn page() -> Option<&'static Page> {
     PAGE.get().or_else(|| PAGE.get_or_try_init(Page::create).ok())
 }
 
+/// Makes the page before anything is counted, so that a capture sees a forked daemon's first datagram.
+pub(crate) fn publish() {
+    page();
+}
+
 fn rows_in_use(count: usize) {
     if let Some(page) = page() {
         page.rows_in_use().fetch_max(count as u64, Relaxed);

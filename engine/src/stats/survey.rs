@@ -83,7 +83,7 @@ impl Engine {
                 peer: names.peer,
                 queued_datagrams: depth.datagrams,
                 queued_bytes: depth.bytes,
-                high_water_bytes: depth.bytes,
+                high_water_bytes: inbox.high_water_bytes(),
                 quota_bytes: inbox.quota_bytes(),
                 is_stalled: inbox.stalled_since().is_some(),
             }

@@ -174,6 +174,7 @@ impl Socket {
                 }
                 Declined::QueueFull if is_nonblocking => {
                     stats::add(Counter::Ewouldblocks, 1);
+                    stats::waits::add_refusal(Kind::Rds, target.destination);
                     self.note_refusal();
                     return Err(Errno::AGAIN);
                 }

@@ -10,6 +10,7 @@ use rustix::mm::MapFlags;
 
 use super::ring::{self, Reader, Sighting};
 use super::{LEASE, datagrams_counted};
+use crate::inbox::{self, Store};
 use crate::stats::{FILE_NAME, Page, files};
 use crate::sys::clock;
 
@@ -62,6 +63,9 @@ impl Listener {
         }
         let until = clock::wall_time() + LEASE.as_nanos() as u64;
         self.page.tap_control().leased_until.store(until, Relaxed);
+        let inboxes = files.iter().filter_map(|it| it.open_if(inbox::FILE_NAME, OFlags::RDWR));
+        let inboxes = inboxes.filter_map(|file| Store::open(file, MapFlags::SHARED).ok());
+        inboxes.for_each(|inbox| inbox.stamp_until(until));
         true
     }
 
@@ -100,7 +104,9 @@ impl Listener {
         let files = files::of(&self.process).ok()?;
         // After `exec` the ring would be another page's.
         page_file(&files).filter(|&(_, inode)| inode == self.page_inode)?;
-        files.iter().find_map(|it| Reader::open(it.open_if(ring::FILE_NAME, OFlags::RDONLY)?))
+        let open =
+            |it: &files::MemoryFile| Reader::open(it.open_if(ring::FILE_NAME, OFlags::RDONLY)?);
+        files.iter().filter_map(open).find(|ring| !ring.is_closed())
     }
 
     fn follow(&mut self, ring: Reader) {
