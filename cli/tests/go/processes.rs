@@ -1,8 +1,8 @@
 //! A Go program's identity, its children and its rights.
 
-use harness::PYTHON;
+use harness::{PYTHON, other_users, require};
 
-use crate::builds::Linking::{Dynamic, Static};
+use crate::builds::Linking::{Dynamic, PositionIndependent, Static};
 use crate::builds::each_build;
 use crate::launched;
 
@@ -62,6 +62,20 @@ fn a_program_can_execute_itself_once_its_file_is_gone() {
 fn a_child_takes_over_a_socket_with_its_queue() {
     each_build(&[Static, Dynamic], |host, build| {
         build.routed(host, &build.program("subject")).arg("hand-over").succeed();
+        host.assert_kernel_bypassed();
+    });
+}
+
+#[test]
+fn the_librarys_thread_follows_changes_of_user_groups_and_root() {
+    require!(other_users());
+    each_build(&[Static, Dynamic, PositionIndependent], |host, build| {
+        let output = build.routed(host, &build.program("subject")).arg("drop-rights").succeed();
+        let threads: Vec<_> = output.stdout.lines().filter_map(|it| it.split_once(' ')).collect();
+        assert!(threads.iter().any(|(name, _)| *name == "keelgram"), "{output}");
+        let ids = "65534,65534,65534,65534";
+        let dropped = format!("{ids} {ids} 7,8 0000000000000000 /");
+        assert!(threads.iter().all(|(_, rights)| *rights == dropped), "{output}");
         host.assert_kernel_bypassed();
     });
 }

@@ -6,7 +6,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -76,15 +78,24 @@ func inherit([]string) {
 
 // Gives up root as a daemon does, and prints the rights and the root of each thread.
 func dropRights([]string) {
+	// The change then starts on another thread than the one that opens the socket.
+	runtime.LockOSThread()
 	go echo(listen("5000"), -1)
 	client := dial("5000")
 	exchange(client, "as root")
 	// From a descriptor, since the new root has no /proc.
 	check(os.Chdir("/proc/self/task"))
-	check(syscall.Chroot("/usr"))
-	check(syscall.Setgroups([]int{7, 8}))
-	check(syscall.Setgid(65534))
-	check(syscall.Setuid(65534))
+	var isDone atomic.Bool
+	go func() {
+		check(syscall.Chroot("/usr"))
+		check(syscall.Setgroups([]int{7, 8}))
+		check(syscall.Setgid(65534))
+		check(syscall.Setuid(65534))
+		isDone.Store(true)
+	}()
+	for !isDone.Load() {
+		exchange(client, "meanwhile")
+	}
 	exchange(client, "as nobody")
 	exchange(dial("5000"), "from a new socket")
 	for _, thread := range must(filepath.Glob("*")) {

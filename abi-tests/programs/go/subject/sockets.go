@@ -72,8 +72,11 @@ func rds([]string) {
 	}
 	server, serverName := open(4000, 0)
 	client, _ := open(4001, syscall.SOCK_NONBLOCK)
+	expect(syscall.Listen(server, 1) == syscall.EOPNOTSUPP, true)
+	done := make(chan struct{})
 	go func() {
-		for room := make([]byte, 64); ; {
+		defer close(done)
+		for room, turn := make([]byte, 64), 0; turn < count; turn++ {
 			length, source, err := syscall.Recvfrom(server, room, 0)
 			check(err)
 			check(syscall.Sendto(server, room[:length], 0, source))
@@ -85,5 +88,6 @@ func rds([]string) {
 		check(syscall.Sendto(client, []byte(strconv.Itoa(turn)), 0, serverName))
 		expect(string(room[:must(file.Read(room))]), strconv.Itoa(turn))
 	}
+	<-done
 	fmt.Printf("echoed=%d\n", count)
 }

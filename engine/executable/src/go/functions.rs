@@ -34,10 +34,6 @@ impl Function<'_> {
     pub fn is(&self, name: &str) -> bool {
         self.names.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
     }
-
-    pub fn starts_with(&self, prefix: &str) -> bool {
-        self.names.starts_with(prefix.as_bytes())
-    }
 }
 
 impl<'a> Table<'a> {

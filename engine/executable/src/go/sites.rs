@@ -72,24 +72,22 @@ impl Sites {
         table: &Table<'_>,
     ) -> Result<Self, Unknown> {
         let mut missing = required_stubs(version);
-        let mut all = Vec::new();
+        missing.push(VFORK);
+        let (mut all, mut starts_programs) = (Vec::new(), false);
         for function in table.functions() {
-            let site = |stub: &Stub| stub.site_in(image, &function.code);
+            starts_programs |= function.is(VFORK.name);
             // A wrapper for the other calling convention has the same name, and no site.
             missing.retain(|stub| {
-                let found = function.is(stub.name).then(|| site(stub)).flatten();
-                all.extend(found);
-                found.is_none()
+                let found = function.is(stub.name).then(|| stub.site_in(image, &function.code));
+                all.extend(found.flatten());
+                found.flatten().is_none()
             });
-            if function.is(VFORK.name) {
-                all.push(site(&VFORK).ok_or(Unknown::Function(VFORK.name))?);
-            }
             // A package comes after those that it imports, so most of a program is never read.
-            if missing.is_empty() && function.starts_with("os.") {
+            if missing.is_empty() {
                 break;
             }
         }
-        if let Some(stub) = missing.first() {
+        if let Some(stub) = missing.iter().find(|it| starts_programs || it.name != VFORK.name) {
             return Err(Unknown::Function(stub.name));
         }
         let code = all.first().and_then(|site| image.code_around(site.call));
