@@ -5,7 +5,7 @@ use std::env;
 use std::ffi::OsString;
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, ValueHint, value_parser};
-use keelgram_engine::settings::{self, Problem, Settings, VARIABLES, Variable};
+use keelgram_ops::settings::{self, Problem, Settings, VARIABLES, Variable};
 
 use crate::Misuse;
 
@@ -34,7 +34,7 @@ impl Flags {
     /// Makes these the settings of the engine in this process, unless a value is bad.
     pub fn install(&self) -> Result<(), Misuse> {
         settings::install(self.checked()?);
-        keelgram_engine::log::init();
+        keelgram_ops::log::init();
         self.load().1.iter().for_each(|problem| eprintln!("keelgram: warning: {problem}"));
         Ok(())
     }

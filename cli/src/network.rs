@@ -4,9 +4,9 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result, ensure};
-use keelgram_engine::link::rails::{Interfaces, Rail};
-use keelgram_engine::link::{self, LinkKind};
-use keelgram_engine::settings::{self, LinkChoice, RailChoice, Settings};
+use keelgram_net::link::rails::{Interfaces, Rail};
+use keelgram_net::link::{self, LinkKind};
+use keelgram_ops::settings::{self, LinkChoice, RailChoice, Settings};
 
 /// A rail, and the allowed links that can listen on it.
 pub struct UsableRail {

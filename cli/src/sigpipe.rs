@@ -2,7 +2,8 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 static INHERITED: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 

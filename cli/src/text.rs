@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use keelgram_engine::settings;
+use keelgram_ops::settings;
 use serde::Serialize;
 
 /// `text`, which another process chose, made unable to start a line or drive the terminal.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 
-use keelgram_engine::settings;
+use keelgram_ops::settings;
 
 use crate::{executable, procfs};
 

@@ -11,7 +11,7 @@ use harness::{
     Command, Host, NOBODY, Output, Process, Signal, example, installed, other_users, require,
     wait_until,
 };
-use keelgram_engine::stats::tap::LEASE;
+use keelgram_ops::stats::tap::LEASE;
 
 const DNSMASQ: &str = "--keep-in-foreground --conf-file=/dev/null --no-resolv --no-hosts \
     --pid-file --log-facility=/dev/null --port=53 --address=/keel.test/192.0.2.7";

@@ -9,7 +9,7 @@ use common::keelgram;
 use harness::{
     Command, Host, NOBODY, PYTHON, Process, Signal, other_users, repository, require, wait_until,
 };
-use keelgram_engine::stats::Counter;
+use keelgram_ops::stats::Counter;
 use serde_json::{Value, json};
 
 fn json_of(command: Command) -> Value {

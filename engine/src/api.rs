@@ -6,10 +6,10 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::socket::{Opt, Socket, lifecycle};
-use crate::sys::clock::Tick;
-use crate::sys::raw::{Incoming, Outgoing};
-use crate::sys::{Errno, sockaddr};
+use keelgram_socket::{Opt, Socket, lifecycle};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::raw::{Incoming, Outgoing};
+use keelgram_sys::{Errno, sockaddr};
 
 /// A socket for reliable, ordered messages.
 ///

@@ -5,39 +5,9 @@
 //!
 //! # Stability
 //!
-//! [`RdsSocket`] and [`flush`] are the whole public interface. The modules that this documentation
-//! hides serve the preloaded library and the `keelgram` command. They are unstable: any release may
-//! change or remove them.
+//! [`RdsSocket`] and [`flush`] are the whole public interface. The other `keelgram-*` crates serve
+//! this one, the preloaded library and the `keelgram` command, and any release may change them.
 
 mod api;
-mod inbox;
-mod rhythm;
 
 pub use api::{RdsSocket, flush};
-#[cfg(fuzzing)]
-#[doc(hidden)]
-pub use inbox::fuzz;
-
-// Sends go socket → (inbox | net → session → link). Arrivals come back through `socket::remote`.
-#[doc(hidden)]
-pub mod background;
-#[doc(hidden)]
-pub use keelgram_proto as envelope;
-#[doc(hidden)]
-pub mod link;
-#[doc(hidden)]
-pub mod log;
-#[doc(hidden)]
-pub mod net;
-#[doc(hidden)]
-pub mod renumber;
-#[doc(hidden)]
-pub mod settings;
-#[doc(hidden)]
-pub mod socket;
-#[doc(hidden)]
-pub mod stats;
-#[doc(hidden)]
-pub mod sys;
-#[doc(hidden)]
-pub mod wait;

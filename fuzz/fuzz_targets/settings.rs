@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use keelgram_engine::settings::{self, VARIABLES};
+use keelgram_ops::settings::{self, VARIABLES};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let entries = bytes.split(|&byte| byte == 0).filter_map(<[u8]>::split_first);

@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_engine::fuzz::shared_memory(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| keelgram_shm::fuzz::shared_memory(bytes));

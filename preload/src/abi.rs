@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::io::{IoSlice, IoSliceMut};
 use std::time::Duration;
 
-use keelgram_engine::sys::raw::Received;
-use keelgram_engine::sys::{Errno, Result};
+use keelgram_sys::raw::Received;
+use keelgram_sys::{Errno, Result};
 use libc::{iovec, msghdr, sigset_t, socklen_t, timespec};
 use smallvec::SmallVec;
 
@@ -173,7 +173,7 @@ pub unsafe fn passed_descriptors<'a>(header: &msghdr) -> impl Iterator<Item = c_
     // SAFETY: the caller's contract.
     let control =
         unsafe { bytes::<c_void>(header.msg_control, header.msg_controllen) }.unwrap_or_default();
-    keelgram_engine::sys::cmsg::control_messages(control)
+    keelgram_sys::cmsg::control_messages(control)
         .flatten()
         .filter(|&(level, kind, _)| (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
         .flat_map(|(_, _, data)| data.as_chunks().0.iter().map(|&fd| c_int::from_ne_bytes(fd)))

@@ -4,8 +4,8 @@
 use std::alloc::{GlobalAlloc, Layout};
 
 use dlmalloc::Dlmalloc;
-use keelgram_engine::sys::lock::{Freeze, Lock};
-use keelgram_engine::sys::reserve;
+use keelgram_sys::lock::{Freeze, Lock};
+use keelgram_sys::reserve;
 
 struct Heap {
     memory: Dlmalloc,

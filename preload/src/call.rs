@@ -4,11 +4,10 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use keelgram_engine::background;
-use keelgram_engine::socket::{RESTART, Socket};
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::section::{Recall, Section, uncancellable};
-use keelgram_engine::sys::{Errno, Result, process, sandbox, spare_stack};
+use keelgram_socket::{RESTART, Socket};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::section::{Recall, Section, uncancellable};
+use keelgram_sys::{Errno, Result, background, process, sandbox, spare_stack};
 
 use crate::sandbox::leftovers;
 use crate::sanitizers::Opaque;

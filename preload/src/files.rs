@@ -8,15 +8,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use keelgram_engine::log::Throttle;
-use keelgram_engine::settings;
-use keelgram_engine::socket::udp::{self, Changes, Receives};
-use keelgram_engine::socket::{Socket, handover, rds, registry};
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::fork_lock::{self, ForkLock};
-use keelgram_engine::sys::lock::Lock;
-use keelgram_engine::sys::process::PerProcess;
-use keelgram_engine::sys::{Errno, raw};
+use keelgram_ops::settings;
+use keelgram_socket::udp::{self, Changes, Receives};
+use keelgram_socket::{Socket, handover, rds, registry};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::fork_lock::{self, ForkLock};
+use keelgram_sys::lock::Lock;
+use keelgram_sys::process::PerProcess;
+use keelgram_sys::{Errno, Throttle, raw};
 use smallvec::SmallVec;
 
 use crate::epoll::Epoll;

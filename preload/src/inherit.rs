@@ -6,10 +6,10 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{IntoRawFd, RawFd};
 
-use keelgram_engine::socket::handover::{self, Belongings};
-use keelgram_engine::socket::registry;
-use keelgram_engine::sys::fd::{self, borrow};
-use keelgram_engine::sys::{process, raw};
+use keelgram_socket::handover::{self, Belongings};
+use keelgram_socket::registry;
+use keelgram_sys::fd::{self, borrow};
+use keelgram_sys::{process, raw};
 use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::{FdFlags, fcntl_getfd};
 

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
-use keelgram_engine::socket::lifecycle::{self, Frozen};
-use keelgram_engine::stats::{self, Counter};
-use keelgram_engine::sys::fork_lock::{self, Guard};
-use keelgram_engine::sys::lock::Freeze;
-use keelgram_engine::sys::process;
-use keelgram_engine::sys::section::{Recall, Section};
-use keelgram_engine::{background, log, settings};
+use keelgram_ops::stats::{self, Counter};
+use keelgram_ops::{log, settings};
+use keelgram_socket::lifecycle::{self, Frozen};
+use keelgram_sys::fork_lock::{self, Guard};
+use keelgram_sys::lock::Freeze;
+use keelgram_sys::section::{Recall, Section};
+use keelgram_sys::{background, process};
 
 use crate::files::{self, File, STRUCTURE};
 use crate::real::{Handler, hooks};

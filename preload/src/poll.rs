@@ -4,12 +4,11 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::section::interruption;
-use keelgram_engine::sys::{Errno, Result, raw};
-use keelgram_engine::wait::{self, Entries, Wait};
+use keelgram_socket::wait::{self, Entries, Wait};
+use keelgram_socket::{Kind, Socket};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::section::interruption;
+use keelgram_sys::{Errno, Result, raw};
 use libc::{POLLIN, POLLNVAL, POLLOUT, POLLRDNORM, POLLWRBAND, POLLWRNORM, pollfd};
 use smallvec::SmallVec;
 

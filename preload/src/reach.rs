@@ -9,9 +9,9 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::fd::{self as private, borrow};
-use keelgram_engine::sys::{raw, sandbox};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::fd::{self as private, borrow};
+use keelgram_sys::{raw, sandbox};
 use rustix::process::{Resource, getrlimit};
 
 use crate::{call, files, inherit};

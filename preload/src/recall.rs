@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelgram_engine::sys::section::Recall;
-use keelgram_engine::sys::sleep;
+use keelgram_sys::section::Recall;
+use keelgram_sys::sleep;
 
 use crate::files::{self, File, STRUCTURE};
 

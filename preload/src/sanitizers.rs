@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-use keelgram_engine::sys::section;
+use keelgram_sys::section;
 
 use crate::real::hooks;
 

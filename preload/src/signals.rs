@@ -7,8 +7,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use keelgram_engine::sys::raw;
-use keelgram_engine::sys::section::{self, Interruption};
+use keelgram_sys::raw;
+use keelgram_sys::section::{self, Interruption};
 use libc::{
     SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t,
 };

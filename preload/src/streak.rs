@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use keelgram_engine::sys::clock::Tick;
+use keelgram_sys::clock::Tick;
 
 const QUIET_CALLS: u16 = 64;
 const SKIPS: u16 = 256;

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI16, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use keelgram_engine::sys::table::FdTable;
-use keelgram_engine::sys::{process, sleep};
+use keelgram_sys::table::FdTable;
+use keelgram_sys::{process, sleep};
 use zerocopy::FromZeros;
 
 use crate::files::File;

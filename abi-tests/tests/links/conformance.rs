@@ -4,7 +4,7 @@ use std::fs;
 use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
-use keelgram_engine::link::{ChannelId, Ending, Event, GREETING_BYTES};
+use keelgram_net::link::{ChannelId, Ending, Event, GREETING_BYTES};
 
 use crate::lab::Site;
 use crate::side::{Pair, Side};

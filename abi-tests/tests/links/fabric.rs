@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use harness::Host;
-use keelgram_engine::stats::Counter;
+use keelgram_ops::stats::Counter;
 
 use crate::lab::{Fault, Site};
 use crate::over_verbs::burst;

@@ -6,8 +6,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use harness::{Process, Signal, knob};
-use keelgram_engine::link::LinkKind;
-use keelgram_engine::stats::Counter;
+use keelgram_net::link::LinkKind;
+use keelgram_ops::stats::Counter;
 
 use crate::lab::{Fault, Site, await_rail};
 use crate::stream::{Hosts, Streams, engine_of};

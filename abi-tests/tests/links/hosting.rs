@@ -101,7 +101,7 @@ fn an_old_kernel_is_prepared_for_forks(site: Site) {
 
 fn doctor_says_why_a_device_is_not_used(_: Site) {
     let host = Host::current();
-    let devices = keelgram_engine::link::devices();
+    let devices = keelgram_net::link::devices();
     let file =
         devices.iter().find(|it| it.name == "rxe_a2").and_then(|it| it.file.as_ref()).unwrap();
     let kind = host.write("node_type", "4: RNIC\n");

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use harness::Host;
-use keelgram_engine::link::rails::Interfaces;
-use keelgram_engine::link::{self, LinkKind};
+use keelgram_net::link::rails::Interfaces;
+use keelgram_net::link::{self, LinkKind};
 
 /// A link, and the addresses of its two ends.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use harness::{Host, knob};
-use keelgram_engine::link::{ChannelId, Ending};
+use keelgram_net::link::{ChannelId, Ending};
 
 use crate::conformance::fill;
 use crate::lab::{Fault, Site};

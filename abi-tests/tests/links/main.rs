@@ -23,7 +23,7 @@ use std::env;
 use std::process::{Command, ExitCode};
 
 use harness::{Skip, example, installed, knob, other_users, repository};
-use keelgram_engine::link::LinkKind;
+use keelgram_net::link::LinkKind;
 use libtest_mimic::{Arguments, Trial};
 
 use crate::lab::Site;

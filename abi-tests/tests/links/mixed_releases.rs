@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use harness::Signal;
-use keelgram_engine::link::LinkKind;
+use keelgram_net::link::LinkKind;
 
 use crate::lab::{Fault, Site};
 use crate::over_verbs::assert_device_carries;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use harness::{Command, Host, NOBODY, Output, PYTHON, Signal, example, repository, test_program};
-use keelgram_engine::link;
+use keelgram_net::link;
 
 use crate::lab::{Fault, Site};
 use crate::stream::{Hosts, assert_intact};

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use harness::{Command, Host, NOBODY, build_c, profile_dir};
-use keelgram_engine::link::LinkKind;
+use keelgram_net::link::LinkKind;
 
 use crate::lab::{Fault, Site};
 use crate::over_verbs::{assert_device_carries, burst};

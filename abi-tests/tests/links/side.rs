@@ -6,7 +6,7 @@ use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use keelgram_engine::link::{self, Busy, ChannelId, Ending, Event, Link, LinkKind};
+use keelgram_net::link::{self, Busy, ChannelId, Ending, Event, Link, LinkKind};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::lab::Site;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use harness::{
     Command, Host, MachineDelay, Output, PYTHON, Process, Signal, eventually, example, repository,
 };
-use keelgram_engine::link::LinkKind;
-use keelgram_engine::stats::Engine;
+use keelgram_net::link::LinkKind;
+use keelgram_socket::survey::Engine;
 
 use crate::lab::Site;
 use crate::profiles::impose;

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-use keelgram_engine::link::{ChannelId, Ending, GREETING_BYTES};
+use keelgram_net::link::{ChannelId, Ending, GREETING_BYTES};
 
 use crate::lab::Site;
 use crate::side::Pair;

@@ -1,7 +1,8 @@
 //! The receiving process changes under a stream.
 
 use harness::{Host, Signal, other_users, require, wait_until};
-use keelgram_engine::stats::{Counter, Engine, survey};
+use keelgram_ops::stats::Counter;
+use keelgram_socket::survey::{Engine, survey};
 
 use crate::{peer_script, receive, send};
 

@@ -17,8 +17,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use keelgram_engine::settings::{self, PortSet};
-use keelgram_engine::stats::tap::Sighting;
+use keelgram_ops::settings::{self, PortSet};
+use keelgram_ops::stats::tap::Sighting;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::pcapng::Pcapng;

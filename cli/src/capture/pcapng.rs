@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use etherparse::{IpDscp, IpEcn, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
-use keelgram_engine::envelope::{Envelope, Kind, MAX_UDP_BYTES};
-use keelgram_engine::sys::{clock, sockaddr};
+use keelgram_proto::{Envelope, Kind, MAX_UDP_BYTES};
+use keelgram_sys::{clock, sockaddr};
 use pcap_file::DataLink;
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Result, bail};
-use keelgram_engine::stats::tap::{LEASE, Listener, Sighting};
+use keelgram_ops::stats::tap::{LEASE, Listener, Sighting};
+use keelgram_shm::stamp_until;
 
 use crate::procfs::{self, directory};
 use crate::{text, unrouted};
@@ -29,7 +30,7 @@ impl Processes {
     pub fn attach(named: &[u32]) -> Result<Self> {
         let mut listeners = Listeners::new();
         for pid in candidates(named) {
-            match Listener::attach(&directory(pid), false) {
+            match Listener::attach(&directory(pid), false, stamp_until) {
                 Ok(Some(listener)) => drop(listeners.insert(pid, listener)),
                 _ if named.is_empty() => {}
                 Ok(None) => {
@@ -84,7 +85,9 @@ fn search(named: &[u32], listeners: &Weak<Mutex<Listeners>>) {
         let start = Instant::now();
         for pid in candidates(named) {
             let is_known = lock(&listeners).contains_key(&pid);
-            if !is_known && let Ok(Some(listener)) = Listener::attach(&directory(pid), true) {
+            if !is_known
+                && let Ok(Some(listener)) = Listener::attach(&directory(pid), true, stamp_until)
+            {
                 lock(&listeners).insert(pid, listener);
             }
         }

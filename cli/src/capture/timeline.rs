@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use keelgram_engine::stats::tap::{Direction, Sighting};
-use keelgram_engine::sys::clock;
+use keelgram_ops::stats::tap::{Direction, Sighting};
+use keelgram_sys::clock;
 
 /// A sender copies its datagram after the send, by when the answer may have been copied.
 const HOLD: Duration = Duration::from_millis(50);
@@ -67,7 +67,7 @@ impl Twins {
 
 #[cfg(test)]
 mod tests {
-    use keelgram_engine::envelope::{Envelope, Kind};
+    use keelgram_proto::{Envelope, Kind};
 
     use super::*;
 

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use keelgram_engine::settings::{self, Problem};
+use keelgram_ops::settings::{self, Problem};
 
 use super::{Report, Status};
 use crate::flags::Flags;

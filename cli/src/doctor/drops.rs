@@ -6,7 +6,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use keelgram_engine::stats::Engine;
+use keelgram_socket::survey::Engine;
 
 use super::{Report, Status};
 use crate::procfs::{self, UdpSocket};

@@ -1,6 +1,6 @@
 //! Checks of what the kernel must provide.
 
-use keelgram_engine::sys::diag::{NO_MODULE, UDP_MODULE, UNIX_MODULE};
+use keelgram_sys::diag::{NO_MODULE, UDP_MODULE, UNIX_MODULE};
 
 use super::{Report, Status};
 

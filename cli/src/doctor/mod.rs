@@ -10,7 +10,7 @@ mod reach;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use keelgram_engine::{settings, stats};
+use keelgram_ops::settings;
 use serde::Serialize;
 
 use crate::flags::Flags;
@@ -86,7 +86,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     kernel::check(&mut report);
     rdma::check(&mut report);
     reach::check_rails(&mut report);
-    let engines = stats::survey();
+    let engines = keelgram_socket::survey::survey();
     drops::check(&mut report, &engines);
     filter::check(&mut report, &engines);
     if let Some(host) = &options.host {

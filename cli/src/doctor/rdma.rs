@@ -1,8 +1,8 @@
 //! Checks of what verbs need: a device that connects, rdma-core and lockable memory.
 
-use keelgram_engine::link::rails::Interfaces;
-use keelgram_engine::link::{self, Checkup, Device, Granted, LockedMemory};
-use keelgram_engine::settings::{self, LinkChoice};
+use keelgram_net::link::rails::Interfaces;
+use keelgram_net::link::{self, Checkup, Device, Granted, LockedMemory};
+use keelgram_ops::settings::{self, LinkChoice};
 use rustix::fs::{Access, access};
 
 use super::{Report, Status};

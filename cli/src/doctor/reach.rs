@@ -1,6 +1,6 @@
 //! Checks of the way to other hosts.
 
-use keelgram_engine::settings;
+use keelgram_ops::settings;
 
 use super::{Report, Status};
 use crate::flags::Flags;

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use keelgram_engine::RdsSocket;
-use keelgram_engine::link::rails::Interfaces;
-use keelgram_engine::settings::{self, LinkChoice};
-use keelgram_engine::sys::route;
+use keelgram_net::link::rails::Interfaces;
+use keelgram_ops::settings::{self, LinkChoice};
+use keelgram_sys::route;
 use serde::Serialize;
 
 use self::probe::{Plan, Probe};

@@ -66,7 +66,7 @@ pub fn assignment() -> Option<Plan> {
 }
 
 pub fn run(plan: &Plan) -> Result<()> {
-    keelgram_engine::log::init();
+    keelgram_ops::log::init();
     let socket = RdsSocket::bind(SocketAddr::new(plan.source, 0))
         .with_context(|| format!("cannot bind {}", plan.source))?;
     socket.set_read_timeout(Some(plan.timeout))?;

@@ -1,6 +1,6 @@
 //! A snapshot as text for a person.
 
-use keelgram_engine::stats::Counter;
+use keelgram_ops::stats::Counter;
 
 use super::snapshot::{Process, Session, Snapshot, Socket, Wait};
 use crate::text::{bytes, printable, table};

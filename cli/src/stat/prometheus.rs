@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keelgram_engine::stats::Counter;
+use keelgram_ops::stats::Counter;
 
 use super::snapshot::{Process, Session, Snapshot, Socket, Wait};
 use crate::text::printable;

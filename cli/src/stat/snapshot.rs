@@ -8,10 +8,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::stats::sessions::SessionRow;
-use keelgram_engine::stats::waits::WaitRow;
-use keelgram_engine::stats::{self, Counter, Engine, SocketRow};
+use keelgram_ops::stats::Counter;
+use keelgram_ops::stats::sessions::SessionRow;
+use keelgram_ops::stats::waits::WaitRow;
+use keelgram_proto::Kind;
+use keelgram_socket::survey::{Engine, SocketRow};
 use serde::Serialize;
 
 use crate::network;
@@ -96,7 +97,7 @@ pub struct Session {
 impl Snapshot {
     /// Of these processes or, if none is named, of all.
     pub fn take(pids: &[u32]) -> Self {
-        let engines = stats::survey();
+        let engines = keelgram_socket::survey::survey();
         let chosen = engines.iter().filter(|engine| pids.is_empty() || pids.contains(&engine.pid));
         let mut kernel = KernelSockets::default();
         let processes = chosen.filter_map(|engine| Process::of(engine, kernel.seen_by(engine.pid)));

@@ -4,10 +4,9 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use keelgram_engine::background::Handle;
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::{Errno, Result, raw};
+use keelgram_socket::{Kind, Socket};
+use keelgram_sys::background::Handle;
+use keelgram_sys::{Errno, Result, raw};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use smallvec::SmallVec;
 

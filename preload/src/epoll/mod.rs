@@ -16,10 +16,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::fork_lock::ForkLock;
-use keelgram_engine::sys::lock::Freeze;
-use keelgram_engine::sys::{Errno, Result, fd, process};
+use keelgram_socket::Socket;
+use keelgram_sys::fork_lock::ForkLock;
+use keelgram_sys::lock::Freeze;
+use keelgram_sys::{Errno, Result, fd, process};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use member::{Interest, Member, Site, control};
 use rustix::event::{EventfdFlags, eventfd};

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::Result;
-use keelgram_engine::sys::memory::{self, Mapping};
+use keelgram_socket::Socket;
+use keelgram_sys::Result;
+use keelgram_sys::memory::{self, Mapping};
 use rustix::mm::MapFlags;
 use zerocopy::FromBytes;
 

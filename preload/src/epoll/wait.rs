@@ -6,13 +6,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::net;
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::fork_lock::Guard;
-use keelgram_engine::sys::section::interruption;
-use keelgram_engine::sys::{Errno, Result, raw, sleep};
-use keelgram_engine::wait::{self, Entries, Wait};
+use keelgram_socket::Kind;
+use keelgram_socket::wait::{self, Entries, Wait};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::fork_lock::Guard;
+use keelgram_sys::section::interruption;
+use keelgram_sys::{Errno, Result, raw, sleep};
 use libc::epoll_event;
 
 use super::member::{BELL, DOOR, Member, Site, Tag};
@@ -168,7 +167,7 @@ fn sleep_in_kernel(
 ) -> Result<usize> {
     static LACKS_PWAIT2: AtomicBool = AtomicBool::new(false);
     out.has_asked_kernel = true;
-    if !net::is_active() && !LACKS_PWAIT2.load(Relaxed) {
+    if !wait::has_sessions() && !LACKS_PWAIT2.load(Relaxed) {
         match wait.sleep_with(longest, |timeout| {
             sleep::epoll(epoll_fd, out.events, timeout, mask.as_ref())
         }) {

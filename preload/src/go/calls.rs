@@ -2,7 +2,7 @@
 
 use std::ffi::c_long;
 
-use keelgram_engine::sys::process;
+use keelgram_sys::process;
 use libc::{
     CLONE_NEWPID, CLONE_SETTLS, CLONE_THREAD, CLONE_VM, SYS_arch_prctl, SYS_clone, SYS_clone3,
     SYS_execve, SYS_exit, SYS_fork, SYS_vfork,

@@ -7,10 +7,10 @@ use std::arch::asm;
 use std::ffi::{CStr, c_char, c_void};
 use std::os::fd::AsFd;
 
-use keelgram_engine::sys::fd::{Fork, PrivateFd};
-use keelgram_engine::sys::{Errno, Result};
 use keelgram_executable::abi::{PF_R, PF_W, PF_X, PT_LOAD};
 use keelgram_executable::{Executable, Image, ProgramHeader, go, is_privileged, launcher};
+use keelgram_sys::fd::{Fork, PrivateFd};
+use keelgram_sys::{Errno, Result};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use super::patch::PAGE;

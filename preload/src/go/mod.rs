@@ -18,9 +18,9 @@ use std::fmt::Display;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use keelgram_engine::settings;
 use keelgram_executable::Image;
 use keelgram_executable::go::{self, Sites};
+use keelgram_ops::settings;
 
 use crate::life;
 

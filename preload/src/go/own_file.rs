@@ -8,8 +8,8 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 
-use keelgram_engine::sys::fd::PrivateFd;
-use keelgram_engine::sys::{process, raw};
+use keelgram_sys::fd::PrivateFd;
+use keelgram_sys::{process, raw};
 
 use crate::abi;
 

@@ -7,9 +7,9 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use keelgram_engine::sys::{Errno, Result};
 use keelgram_executable::Image;
 use keelgram_executable::go::{Site, Sites};
+use keelgram_sys::{Errno, Result};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
 
 pub const PAGE: usize = 4096;

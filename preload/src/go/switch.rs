@@ -12,7 +12,7 @@ use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use keelgram_engine::sys::{Errno, Result};
+use keelgram_sys::{Errno, Result};
 use rustix::mm::{MprotectFlags, mprotect, munmap};
 
 use super::calls::{self, Child, Outcome};

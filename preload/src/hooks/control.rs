@@ -3,11 +3,10 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::Arc;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::Socket;
-use keelgram_engine::socket::rds::{self, SOL_RDS, Table};
-use keelgram_engine::socket::udp::Changes;
-use keelgram_engine::sys::{Errno, Result, fd as private, section, sockaddr};
+use keelgram_socket::rds::{self, SOL_RDS, Table};
+use keelgram_socket::udp::Changes;
+use keelgram_socket::{Kind, Socket};
+use keelgram_sys::{Errno, Result, fd as private, section, sockaddr};
 use libc::{O_ASYNC, O_NONBLOCK, SOL_SOCKET, socklen_t};
 
 use super::naming::on_rds;

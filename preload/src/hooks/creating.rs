@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use keelgram_engine::settings;
-use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::{Errno, Result};
+use keelgram_ops::settings;
+use keelgram_socket::Socket;
+use keelgram_sys::{Errno, Result};
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK};
 
 use crate::real::{self, hooks};

@@ -2,9 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use keelgram_engine::sys::fd::{self as private, borrow};
-use keelgram_engine::sys::{Errno, Result, raw, sandbox, section};
-use keelgram_engine::{background, renumber};
+use keelgram_sys::fd::{self as private, borrow};
+use keelgram_sys::{Errno, Result, background, raw, renumber, sandbox, section};
 use libc::FILE;
 
 use crate::real::{self, hooks};

@@ -2,7 +2,7 @@
 
 use std::ffi::c_long;
 
-use keelgram_engine::sys::{raw, section};
+use keelgram_sys::{raw, section};
 
 use super::{
     control, creating, descriptors, forking, memory, naming, privileges, process, receive, select,

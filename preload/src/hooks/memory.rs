@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use keelgram_engine::sys::memory::locking;
+use keelgram_sys::memory::locking;
 use rustix::mm::MlockAllFlags;
 
 use crate::call;

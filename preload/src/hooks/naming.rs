@@ -3,11 +3,8 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::net;
-use keelgram_engine::socket::{Socket, udp};
-use keelgram_engine::sys::section::uncancellable;
-use keelgram_engine::sys::{Errno, Result, sockaddr as address};
+use keelgram_socket::{Kind, Socket, udp};
+use keelgram_sys::{Errno, Result, sockaddr as address};
 use libc::{sockaddr, socklen_t};
 
 use crate::call::{self, Answer};
@@ -28,9 +25,9 @@ hooks! {
     fn shutdown(fd: c_int, how: c_int) -> c_int {
         refuse_rds(fd).unwrap_or_else(|| {
             let ends_sending = matches!(how, libc::SHUT_WR | libc::SHUT_RDWR);
-            if ends_sending && net::is_active() && table::usage(fd) != Use::Foreign {
+            if ends_sending && keelgram_socket::wait::has_sessions() && table::usage(fd) != Use::Foreign {
                 call::inside(|| {
-                    files::socket(fd).inspect(|socket| uncancellable(|| net::finish_discovery(socket)));
+                    files::socket(fd).inspect(|socket| socket.finish_discovery());
                 });
             }
             let result = real::shutdown(fd, how);

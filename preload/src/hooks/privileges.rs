@@ -3,9 +3,8 @@
 
 use std::ffi::{c_int, c_long, c_void};
 
-use keelgram_engine::background;
-use keelgram_engine::sys::sandbox::Verdict;
-use keelgram_engine::sys::{Errno, raw};
+use keelgram_sys::sandbox::Verdict;
+use keelgram_sys::{Errno, background, raw};
 use libc::{CLONE_NEWNET, CLONE_NEWPID};
 
 use super::process::becoming;

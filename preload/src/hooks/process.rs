@@ -3,8 +3,8 @@
 use std::arch::naked_asm;
 use std::ffi::{c_char, c_int};
 
-use keelgram_engine::socket::lifecycle;
-use keelgram_engine::sys::process;
+use keelgram_socket::lifecycle;
+use keelgram_sys::process;
 use libc::uid_t;
 
 use crate::go::exec;

@@ -6,11 +6,10 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::Socket;
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::raw::{Incoming, Received};
-use keelgram_engine::sys::{Errno, Result, sandbox, sockaddr as address};
+use keelgram_socket::{Kind, Socket};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::raw::{Incoming, Received};
+use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
 use super::check_fits;

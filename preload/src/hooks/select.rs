@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use keelgram_engine::sys::{Errno, raw};
-use keelgram_engine::wait::Entries;
+use keelgram_socket::wait::Entries;
+use keelgram_sys::{Errno, raw};
 use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
 
 use super::waiting::{Terms, terms};
@@ -207,7 +207,7 @@ impl Sets {
         call::answer(|| {
             let (timeout, mask) = terms?;
             let mut entries: Entries = self.entries().collect();
-            let wait = keelgram_engine::wait::Wait::new(timeout);
+            let wait = keelgram_socket::wait::Wait::new(timeout);
             while crate::poll::wait(&mut entries, wait.remaining(), mask)? > 0 {
                 if entries.iter().any(|entry| entry.revents & libc::POLLNVAL != 0) {
                     let readable = entries.iter().filter(|entry| entry.revents & libc::POLLIN != 0);

@@ -4,13 +4,12 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::io::IoSlice;
 use std::sync::Arc;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::Socket;
-use keelgram_engine::socket::udp::{self, Sent};
-use keelgram_engine::stats::{self, Counter};
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::raw::{self, Outgoing};
-use keelgram_engine::sys::{Errno, Result, sandbox, sockaddr as address};
+use keelgram_ops::stats::{self, Counter};
+use keelgram_socket::udp::{self, Sent};
+use keelgram_socket::{Kind, Socket};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::raw::{self, Outgoing};
+use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
 use crate::call::{self, Answer};

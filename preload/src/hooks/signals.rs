@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use keelgram_engine::sys::section;
+use keelgram_sys::section;
 use libc::{sighandler_t, stack_t};
 
 use crate::abi;

@@ -4,13 +4,12 @@ use std::ffi::{c_int, c_uint};
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::Arc;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::{RESTART, Socket};
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::fd::borrow;
-use keelgram_engine::sys::raw::{self, Incoming, Outgoing};
-use keelgram_engine::sys::section::{Interruption, interruption};
-use keelgram_engine::sys::{Errno, Result, sandbox, sleep};
+use keelgram_socket::{Kind, RESTART, Socket};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::fd::borrow;
+use keelgram_sys::raw::{self, Incoming, Outgoing};
+use keelgram_sys::section::{Interruption, interruption};
+use keelgram_sys::{Errno, Result, sandbox, sleep};
 use libc::off_t;
 use rustix::fs::{FileType, OFlags, SeekFrom};
 

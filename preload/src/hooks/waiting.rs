@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::{Errno, Result};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::{Errno, Result};
 use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
 use rustix::process::{Resource, getrlimit};
 

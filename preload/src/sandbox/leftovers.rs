@@ -6,10 +6,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelgram_engine::sys::clock::Tick;
-use keelgram_engine::sys::lock::Lock;
-use keelgram_engine::sys::section::Section;
-use keelgram_engine::sys::{raw, sandbox};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::lock::Lock;
+use keelgram_sys::section::Section;
+use keelgram_sys::{raw, sandbox};
 use libc::{POLLIN, POLLRDNORM, epoll_event, pollfd};
 
 use crate::table::{self, Use};

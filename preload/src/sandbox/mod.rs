@@ -6,13 +6,11 @@ pub mod leftovers;
 
 use std::ffi::{c_int, c_long};
 
-use keelgram_engine::background;
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::socket::lifecycle::aside;
-use keelgram_engine::socket::registry;
-use keelgram_engine::sys::process;
-use keelgram_engine::sys::sandbox::{self, Verdict, mark};
-use keelgram_engine::sys::section::uncancellable;
+use keelgram_socket::lifecycle::aside;
+use keelgram_socket::{Kind, registry};
+use keelgram_sys::sandbox::{self, Verdict, mark};
+use keelgram_sys::section::uncancellable;
+use keelgram_sys::{background, process};
 use libc::sock_fprog;
 
 use crate::{abi, call, files, life, recall, signals, table};
@@ -23,7 +21,7 @@ pub fn admits_library() -> bool {
     verdict.record();
     let Some(call) = verdict.obstacle() else { return true };
     if verdict.allows_logging() {
-        keelgram_engine::log::init();
+        keelgram_ops::log::init();
         warn_unrouted(call);
     }
     sandbox::shut_out();

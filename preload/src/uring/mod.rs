@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
 
-use keelgram_engine::socket::udp::{self, Changes};
+use keelgram_socket::udp::{self, Changes};
 use libc::epoll_event;
 pub use submissions::Setup;
 use submissions::{Request, Submissions};

@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
 
-use keelgram_engine::sys::fd::borrow;
+use keelgram_sys::fd::borrow;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 const SETUP_SQPOLL: u32 = 1 << 1;

@@ -7,9 +7,9 @@ use std::io::ErrorKind;
 use std::ops::RangeInclusive;
 use std::process::Command;
 
-use keelgram_engine::envelope::Kind;
-use keelgram_engine::settings;
-use keelgram_engine::stats::Engine;
+use keelgram_ops::settings;
+use keelgram_proto::Kind;
+use keelgram_socket::survey::Engine;
 
 use super::{Report, Status};
 

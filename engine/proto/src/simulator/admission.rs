@@ -6,14 +6,11 @@ use super::network::Item;
 use super::scenario::is_drained;
 use super::stage::*;
 use super::world::DISCOVERY_PORT;
-use crate::Fallback;
-use crate::Metric;
-use crate::Refusal;
 use crate::datagram::Kind;
 use crate::link::{ChannelId, LinkKind};
 use crate::wire::discovery::{Asker, Body, Message, Offer, QUERY_BYTES};
 use crate::wire::{FlowAddrs, Listener, MAX_LISTENERS, Ticket};
-use crate::{Config, SendError};
+use crate::{Config, Fallback, Metric, Refusal, SendError};
 
 fn excluding_others(side: usize) -> impl Fn(usize, &mut Config) {
     move |process, config| {

@@ -8,10 +8,9 @@ use std::time::Duration;
 use super::machine::Datagram;
 use super::network::Item;
 use super::world::World;
-use crate::LinkKind;
-use crate::Metric;
 use crate::datagram::Kind;
 use crate::link::ChannelId;
+use crate::{LinkKind, Metric};
 
 const SETTLING: Duration = Duration::from_millis(5);
 const MAX_RECORDS: usize = 32;

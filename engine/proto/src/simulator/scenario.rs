@@ -10,11 +10,10 @@ use super::ledger::Outcome;
 use super::machine::Socket;
 use super::network::{Filter, RAILS, VIRTUAL};
 use super::world::{Sabotage, World};
-use crate::Metric;
 use crate::datagram::{Kind, MAX_MESSAGE_BYTES};
 use crate::discovery::REST_WHEN_FRUITLESS;
 use crate::link::LinkKind;
-use crate::{SendError, SendPolicy};
+use crate::{Metric, SendError, SendPolicy};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);

@@ -8,13 +8,9 @@ use super::network::{VIRTUAL, address};
 use super::scenario::is_drained;
 use super::stage::*;
 use super::world::World;
-use crate::Fallback;
-use crate::Loss;
-use crate::Metric;
-use crate::Refusal;
-use crate::SendError;
 use crate::datagram::{Kind, MAX_MESSAGE_BYTES};
 use crate::link::LinkKind;
+use crate::{Fallback, Loss, Metric, Refusal, SendError};
 
 #[test]
 fn an_icmp_refusal_ends_the_wait_at_once() {

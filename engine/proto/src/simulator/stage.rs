@@ -7,12 +7,9 @@ use super::ledger::Outcome::{Kernel, Linked};
 use super::machine::Socket;
 use super::network::{VIRTUAL, place};
 use super::world::World;
-use crate::Fallback;
-use crate::Metric;
-use crate::Refusal;
 use crate::datagram::Kind;
 use crate::link::LinkKind;
-use crate::{Config, Notice, SendError};
+use crate::{Config, Fallback, Metric, Notice, Refusal, SendError};
 
 pub const MILLISECOND: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);

@@ -7,12 +7,9 @@ use super::network::Filter;
 use super::scenario::is_drained;
 use super::stage::*;
 use super::world::World;
-use crate::Fallback;
-use crate::Loss;
-use crate::Metric;
 use crate::datagram::Kind;
 use crate::link::LinkKind;
-use crate::{SendError, SendPolicy};
+use crate::{Fallback, Loss, Metric, SendError, SendPolicy};
 
 const FILTERS: [Filter; 3] = [Filter::DropsBothWays, Filter::DropsIncoming, Filter::Rejects];
 

@@ -12,7 +12,6 @@ use ipnet::IpNet;
 use super::ledger::Outcome;
 use super::machine::{Datagram, Kernels, Process, Socket};
 use super::network::{Adapter, Item, Network, RAILS, VIRTUAL, address, place};
-use crate::Metric;
 use crate::context::Owner;
 use crate::datagram::{Kind, MAX_MESSAGE_BYTES};
 use crate::endpoint::Internals;
@@ -20,7 +19,7 @@ use crate::link::{ChannelId, Event, LinkKind};
 use crate::wire::control::Control;
 use crate::wire::greeting::Role;
 use crate::wire::{Field, FlowAddrs, Listener};
-use crate::{Config, Endpoint, Limits, LocalNetwork, SendError};
+use crate::{Config, Endpoint, Limits, LocalNetwork, Metric, SendError};
 
 pub const DISCOVERY_PORT: u16 = 6556;
 

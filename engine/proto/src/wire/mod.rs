@@ -121,7 +121,8 @@ macro_rules! tagged {
         }
     };
 }
-use {record, tagged};
+use record;
+use tagged;
 
 macro_rules! integers {
     ($($kind:ty),*) => {$(

@@ -1,0 +1,403 @@
+//! Feeds the engine events and time, and carries out what it asks.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
+use keelgram_ops::settings::{self, LinkChoice};
+use keelgram_proto::link::Links;
+use keelgram_proto::{
+    Config, Endpoint, Envelope, Limits, Listener, LocalNetwork, MAX_MESSAGE_BYTES, QUERY_BYTES,
+    SendError,
+};
+use keelgram_sys::background::{Handle, Next};
+use keelgram_sys::fd::{Fork, PrivateFd};
+use keelgram_sys::{Throttle, raw};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::coalescing::Coalescer;
+use crate::discovery_socket::DiscoverySocket;
+use crate::host::Process;
+use crate::link::rails::Interfaces;
+use crate::link::watcher::Watcher;
+use crate::link::{self, Event, Link, LinkKind};
+use crate::rows::Rows;
+use crate::shared_port::SharedPort;
+use crate::takeover::Takeover;
+use crate::tasks::Duty;
+use crate::watch::Watch;
+use crate::{Net, Sockets};
+
+/// Discovery datagrams read before the lock is let go, so that a flood starves no session.
+const DISCOVERY_BATCH: usize = 32;
+/// How soon addresses that could not be read are tried again.
+const REREAD_PAUSE: Duration = Duration::from_millis(250);
+
+pub struct Driver<S: Sockets> {
+    // Tasks end before the descriptors that they watch close.
+    data_task: Handle,
+    _other_tasks: Vec<Handle>,
+    /// When the data task will next run unprompted.
+    wakes_at: Option<Instant>,
+
+    pub endpoint: Endpoint<Process<S>>,
+    links: LinkSet,
+    /// Readable when any link's data descriptor is. `None` with just one link.
+    any_data: Option<PrivateFd>,
+    pub shared_port: Option<SharedPort>,
+    pub takeover: Takeover<S>,
+    watcher: Watcher,
+    locality: LocalNetwork,
+    is_locality_stale: bool,
+    have_listeners_changed: bool,
+
+    now: Instant,
+    watch: Watch,
+    coalescer: Coalescer,
+    rows: Rows,
+}
+
+pub struct LinkSet(Vec<(LinkKind, Box<dyn Link>)>);
+
+impl Links for LinkSet {
+    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn keelgram_proto::link::Link> {
+        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| link as _)
+    }
+}
+
+/// The links between hosts that `KEELGRAM_LINKS` allows, best first.
+pub fn allowed_links() -> impl Iterator<Item = LinkKind> {
+    settings::get().links.iter().filter_map(|choice| match choice {
+        LinkChoice::Shm => None,
+        LinkChoice::Verbs => Some(LinkKind::Verbs),
+        LinkChoice::Tcp => Some(LinkKind::Tcp),
+    })
+}
+
+pub fn open_shared_port<S: Sockets>(net: &'static Net<S>) -> Option<SharedPort> {
+    let complain = |error: &io::Error| {
+        let port = settings::get().discovery_port;
+        tracing::warn!("other hosts may not find this process: UDP port {port}: {error}");
+    };
+    SharedPort::open(net).inspect_err(complain).ok()
+}
+
+fn configure(private_port: u16) -> io::Result<Config> {
+    let settings = settings::get();
+    let mut seed = [0; 32];
+    rustix::io::retry_on_intr(|| getrandom(&mut seed, GetRandomFlags::empty()))?;
+    let limits = Limits::default();
+    let reassembly_bytes =
+        (settings.receive_memory_bytes / 4).clamp(2 * MAX_MESSAGE_BYTES, limits.reassembly_bytes);
+    Ok(Config {
+        seed,
+        key: settings.key.as_ref().map(|key| key.as_bytes().to_vec()).unwrap_or_default(),
+        links: allowed_links().collect(),
+        rails_are_ranked: !settings.rails.is_empty(),
+        peers: settings.peers.clone(),
+        discovery_port: settings.discovery_port,
+        private_port,
+        fallback: settings.fallback,
+        discovery_timeout: settings.discovery_timeout,
+        stall_timeout: settings.stall_timeout,
+        heartbeat: settings.heartbeat,
+        idle_timeout: settings.idle_timeout,
+        segment_bytes: settings.segment_bytes,
+        limits: Limits {
+            sessions: settings.max_sessions,
+            reassembly_bytes,
+            unread_bytes: settings.receive_memory_bytes,
+            ..limits
+        },
+    })
+}
+
+impl LinkSet {
+    fn open() -> Self {
+        let open = |kind| {
+            let complain =
+                |error: &io::Error| tracing::warn!("the {kind:?} link is unusable: {error}");
+            Some((kind, link::open(kind).inspect_err(complain).ok()?))
+        };
+        Self(allowed_links().filter_map(open).collect())
+    }
+
+    pub fn ports(&self, wanted: LinkKind, channel: link::ChannelId) -> Option<[u16; 2]> {
+        self.0.iter().find(|(kind, _)| *kind == wanted)?.1.ports(channel)
+    }
+
+    fn merge_data_fds(&self) -> io::Result<Option<PrivateFd>> {
+        if self.0.len() == 1 {
+            return Ok(None);
+        }
+        let merged = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, Fork::Close)?;
+        for (_, link) in &self.0 {
+            epoll::add(&merged, link.data_fd(), EventData::new_u64(0), EventFlags::IN)?;
+        }
+        Ok(Some(merged))
+    }
+
+    fn data_fd<'a>(&'a self, merged: &'a Option<PrivateFd>) -> BorrowedFd<'a> {
+        merged.as_ref().map_or_else(|| self.0[0].1.data_fd(), AsFd::as_fd)
+    }
+}
+
+impl<S: Sockets> Driver<S> {
+    /// Its tasks wait for the lock that the caller holds until the driver is in place.
+    pub fn start(net: &'static Net<S>, shared_port: Option<SharedPort>) -> io::Result<Box<Self>> {
+        let private = DiscoverySocket::private()?;
+        let config = configure(private.port()?)?;
+        let watcher = Watcher::new()?;
+        let links = LinkSet::open();
+        let any_data = links.merge_data_fds()?;
+        let shared_port = shared_port.or_else(|| open_shared_port(net));
+
+        let data_task = Duty::Data.start(net, links.data_fd(&any_data))?;
+        let mut duties =
+            vec![(Duty::PrivatePort, private.as_fd()), (Duty::Interfaces, watcher.as_fd())];
+        duties.extend(links.0.iter().map(|(kind, link)| (Duty::Service(*kind), link.service_fd())));
+        let other_tasks =
+            duties.into_iter().map(|(duty, fd)| duty.start(net, fd)).collect::<io::Result<_>>()?;
+
+        let now = Instant::now();
+        let mut driver = Box::new(Self {
+            data_task,
+            _other_tasks: other_tasks,
+            wakes_at: None,
+            endpoint: Endpoint::new(
+                config,
+                Process { sockets: net.sockets(), private, has_news: false, is_leaving: false },
+                now,
+            ),
+            links,
+            any_data,
+            shared_port,
+            takeover: Takeover::new(net)?,
+            watcher,
+            locality: LocalNetwork::default(),
+            is_locality_stale: false,
+            have_listeners_changed: false,
+            now,
+            watch: Watch::default(),
+            coalescer: Coalescer::default(),
+            rows: Rows::default(),
+        });
+        driver.read_interfaces()?;
+        Ok(driver)
+    }
+
+    pub fn set_time(&mut self, now: Instant) {
+        self.endpoint.set_time(now);
+        self.now = self.endpoint.now();
+    }
+
+    pub fn send(
+        &mut self,
+        origin: &S::Socket,
+        envelope: &Envelope,
+        payload: &[IoSlice<'_>],
+    ) -> Result<(), SendError> {
+        let mut result = self.endpoint.send(origin, envelope, payload);
+        if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
+            self.pump();
+            result = self.endpoint.send(origin, envelope, payload);
+        }
+        self.endpoint.host_mut().has_news = true;
+        let may_be_stream = self.coalescer.has_just_sent();
+        if self.coalescer.holds(self.now) {
+            self.endpoint.transmit(&mut self.links);
+            self.wake_in_time();
+        } else {
+            self.settle();
+            if may_be_stream {
+                self.coalescer.wrote(Instant::now());
+            }
+        }
+        result
+    }
+
+    /// Takes in what the links have, and sends what follows from it.
+    pub fn pump(&mut self) {
+        self.poll_links();
+        self.settle();
+    }
+
+    fn poll_links(&mut self) {
+        let must_arm = self.watch.has_sleeper();
+        self.hear_links(|_, link, sink| {
+            if must_arm {
+                link.arm();
+            }
+            link.poll(sink);
+        });
+    }
+
+    /// Gives the engine the events that `listen` draws from each link.
+    #[inline(always)]
+    fn hear_links(
+        &mut self,
+        mut listen: impl FnMut(LinkKind, &mut dyn Link, &mut dyn FnMut(Event<'_>)),
+    ) {
+        for (kind, link) in &mut self.links.0 {
+            listen(*kind, &mut **link, &mut |event| {
+                self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
+                self.endpoint.handle_link_event(*kind, event);
+            });
+        }
+    }
+
+    /// Carries out what the engine has decided, and sees that it is woken for what comes next.
+    pub fn settle(&mut self) {
+        self.write();
+        self.wake_in_time();
+    }
+
+    fn write(&mut self) {
+        if std::mem::take(&mut self.have_listeners_changed) {
+            self.announce_listeners();
+        }
+        if self.endpoint.has_output() || self.coalescer.is_holding() {
+            self.endpoint.transmit(&mut self.links);
+            self.links.0.iter_mut().for_each(|(_, link)| link.flush());
+            self.coalescer.flushed();
+        }
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        let rows = self.rows.deadline(&mut self.endpoint, self.now);
+        let others = [self.watch.deadline(self.endpoint.deadline()), self.coalescer.deadline()];
+        others.into_iter().flatten().chain(rows).min()
+    }
+
+    fn wake_in_time(&mut self) {
+        if let Some(at) = self.deadline().filter(|at| self.wakes_at.is_none_or(|due| *at < due)) {
+            self.wakes_at = Some(at);
+            self.data_task.wake_at(at);
+        }
+    }
+
+    pub fn poll_for_program(&mut self) {
+        self.coalescer.end_stream();
+        self.watch.program_polls();
+        self.endpoint.handle_reading();
+        self.poll_links();
+        self.endpoint.handle_timers();
+        self.settle();
+    }
+
+    /// One turn of a spin. A packet that comes during it waits for little but its own delivery.
+    pub fn spin_for_program(&mut self) {
+        let link_events = self.endpoint.link_events();
+        self.poll_for_program();
+        if self.endpoint.link_events() == link_events {
+            self.hear_links(|_, link, sink| link.linger(sink));
+            if self.endpoint.link_events() != link_events {
+                self.settle();
+            }
+        }
+    }
+
+    pub fn attend(&mut self) -> RawFd {
+        self.watch.arrive();
+        self.poll_for_program();
+        self.links.data_fd(&self.any_data).as_raw_fd()
+    }
+
+    pub fn leave(&mut self) {
+        self.watch.leave(self.now);
+        self.wake_in_time();
+    }
+
+    pub fn run_in_background(&mut self) -> Next {
+        self.watch.review(self.now);
+        self.poll_links();
+        self.endpoint.handle_timers();
+        self.write();
+        if self.rows.deadline(&mut self.endpoint, self.now).is_some_and(|due| due <= self.now) {
+            self.publish_rows();
+        }
+        self.wakes_at = self.deadline();
+        Next { watch: self.watch.is_background_duty(), at: self.wakes_at }
+    }
+
+    pub fn publish_rows(&mut self) {
+        self.rows.publish(&self.endpoint, &self.links);
+    }
+
+    pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
+        let (now, mut next) = (self.now, None);
+        self.hear_links(|each, link, sink| {
+            if each == kind {
+                next = link.service(now, sink);
+            }
+        });
+        // A device or channel that is new since the last arming must wake the sleepers too.
+        self.poll_links();
+        next
+    }
+
+    /// Whether a proof or a new connection may be waiting.
+    pub fn has_callers(&self) -> bool {
+        let services = self.links.0.iter().map(|(_, link)| link.service_fd());
+        let mut fds = services.chain([self.endpoint.host().private.as_fd()]);
+        fds.any(|fd| raw::events_now(fd.as_raw_fd(), libc::POLLIN) != 0)
+    }
+
+    pub fn read_private_port(&mut self) {
+        // One byte more than any message, so that a longer datagram is not mistaken for one.
+        let mut room = [0; QUERY_BYTES + 1];
+        for _ in 0..DISCOVERY_BATCH {
+            let Some((from, to, length)) = self.endpoint.host().private.receive(&mut room) else {
+                break;
+            };
+            self.endpoint.handle_discovery(from, to, &room[..length]);
+        }
+        for _ in 0..DISCOVERY_BATCH {
+            match self.endpoint.host().private.receive_error() {
+                Some((destination, true)) => self.endpoint.handle_unreachable(destination),
+                Some((_, false)) => {}
+                None => break,
+            }
+        }
+    }
+
+    /// Returns when to try again, since the kernel announces each change only once.
+    pub fn follow_interfaces(&mut self) -> Option<Instant> {
+        static FAILURES: Throttle = Throttle::new();
+        self.is_locality_stale |= self.watcher.changed();
+        if self.is_locality_stale {
+            match self.read_interfaces() {
+                Ok(()) => self.is_locality_stale = false,
+                Err(error) if FAILURES.allow() => {
+                    tracing::warn!("cannot read the host's addresses: {error}");
+                }
+                Err(_) => {}
+            }
+        }
+        self.is_locality_stale.then(|| self.now + REREAD_PAUSE)
+    }
+
+    fn read_interfaces(&mut self) -> io::Result<()> {
+        let interfaces = Interfaces::read()?;
+        let addresses = interfaces.addresses().iter();
+        self.locality.addresses = addresses
+            .filter_map(|own| IpNet::new(own.address, own.subnet.prefix_len()).ok())
+            .collect();
+        let rails = interfaces.rails().into_iter().filter(|rail| rail.has_carrier);
+        self.locality.rails = rails.map(|rail| rail.address).collect();
+        self.links.0.iter_mut().for_each(|(_, link)| link.set_rails(&self.locality.rails));
+        self.announce_listeners();
+        Ok(())
+    }
+
+    #[cold]
+    fn announce_listeners(&mut self) {
+        let listeners = self.links.0.iter().flat_map(|&(link, ref open)| {
+            open.listeners().into_iter().map(move |address| Listener { link, address })
+        });
+        self.locality.listeners = listeners.collect();
+        self.endpoint.set_network(self.locality.clone());
+    }
+}

@@ -1,0 +1,20 @@
+//! Datagrams between hosts: runs `keelgram-proto` on real links.
+//!
+//! The calling thread posts and polls. The background thread does the rest, and takes over the
+//! polling when no thread of the program has done it lately.
+
+mod coalescing;
+mod discovery_socket;
+mod driver;
+mod host;
+pub mod link;
+mod net;
+mod rows;
+mod shared_port;
+mod sockets;
+mod takeover;
+mod tasks;
+mod watch;
+
+pub use net::{ArmedWait, Net};
+pub use sockets::Sockets;

@@ -1,0 +1,385 @@
+//! A process's one driver, and the lock under which any thread may run it.
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use keelgram_ops::settings;
+use keelgram_proto::{Envelope, Fallback, FlowAddrs, SendError};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::fd::{self, Need};
+use keelgram_sys::lock::Lock;
+use keelgram_sys::section::uncancellable;
+use keelgram_sys::{background, fork_lock, process, reserve, sleep, throttled};
+
+use crate::driver::{self, Driver};
+use crate::shared_port::SharedPort;
+use crate::{Sockets, takeover};
+
+/// The longest that `close`, or a send that may not fall back, waits for a session to open.
+const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
+/// The longest that an exiting process waits for its peers to hear that their sessions are closed.
+const PARTING_TIMEOUT: Duration = Duration::from_millis(100);
+/// How soon an engine that could not start is tried again.
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
+
+/// Its methods are no cancellation points, whatever they call.
+pub struct Net<S: Sockets> {
+    sockets: S,
+    state: Lock<State<S>>,
+    /// Threads that wait for the lock, which one that spins would take again before they woke.
+    queued: AtomicU32,
+    is_running: AtomicBool,
+    is_active: AtomicBool,
+    /// The tick before which a kernel datagram prompts no check of the discovery port.
+    next_port_check: AtomicU64,
+}
+
+struct State<S: Sockets> {
+    driver: Option<Box<Driver<S>>>,
+    /// Open before the driver is, which the first query starts.
+    standby: Option<SharedPort>,
+    failed_at: Option<Instant>,
+}
+
+impl<S: Sockets> Net<S> {
+    /// Opens nothing until it is needed.
+    pub fn new(sockets: S) -> Self {
+        Self {
+            sockets,
+            state: Lock::new(State { driver: None, standby: None, failed_at: None }),
+            queued: AtomicU32::new(0),
+            is_running: AtomicBool::new(false),
+            is_active: AtomicBool::new(false),
+            next_port_check: AtomicU64::new(0),
+        }
+    }
+
+    pub(crate) fn sockets(&self) -> &S {
+        &self.sockets
+    }
+
+    /// `None` if the driver has not started, or if waiting for it could deadlock a fork.
+    pub(crate) fn with_driver<R>(&self, work: impl FnOnce(&mut Driver<S>) -> R) -> Option<R> {
+        let mut state = self.state.try_lock().or_else(|| self.queue_for_lock())?;
+        self.run(&mut state, Instant::now(), work)
+    }
+
+    /// The holder may be in foreign code, so a thread that a fork could be waiting for gives up.
+    #[cold]
+    fn queue_for_lock(&self) -> Option<MutexGuard<'_, State<S>>> {
+        self.queued.fetch_add(1, Relaxed);
+        let state = match fork_lock::is_held() {
+            true => fork_lock::lock_unless_forking(&self.state),
+            false => Some(self.state.lock()),
+        };
+        self.queued.fetch_sub(1, Relaxed);
+        state
+    }
+
+    fn run_if_free(&self, now: Instant, work: fn(&mut Driver<S>)) {
+        if let Some(mut state) = self.state.try_lock() {
+            self.run(&mut state, now, work);
+        }
+    }
+
+    fn run<R>(
+        &self,
+        state: &mut State<S>,
+        now: Instant,
+        work: impl FnOnce(&mut Driver<S>) -> R,
+    ) -> Option<R> {
+        let driver = state.driver.as_mut()?;
+        driver.set_time(now);
+        let result = uncancellable(|| work(driver));
+        self.is_active
+            .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
+        Some(result)
+    }
+
+    #[cold]
+    pub(crate) fn start(&'static self) {
+        let mut state = self.state.lock();
+        if state.driver.is_some() || state.failed_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE)
+        {
+            return;
+        }
+        let standby = state.standby.take();
+        let start =
+            || reserve::set_aside().map_err(Into::into).and_then(|()| Driver::start(self, standby));
+        match uncancellable(start) {
+            Ok(driver) => {
+                state.driver = Some(driver);
+                self.is_running.store(true, Relaxed);
+            }
+            Err(error) => {
+                state.failed_at = Some(Instant::now());
+                throttled!(warn, "no sessions with other hosts: {error}");
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.is_running.load(Relaxed)
+    }
+
+    /// Whether another thread has the driver just now.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.state.try_lock().is_none()
+    }
+
+    /// Lets other hosts find this process's sockets.
+    pub fn serve(&'static self) {
+        self.unless_running(|net| {
+            if fd::can_spare(Need::IdleLinks) { net.start() } else { net.stand_by() }
+        });
+    }
+
+    pub(crate) fn unless_running(&'static self, work: fn(&'static Self)) {
+        if !self.is_running() && driver::allowed_links().next().is_some() {
+            fork_lock::when_free(move || work(self));
+        }
+    }
+
+    /// Opens only the discovery port, for a program that has few descriptors.
+    fn stand_by(&'static self) {
+        let mut state = self.state.lock();
+        if state.driver.is_none() && state.standby.is_none() {
+            state.standby = driver::open_shared_port(self);
+        }
+    }
+
+    /// This process serves an RDS socket, which other hosts can reach only through the discovery port.
+    pub fn watch_discovery_port(&'static self) {
+        self.unless_running(Self::start);
+        fork_lock::when_free(move || {
+            _ = self.with_driver(|driver| driver.takeover.check_regularly())
+        });
+    }
+
+    /// A routed socket has read a datagram from the kernel, whose sender may have asked in vain.
+    pub fn note_kernel_datagram(&'static self) {
+        let now = Tick::now();
+        if self.next_port_check.load(Relaxed) <= now.0
+            && let Some(state) = self.state.try_lock()
+        {
+            self.next_port_check.store(now.after(takeover::INTERVAL).0, Relaxed);
+            uncancellable(|| state.driver.iter().for_each(|driver| driver.takeover.check_now()));
+        }
+    }
+
+    /// Queues a datagram and posts it. A UDP datagram that has waited out the stall timeout is dropped
+    /// and counted.
+    pub fn send(
+        &'static self,
+        origin: &S::Socket,
+        envelope: &Envelope,
+        payload: &[IoSlice<'_>],
+    ) -> Result<(), SendError> {
+        if !self.start_for_sending() {
+            return Err(SendError::Kernel(Fallback::NoLink));
+        }
+        let sent = self.with_driver(|driver| driver.send(origin, envelope, payload));
+        sent.unwrap_or(Err(SendError::Kernel(Fallback::Resources)))
+    }
+
+    /// False if no link between hosts is allowed.
+    #[inline]
+    fn start_for_sending(&'static self) -> bool {
+        self.is_running() || driver::allowed_links().next().map(|_| self.start()).is_some()
+    }
+
+    /// Finds out whether a link can carry a flow, so that the send that none can carry is the one that
+    /// fails. A caller that may not wait learns only of a refusal that comes at once.
+    pub fn resolve(&'static self, origin: &S::Socket, envelope: &Envelope, may_wait: bool) {
+        let is_resolved =
+            |driver: &mut Driver<S>| !driver.endpoint.resolve(origin, FlowAddrs::of(envelope));
+        if self.start_for_sending() {
+            let limit = if may_wait { RESOLUTION_TIMEOUT } else { Duration::ZERO };
+            self.wait_until(limit, |driver| {
+                is_resolved(driver) || {
+                    driver.read_private_port();
+                    is_resolved(driver)
+                }
+            });
+        }
+    }
+
+    /// What [`Self::send`] would refuse with now.
+    pub fn refusal(&'static self, origin: &S::Socket, envelope: &Envelope) -> Option<SendError> {
+        self.with_driver(|driver| {
+            let ask =
+                |driver: &Driver<S>| driver.endpoint.send_error(origin, FlowAddrs::of(envelope));
+            ask(driver)?;
+            driver.pump();
+            ask(driver)
+        })?
+    }
+
+    /// The payload bytes that this process has sent from a socket and that no peer has acknowledged. At
+    /// `limit` the links are polled first.
+    pub fn unacknowledged_bytes(&'static self, cookie: u64, limit: usize) -> usize {
+        let bytes = self.with_driver(|driver| {
+            if driver.endpoint.unacknowledged_bytes(cookie) >= limit {
+                driver.pump();
+            }
+            driver.endpoint.unacknowledged_bytes(cookie)
+        });
+        bytes.unwrap_or(0)
+    }
+
+    /// Forgets the unacknowledged messages from a socket to `destination`.
+    pub fn cancel(&'static self, cookie: u64, destination: SocketAddr) {
+        self.with_driver(|driver| {
+            driver.endpoint.cancel(cookie, destination);
+            driver.settle();
+        });
+    }
+
+    /// Some process has handed `socket` what it says is a query from another engine.
+    pub fn relayed(&'static self, socket: &S::Socket, query: &[u8]) {
+        let (socket, query) = (socket.clone(), query.to_vec());
+        fork_lock::when_free(move || {
+            self.unless_running(Self::start);
+            self.with_driver(|driver| driver.endpoint.handle_relayed(&socket, &query));
+        });
+    }
+
+    /// The kernel socket is about to become unable to send. Waits, for a bounded time, until no queued
+    /// datagram needs it to prove its source or to fall back.
+    pub fn finish_discovery(&'static self, cookie: u64) {
+        if self.with_driver(|driver| driver.endpoint.is_resolving(cookie)) == Some(true) {
+            let limit = (settings::get().discovery_timeout + RESOLUTION_TIMEOUT)
+                .min(settings::get().linger);
+            self.wait_until(limit, |driver| !driver.endpoint.is_resolving(cookie));
+        }
+    }
+
+    /// This process is about to close its last descriptor for a socket.
+    pub fn closing(&'static self, cookie: u64) {
+        self.finish_discovery(cookie);
+        self.with_driver(|driver| {
+            driver.endpoint.handle_socket_closed(cookie);
+            driver.settle();
+        });
+    }
+
+    /// Whether this process has any session, or any datagram that waits for one.
+    #[inline]
+    pub fn is_active(&'static self) -> bool {
+        self.is_active.load(Relaxed)
+    }
+
+    /// Polls the links from one of the program's threads, unless another thread is at it.
+    pub fn progress(&'static self) {
+        self.run_if_free(Instant::now(), Driver::poll_for_program);
+    }
+
+    /// The same for a thread that is spinning, and has just read the clock.
+    pub fn spin(&'static self, now: Instant) {
+        if self.queued.load(Relaxed) == 0 {
+            self.run_if_free(now, Driver::spin_for_program);
+        }
+    }
+
+    /// A read has ended a socket's stall. Its senders are told before this returns.
+    #[cold]
+    pub fn announce_room(&'static self) {
+        self.with_driver(Driver::poll_for_program);
+    }
+
+    /// Arms the links for a thread that is about to sleep. It may deliver datagrams.
+    pub fn arm(&'static self) -> Option<ArmedWait<S>> {
+        let arm = |driver: &mut Driver<S>| (driver.attend(), driver.endpoint.link_events());
+        let (fd, link_events) = self.is_active().then(|| self.with_driver(arm))??;
+        Some(ArmedWait { net: self, fd, generation: process::generation(), link_events })
+    }
+
+    /// Waits for acknowledgements, counts what is lost, and closes every session. A slow reader is waited
+    /// for; the linger limits only the time without progress. Until [`Self::resume`], nothing more is received.
+    pub fn drain(&'static self) {
+        let (linger, started) = (settings::get().linger, Instant::now());
+        let Some(pending) = self.with_driver(|driver| driver.endpoint.flush_mark()) else { return };
+        self.wait_until(Duration::MAX, |driver| {
+            let has_lingered = |since: Instant| since.elapsed() >= linger;
+            driver.endpoint.is_drained()
+                || has_lingered(started)
+                    && driver.endpoint.last_progress(&pending).is_none_or(has_lingered)
+        });
+        self.with_driver(|driver| {
+            driver.endpoint.host_mut().is_leaving = true;
+            driver.endpoint.close_all();
+        });
+        self.wait_until(PARTING_TIMEOUT, |driver| driver.endpoint.is_closed());
+        self.publish_rows();
+    }
+
+    /// Call once no thread will drive the engine again.
+    pub fn end(&'static self) {
+        self.is_active.store(false, Relaxed);
+    }
+
+    /// The process goes on after all.
+    pub fn resume(&'static self) {
+        self.with_driver(|driver| driver.endpoint.host_mut().is_leaving = false);
+    }
+
+    /// Brings up to date what other processes, and `RDS_INFO`, see of this engine.
+    pub fn publish_rows(&'static self) {
+        self.with_driver(Driver::publish_rows);
+    }
+
+    /// Drives the engine from this thread until `is_done` or for `limit`.
+    fn wait_until(&'static self, limit: Duration, is_done: impl Fn(&mut Driver<S>) -> bool) {
+        const SHORTEST_NAP: Duration = Duration::from_micros(50);
+        // Hundreds of processes may be waiting for one busy peer, and must leave it the processors.
+        let longest_nap = Duration::from_millis(if background::is_running() { 50 } else { 2 });
+        let started = Instant::now();
+        let step = |driver: &mut Driver<S>| {
+            is_done(driver) || {
+                driver.pump();
+                is_done(driver)
+            }
+        };
+        while self.with_driver(step) == Some(false) && started.elapsed() < limit {
+            sleep::briefly((started.elapsed() / 8).clamp(SHORTEST_NAP, longest_nap));
+        }
+    }
+}
+
+/// A thread's promise to call [`Self::take_packets`] when [`Self::fd`] turns readable.
+pub struct ArmedWait<S: Sockets> {
+    net: &'static Net<S>,
+    fd: RawFd,
+    generation: u32,
+    link_events: u64,
+}
+
+impl<S: Sockets> ArmedWait<S> {
+    pub fn fd(&self) -> RawFd {
+        self.fd
+    }
+
+    /// Says whether anything but heartbeats has come since the links were armed.
+    pub fn take_packets(&self) -> bool {
+        let link_events = self.net.with_driver(|driver| {
+            driver.pump();
+            driver.endpoint.link_events()
+        });
+        link_events != Some(self.link_events)
+    }
+}
+
+impl<S: Sockets> Drop for ArmedWait<S> {
+    fn drop(&mut self) {
+        // A signal handler may have forked meanwhile.
+        if self.generation == process::generation() {
+            self.net.with_driver(Driver::leave);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! How much address space and memory the library may take. Under a limit, that is a quarter of what
+//! the program has left free.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{PAGE_BYTES, cgroup};
+use crate::clock::Tick;
+use crate::procfs;
+
+const SHARE: usize = 4;
+/// What glibc's `malloc` maps for each new thread, and so for the background thread.
+const ARENA_BYTES: usize = 64 << 20;
+/// What may be charged between two looks at a control group that has a limit, and at one that has
+/// none. A process that stays below the first never looks.
+const STEP_BYTES: usize = 512 << 10;
+const UNLIMITED_STEP_BYTES: usize = 8 << 20;
+const REFUSAL_LIFE: Duration = Duration::from_millis(100);
+
+struct Ledger {
+    mapped: AtomicUsize,
+    has_thread: AtomicBool,
+    /// Shared pages that this process may have been the first to touch, and so pays for.
+    charged: AtomicUsize,
+    /// How far `charged` may rise before the next look.
+    allowed: AtomicUsize,
+    refused_at: AtomicU64,
+}
+
+static LEDGER: Ledger = Ledger {
+    mapped: AtomicUsize::new(0),
+    has_thread: AtomicBool::new(false),
+    charged: AtomicUsize::new(0),
+    allowed: AtomicUsize::new(STEP_BYTES),
+    refused_at: AtomicU64::new(0),
+};
+
+pub(crate) fn note_mapped(bytes: usize) {
+    LEDGER.mapped.fetch_add(bytes, Relaxed);
+}
+
+pub(super) fn note_unmapped(bytes: usize) {
+    LEDGER.mapped.fetch_sub(bytes, Relaxed);
+}
+
+pub fn note_thread() {
+    LEDGER.has_thread.store(true, Relaxed);
+}
+
+/// How much more the library may map, beside what its thread takes or will take.
+pub fn spare_address_space() -> usize {
+    match LEDGER.has_thread.load(Relaxed) {
+        true => spare_beside(ARENA_BYTES),
+        false => spare_beside(0).saturating_sub(ARENA_BYTES),
+    }
+}
+
+/// `arena` is what libc has mapped on the library's behalf.
+pub(crate) fn spare_beside(arena: usize) -> usize {
+    let Some(limit) = getrlimit(Resource::As).current else { return usize::MAX };
+    let held = LEDGER.mapped.load(Relaxed) + arena;
+    let used = procfs::number("/proc/self/statm").map_or(held, |pages: usize| pages * PAGE_BYTES);
+    spare(limit as usize, used, held)
+}
+
+/// `held` is the library's part of `used`.
+fn spare(limit: usize, used: usize, held: usize) -> usize {
+    (limit.saturating_sub(used).saturating_add(held) / SHARE).saturating_sub(held)
+}
+
+/// The memory that one mapping has been given, which counts until this is dropped.
+#[derive(Default)]
+pub struct Charge(AtomicUsize);
+
+impl Charge {
+    pub fn add(&self, bytes: usize) {
+        self.0.fetch_add(bytes, Relaxed);
+        LEDGER.charged.fetch_add(bytes, Relaxed);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        LEDGER.charged.fetch_sub(*self.0.get_mut(), Relaxed);
+    }
+}
+
+/// Whether the process's control group can spare this much more memory.
+pub fn can_charge(bytes: usize) -> bool {
+    let (held, now) = (LEDGER.charged.load(Relaxed), Tick::now());
+    if held + bytes <= LEDGER.allowed.load(Relaxed) {
+        return true;
+    }
+    if now.since(Tick(LEDGER.refused_at.load(Relaxed))) < REFUSAL_LIFE {
+        return false;
+    }
+    let spare_in = |group: cgroup::Usage| {
+        // Pages stay charged after their mapping has gone, so `held` alone is no bound.
+        let above_floor = (group.limit - group.limit / 8).saturating_sub(group.used);
+        spare(group.limit, group.used, held).min(above_floor).min(STEP_BYTES.max(bytes))
+    };
+    let step = cgroup::limited().into_iter().map(spare_in).min().unwrap_or(UNLIMITED_STEP_BYTES);
+    LEDGER.allowed.store(held + step, Relaxed);
+    if step < bytes {
+        LEDGER.refused_at.store(now.0, Relaxed);
+    }
+    step >= bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_library_stops_at_a_quarter_of_what_the_program_leaves() {
+        let (limit, program) = (1000, 200);
+        let held = (0..).find(|&held| spare(limit, program + held, held) == 0);
+        assert_eq!(held, Some(200));
+        assert_eq!(spare(limit, 2 * limit, 0), 0);
+    }
+}
