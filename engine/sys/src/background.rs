@@ -3,6 +3,7 @@
 
 mod census;
 mod placement;
+mod pthread;
 mod thread;
 
 use std::collections::{BTreeSet, HashMap};
@@ -81,6 +82,7 @@ static REACTOR: PerProcess<Reactor> = PerProcess::new();
 /// Does at load what would take the loader's lock when the thread starts.
 pub fn prepare() {
     census::Census::find();
+    pthread::Pthread::prepare();
 }
 
 /// Adds a task. It first runs when `fd` is readable or after `Handle::wake_at`.

@@ -1,10 +1,8 @@
 //! The thread under the reactor. It holds no state, so it can end and start again.
 
 use std::io;
-use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
@@ -12,10 +10,9 @@ use rustix::thread::gettid;
 
 use super::census::Census;
 use super::placement::Placement;
+use super::pthread::Pthread;
 use crate::lock::Lock;
 use crate::{process, raw, sleep, spare_stack};
-
-const STACK_BYTES: usize = 512 << 10;
 
 pub struct Thread {
     /// Returns once `must_stop`.
@@ -27,7 +24,7 @@ pub struct Thread {
 }
 
 struct Running {
-    handle: JoinHandle<()>,
+    handle: Pthread,
     id: Pid,
     starter: u64,
     census: Option<Census>,
@@ -100,7 +97,7 @@ impl Thread {
         census.inspect(|census| census.put_back_one());
         self.must_stop.store(true, SeqCst);
         wake();
-        let _ = handle.join();
+        handle.join();
         self.must_stop.store(false, SeqCst);
         // The kernel counts a thread for a moment after it has woken the joiner. A tracer can
         // stretch that moment without limit.
@@ -123,12 +120,11 @@ impl Running {
     fn spawn(work: fn()) -> io::Result<Self> {
         // The thread inherits this mask, so it never takes one of the program's signals.
         let mask = raw::mask_signals(libc::SIG_BLOCK, u64::MAX);
-        let thread = std::thread::Builder::new().name("keelgram".into()).stack_size(STACK_BYTES);
-        let spawned = thread.spawn(move || run(work));
+        let spawned = Pthread::spawn(work);
         raw::mask_signals(libc::SIG_SETMASK, mask);
         let (handle, census) = (spawned?, Census::find());
         census.inspect(|census| census.leave_out_one());
-        let (id, mut placement) = (id_of(&handle), Placement::default());
+        let (id, mut placement) = (handle.id().unwrap_or_else(gettid), Placement::default());
         placement.avoid_caller(id);
         Ok(Self { handle, id, starter: process::thread(), census, placement })
     }
@@ -139,21 +135,4 @@ impl Running {
             None => process::thread_count() == Some(2),
         }
     }
-}
-
-/// A panic cannot leave a C function, so it ends the process and not just the tasks.
-#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
-extern "C" fn run(work: fn()) {
-    // glibc's `setuid` waits for every thread to answer its signal.
-    const SIGSETXID: u32 = 33;
-    raw::mask_signals(libc::SIG_UNBLOCK, 1 << (SIGSETXID - 1));
-    work();
-}
-
-/// The thread may be starving and unable to say. The number of its clock is `!id << 3`, and flags.
-fn id_of(thread: &JoinHandle<()>) -> Pid {
-    let mut clock = 0;
-    // SAFETY: the thread has not been joined.
-    unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &raw mut clock) };
-    Pid::from_raw(!(clock >> 3)).unwrap_or_else(gettid)
 }
