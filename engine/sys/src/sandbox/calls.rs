@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_the_calls_that_are_needed() {
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/sandboxes.md");
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/sandboxes.md");
         let page = std::fs::read_to_string(manual).unwrap();
         let lines = page.lines().filter_map(|line| line.strip_prefix("SystemCallFilter="));
         let listed: BTreeSet<_> = lines.flat_map(str::split_whitespace).collect();
