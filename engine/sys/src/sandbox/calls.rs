@@ -94,7 +94,7 @@ calls! {
         SYS_fcntl(ANY, F_ADD_SEALS), SYS_fcntl(ANY, F_GET_SEALS), SYS_ioctl(ANY, FIONREAD),
         SYS_fstatfs, SYS_ftruncate, SYS_getdents64, SYS_memfd_create, SYS_newfstatat, SYS_openat,
         SYS_pread64, SYS_read, SYS_writev;
-    MayFail: SYS_fallocate, SYS_lseek, SYS_readlink, SYS_statx;
+    MayFail: SYS_access, SYS_fallocate, SYS_lseek, SYS_readlink, SYS_statx;
 
     Required: SYS_mmap(0, ANY, PROT_NONE, MAP_SHARED),
         SYS_mmap(0, ANY, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS),
@@ -104,8 +104,8 @@ calls! {
     Required: SYS_clone(THREAD), SYS_exit, SYS_geteuid, SYS_getppid, SYS_getrandom(ANY, ANY, 0),
         SYS_gettid, SYS_kill(NO_PROCESS, 0), SYS_prlimit64(0, RLIMIT_NOFILE), SYS_rseq,
         SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sigaltstack;
-    MayFail: SYS_clone3, SYS_prctl(PR_SET_NAME), SYS_rt_sigqueueinfo, SYS_set_robust_list,
-        SYS_tgkill, SYS_tkill;
+    MayFail: SYS_capget, SYS_clone3, SYS_getcpu, SYS_prctl(PR_SET_NAME), SYS_rt_sigqueueinfo,
+        SYS_set_robust_list, SYS_tgkill, SYS_tkill;
 
     Optional: SYS_sched_getaffinity, SYS_sched_getparam, SYS_sched_setaffinity,
         SYS_sched_setscheduler;
