@@ -11,6 +11,7 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use keelgram_proto::{Kind, MAX_MESSAGE_BYTES};
+use keelgram_sys::memory::Atomics;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::kernel_queue::KernelQueueState;
@@ -78,6 +79,9 @@ pub struct Header {
     pub readers: Readers,
     pub socket: SocketState,
 }
+
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for Header {}
 
 /// Read for every datagram, written rarely.
 #[derive(FromBytes)]
@@ -156,6 +160,9 @@ pub struct ChunkState {
     pub needed_until: AtomicU64,
 }
 
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for ChunkState {}
+
 /// The last datagram accepted from one remote flow.
 #[derive(FromBytes)]
 #[repr(C)]
@@ -165,6 +172,9 @@ pub struct Flow {
     pub intent: AtomicU64,
     pub used_at: AtomicU64,
 }
+
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for Flow {}
 
 /// What precedes each payload, in an inbox and at the door.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

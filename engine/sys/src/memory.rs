@@ -7,6 +7,7 @@ pub mod locking;
 use std::ffi::{CStr, c_void};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, copy_nonoverlapping, null_mut};
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -85,6 +86,17 @@ pub(super) fn map_unlocked(
         result => result,
     }
 }
+
+/// What may be referred to in a [`Mapping`], whose bytes can change at any time.
+///
+/// # Safety
+/// Every field must be built of atomics.
+pub unsafe trait Atomics: FromBytes + Sync {}
+
+// SAFETY: it is one.
+unsafe impl Atomics for AtomicU64 {}
+// SAFETY: its elements are.
+unsafe impl<T: Atomics, const N: usize> Atomics for [T; N] {}
 
 /// A mapping of a sealed file, or of its start. Its bytes are reached only through atomics and copies. The first
 /// `LEAST_BYTES` are known to exist, which spares the fast path its range checks.
@@ -169,9 +181,9 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
         self.bytes
     }
 
-    /// `count` values at `offset`, which must be built of atomics only.
+    /// `count` values at `offset`.
     #[inline(always)]
-    pub fn slice<T: FromBytes + Sync>(&self, offset: usize, count: usize) -> &[T] {
+    pub fn slice<T: Atomics>(&self, offset: usize, count: usize) -> &[T] {
         assert!(offset.is_multiple_of(align_of::<T>()));
         // SAFETY: in bounds and aligned, and any bytes are a valid `T`.
         unsafe { std::slice::from_raw_parts(self.at(offset, count * size_of::<T>()).cast(), count) }
@@ -179,7 +191,7 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
 
     #[inline(always)]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: in bounds, and no Rust reference covers the bytes written.
+        // SAFETY: in bounds, and every reference into the mapping is to `Atomics`.
         unsafe { copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use keelgram_socket::Socket;
 use keelgram_sys::Result;
-use keelgram_sys::memory::{self, Mapping};
+use keelgram_sys::memory::{self, Atomics, Mapping};
 use rustix::mm::MapFlags;
 use zerocopy::FromBytes;
 
@@ -23,6 +23,9 @@ pub struct Marks {
     errors: AtomicU64,
     stage: AtomicU8,
 }
+
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for Marks {}
 
 pub enum Seen {
     Own(Marks),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use keelgram_proto::Kind;
 use keelgram_sys::clock::Tick;
 use keelgram_sys::lock::Lock;
+use keelgram_sys::memory::Atomics;
 use keelgram_sys::process::PerProcess;
 use keelgram_sys::sockaddr;
 use zerocopy::FromBytes;
@@ -28,6 +29,9 @@ pub(super) struct Row {
     refusals: AtomicU64,
     used_at: AtomicU64,
 }
+
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for Row {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WaitRow {

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use keelgram_sys::clock;
 use keelgram_sys::lock::Lock;
+use keelgram_sys::memory::Atomics;
 use keelgram_sys::process::PerProcess;
 pub use listener::Listener;
 pub use ring::{Direction, Sighting};
@@ -37,6 +38,9 @@ pub(super) struct Control {
     /// Tells a capture when to look for a new ring.
     rings_made: AtomicU64,
 }
+
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for Control {}
 
 impl Control {
     #[inline(always)]

@@ -15,11 +15,10 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use keelgram_proto::{Envelope, Kind};
 use keelgram_sys::fd::{Fork, PrivateFd};
-use keelgram_sys::memory::{self, Mapping};
+use keelgram_sys::memory::{self, Atomics, Mapping};
 use keelgram_sys::{Result, sockaddr};
 use rustix::mm::MapFlags;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 pub(super) const FILE_NAME: &CStr = c"keelgram-tap";
 const FORMAT: u64 = u64::from_le_bytes(*b"KGtap\0\0\x01");
 const ENTRIES_AT: usize = 64;
@@ -57,6 +56,9 @@ struct Header {
     entries: AtomicU64,
     is_closed: AtomicU64,
 }
+
+// SAFETY: its fields are atomics.
+unsafe impl Atomics for Header {}
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
