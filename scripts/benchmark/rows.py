@@ -1,9 +1,10 @@
 """Everything that is measured, and what it should reach."""
 
 import resource
+from collections.abc import Callable
 from dataclasses import replace
 
-from . import staged, tools
+from . import go, staged, tools
 from .hosts import Pair, Settings
 from .model import Contender, Place, Round, Row, Target, ratio, value
 
@@ -70,8 +71,8 @@ def added_instructions(text: str, above: str, below: str) -> Target:
     return Target(text, worst, "", at_most=30)
 
 
-def added_start_up(runs: Round) -> float:
-    return (runs["keelgram"]["mean_us"] - runs["plain"]["mean_us"]) / 1000
+def added_start_up(above: str, below: str) -> Callable[[Round], float]:
+    return lambda runs: (runs[above]["mean_us"] - runs[below]["mean_us"]) / 1000
 
 
 NONE_LOST = Target("lost", value("loss_percent"), "%", at_most=0)
@@ -132,6 +133,30 @@ def beside_stuck_client(name: str, place: Place, settings: Settings) -> Row:
         NONE_LOST,
     ]
     return Row(name, "A healthy client beside a stuck one", place, contenders, targets)
+
+
+def go_pair(measure: Callable[[Pair, Settings | None, str, bool], tools.Sample], network: str) -> list[Contender]:
+    def contender(name: str, label: str, settings: Settings | None, is_static: bool) -> Contender:
+        return Contender(name, f"{label} (go/pair)", lambda pair: measure(pair, settings, network, is_static))
+
+    routed, plain = ("Keelgram", "Kernel UDP") if network == "udp" else ("With the library", "Without it")
+    return [
+        contender("keelgram", f"{routed}, dynamic", SHM, False),
+        contender("plain", f"{plain}, dynamic", None, False),
+        contender("static", f"{routed}, static", SHM, True),
+        contender("static-plain", f"{plain}, static", None, True),
+    ]
+
+
+def go_targets(text: str, metric: str, is_inverse: bool, **limit: float) -> list[Target]:
+    pairs = [("dynamic", "keelgram", "plain"), ("static", "static", "static-plain")]
+    if is_inverse:
+        pairs = [(linking, below, above) for linking, above, below in pairs]
+    return [times(f"{text}, {linking}", metric, above, below, **limit) for linking, above, below in pairs]
+
+
+def go_start_up(name: str, label: str, settings: Settings | None, is_static: bool) -> Contender:
+    return Contender(name, f"{label} (go/large)", lambda pair: go.start_up(pair, settings, is_static))
 
 
 # fmt: off
@@ -202,7 +227,7 @@ ROWS = [
     Row("start-up", "Starting and ending a program", Place.HOST, [
         own("keelgram", "With the library", SHM, "start_up"),
         own("plain", "Without it", None, "start_up"),
-    ], [Target("added", added_start_up, "ms", at_most=1)]),
+    ], [Target("added", added_start_up("keelgram", "plain"), "ms", at_most=1)]),
     Row("many-sockets", "Many sockets in one epoll, one active", Place.HOST, [
         in_epoll("one", 1), in_epoll("thousand", 1000),
         in_epoll("usual", MOST_SOCKETS // 10), in_epoll("tenfold", MOST_SOCKETS),
@@ -221,6 +246,23 @@ ROWS = [
     Row("backlog", "A deep queue", Place.HOST, [backlog("usual", 1500), backlog("tenfold", 15_000)],
         tenfold(("cpu_us", "time a datagram"), ("each_kib", "memory a datagram"))),
     beside_stuck_client("bystander", Place.HOST, SHM),
+    Row("go-latency", "Go: latency, 64 B", Place.HOST, go_pair(go.latency, "udp"),
+        go_targets("below UDP's", "median_us", is_inverse=True, at_least=5)),
+    Row("go-rate", "Go: delivered rate, 64 B", Place.HOST, go_pair(go.rate, "udp"),
+        [*go_targets("over UDP's", "per_second", is_inverse=False, at_least=15), NONE_LOST]),
+    Row("go-tcp-latency", "Go: the same program's TCP, latency", Place.HOST, go_pair(go.latency, "tcp"),
+        go_targets("with the library over without", "median_us", is_inverse=False, at_most=1.05), repeats=2),
+    Row("go-tcp-rate", "Go: the same program's TCP, 64 B writes", Place.HOST, go_pair(go.rate, "tcp"),
+        go_targets("time with the library over without", "per_second", is_inverse=True, at_most=1.05), repeats=2),
+    Row("go-start-up", "Go: starting and ending a program of 100 MB", Place.HOST, [
+        go_start_up("keelgram", "With the library, dynamic", SHM, False),
+        go_start_up("plain", "Without it, dynamic", None, False),
+        go_start_up("static", "With the library, static, by keelgram run", SHM, True),
+        go_start_up("static-plain", "Without it, static", None, True),
+    ], [
+        Target("added, dynamic", added_start_up("keelgram", "plain"), "ms", at_most=10),
+        Target("added, static", added_start_up("static", "static-plain"), "ms", at_most=10),
+    ]),
     Row("tcp-latency", "TCP link: latency, 64 B", Place.NAMESPACES, [
         latency("keelgram", "Keelgram", TCP), TCP_LATENCY, UDP_LATENCY,
     ], [times("over plain TCP's", "median_us", "keelgram", "tcp", at_most=1.3)]),

@@ -28,7 +28,7 @@ def _command(pair: Pair, program: str, **options: object) -> list[object]:
     return [pair.programs / program, *(f"{name}={value}" for name, value in options.items())]
 
 
-def _result(output: str) -> Sample:
+def result(output: str) -> Sample:
     sample: Sample = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     return sample
 
@@ -38,7 +38,7 @@ def run(pair: Pair, settings: Settings | None, program: str, **options: object) 
     cpus = {"client_cpu": pair.client.cpu, "server_cpu": pair.server.cpu}
     command = _command(pair, program, port=next_port(), **{**cpus, **options})
     with replace(pair.client, cpu=None).start(command, settings) as process:
-        return _result(process.finish())
+        return result(process.finish())
 
 
 def idle_peers(pair: Pair, settings: Settings, peers: int) -> Sample:
@@ -48,7 +48,7 @@ def idle_peers(pair: Pair, settings: Settings, peers: int) -> Sample:
         with pair.server.start(command, {**settings, "KEELGRAM_STATS_FILE": str(stats)}) as hub:
             hub.expect("ready")
             with pair.client.start([*command, "role=peers"], settings):
-                sample = _result(hub.finish())
+                sample = result(hub.finish())
         return {**sample, "peers_routed": json.loads(stats.read_text())["counters"]["rx_tcp"]}
 
 
@@ -57,7 +57,7 @@ def bystander(pair: Pair, settings: Settings | None, **options: object) -> Sampl
     with pair.server.start(command, settings) as server:
         server.expect("ready")
         with pair.client.start([*command, "role=clients"], settings) as clients:
-            return _result(clients.finish())
+            return result(clients.finish())
 
 
 def instructions(pair: Pair, settings: Settings | None, **options: object) -> Sample:
