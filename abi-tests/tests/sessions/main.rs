@@ -2,6 +2,7 @@
 
 mod admission;
 mod discovery;
+mod logging;
 mod rails;
 mod streams;
 mod successors;

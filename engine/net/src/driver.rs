@@ -1,4 +1,4 @@
-//! Feeds the engine events and time, and carries out what it asks.
+//! Feeds the endpoint events and time, and carries out what it asks.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -17,17 +17,17 @@ use keelgram_sys::{Throttle, raw};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::coalescing::Coalescer;
+use crate::coalescer::Coalescer;
 use crate::discovery_socket::DiscoverySocket;
 use crate::host::Process;
+use crate::lease::PollerLease;
 use crate::link::rails::Interfaces;
 use crate::link::watcher::Watcher;
 use crate::link::{self, Event, Link, LinkKind};
 use crate::rows::Rows;
 use crate::shared_port::SharedPort;
 use crate::takeover::Takeover;
-use crate::tasks::Duty;
-use crate::watch::Watch;
+use crate::tasks::Job;
 use crate::{Net, Sockets};
 
 /// Discovery datagrams read before the lock is let go, so that a flood starves no session.
@@ -49,12 +49,12 @@ pub struct Driver<S: Sockets> {
     pub shared_port: Option<SharedPort>,
     pub takeover: Takeover<S>,
     watcher: Watcher,
-    locality: LocalNetwork,
-    is_locality_stale: bool,
+    network: LocalNetwork,
+    is_network_stale: bool,
     have_listeners_changed: bool,
 
     now: Instant,
-    watch: Watch,
+    lease: PollerLease,
     coalescer: Coalescer,
     rows: Rows,
 }
@@ -154,12 +154,12 @@ impl<S: Sockets> Driver<S> {
         let any_data = links.merge_data_fds()?;
         let shared_port = shared_port.or_else(|| open_shared_port(net));
 
-        let data_task = Duty::Data.start(net, links.data_fd(&any_data))?;
-        let mut duties =
-            vec![(Duty::PrivatePort, private.as_fd()), (Duty::Interfaces, watcher.as_fd())];
-        duties.extend(links.0.iter().map(|(kind, link)| (Duty::Service(*kind), link.service_fd())));
+        let data_task = Job::Data.start(net, links.data_fd(&any_data))?;
+        let mut jobs =
+            vec![(Job::PrivatePort, private.as_fd()), (Job::Interfaces, watcher.as_fd())];
+        jobs.extend(links.0.iter().map(|(kind, link)| (Job::Service(*kind), link.service_fd())));
         let other_tasks =
-            duties.into_iter().map(|(duty, fd)| duty.start(net, fd)).collect::<io::Result<_>>()?;
+            jobs.into_iter().map(|(job, fd)| job.start(net, fd)).collect::<io::Result<_>>()?;
 
         let now = Instant::now();
         let mut driver = Box::new(Self {
@@ -176,11 +176,11 @@ impl<S: Sockets> Driver<S> {
             shared_port,
             takeover: Takeover::new(net)?,
             watcher,
-            locality: LocalNetwork::default(),
-            is_locality_stale: false,
+            network: LocalNetwork::default(),
+            is_network_stale: false,
             have_listeners_changed: false,
             now,
-            watch: Watch::default(),
+            lease: PollerLease::default(),
             coalescer: Coalescer::default(),
             rows: Rows::default(),
         });
@@ -201,7 +201,7 @@ impl<S: Sockets> Driver<S> {
     ) -> Result<(), SendError> {
         let mut result = self.endpoint.send(origin, envelope, payload);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
-            self.pump();
+            self.poll_and_flush();
             result = self.endpoint.send(origin, envelope, payload);
         }
         self.endpoint.host_mut().has_news = true;
@@ -210,7 +210,7 @@ impl<S: Sockets> Driver<S> {
             self.endpoint.transmit(&mut self.links);
             self.wake_in_time();
         } else {
-            self.settle();
+            self.flush();
             if may_be_stream {
                 self.coalescer.wrote(Instant::now());
             }
@@ -219,14 +219,14 @@ impl<S: Sockets> Driver<S> {
     }
 
     /// Takes in what the links have, and sends what follows from it.
-    pub fn pump(&mut self) {
+    pub fn poll_and_flush(&mut self) {
         self.poll_links();
-        self.settle();
+        self.flush();
     }
 
     fn poll_links(&mut self) {
-        let must_arm = self.watch.has_sleeper();
-        self.hear_links(|_, link, sink| {
+        let must_arm = self.lease.has_sleeper();
+        self.drain_links(|_, link, sink| {
             if must_arm {
                 link.arm();
             }
@@ -234,9 +234,9 @@ impl<S: Sockets> Driver<S> {
         });
     }
 
-    /// Gives the engine the events that `listen` draws from each link.
+    /// Gives the endpoint the events that `listen` draws from each link.
     #[inline(always)]
-    fn hear_links(
+    fn drain_links(
         &mut self,
         mut listen: impl FnMut(LinkKind, &mut dyn Link, &mut dyn FnMut(Event<'_>)),
     ) {
@@ -248,8 +248,8 @@ impl<S: Sockets> Driver<S> {
         }
     }
 
-    /// Carries out what the engine has decided, and sees that it is woken for what comes next.
-    pub fn settle(&mut self) {
+    /// Carries out what the endpoint has decided, and sees that it is woken for what comes next.
+    pub fn flush(&mut self) {
         self.write();
         self.wake_in_time();
     }
@@ -267,7 +267,7 @@ impl<S: Sockets> Driver<S> {
 
     fn deadline(&mut self) -> Option<Instant> {
         let rows = self.rows.deadline(&mut self.endpoint, self.now);
-        let others = [self.watch.deadline(self.endpoint.deadline()), self.coalescer.deadline()];
+        let others = [self.lease.deadline(self.endpoint.deadline()), self.coalescer.deadline()];
         others.into_iter().flatten().chain(rows).min()
     }
 
@@ -280,11 +280,11 @@ impl<S: Sockets> Driver<S> {
 
     pub fn poll_for_program(&mut self) {
         self.coalescer.end_stream();
-        self.watch.program_polls();
+        self.lease.program_polls();
         self.endpoint.handle_reading();
         self.poll_links();
         self.endpoint.handle_timers();
-        self.settle();
+        self.flush();
     }
 
     /// One turn of a spin. A packet that comes during it waits for little but its own delivery.
@@ -292,26 +292,26 @@ impl<S: Sockets> Driver<S> {
         let link_events = self.endpoint.link_events();
         self.poll_for_program();
         if self.endpoint.link_events() == link_events {
-            self.hear_links(|_, link, sink| link.linger(sink));
+            self.drain_links(|_, link, sink| link.linger(sink));
             if self.endpoint.link_events() != link_events {
-                self.settle();
+                self.flush();
             }
         }
     }
 
-    pub fn attend(&mut self) -> RawFd {
-        self.watch.arrive();
+    pub fn arm(&mut self) -> RawFd {
+        self.lease.on_armed();
         self.poll_for_program();
         self.links.data_fd(&self.any_data).as_raw_fd()
     }
 
-    pub fn leave(&mut self) {
-        self.watch.leave(self.now);
+    pub fn disarm(&mut self) {
+        self.lease.on_disarmed(self.now);
         self.wake_in_time();
     }
 
     pub fn run_in_background(&mut self) -> Next {
-        self.watch.review(self.now);
+        self.lease.renew(self.now);
         self.poll_links();
         self.endpoint.handle_timers();
         self.write();
@@ -319,7 +319,7 @@ impl<S: Sockets> Driver<S> {
             self.publish_rows();
         }
         self.wakes_at = self.deadline();
-        Next { watch: self.watch.is_background_duty(), at: self.wakes_at }
+        Next { watch: self.lease.is_background_polling(), at: self.wakes_at }
     }
 
     pub fn publish_rows(&mut self) {
@@ -328,7 +328,7 @@ impl<S: Sockets> Driver<S> {
 
     pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
         let (now, mut next) = (self.now, None);
-        self.hear_links(|each, link, sink| {
+        self.drain_links(|each, link, sink| {
             if each == kind {
                 next = link.service(now, sink);
             }
@@ -366,28 +366,28 @@ impl<S: Sockets> Driver<S> {
     /// Returns when to try again, since the kernel announces each change only once.
     pub fn follow_interfaces(&mut self) -> Option<Instant> {
         static FAILURES: Throttle = Throttle::new();
-        self.is_locality_stale |= self.watcher.changed();
-        if self.is_locality_stale {
+        self.is_network_stale |= self.watcher.changed();
+        if self.is_network_stale {
             match self.read_interfaces() {
-                Ok(()) => self.is_locality_stale = false,
+                Ok(()) => self.is_network_stale = false,
                 Err(error) if FAILURES.allow() => {
                     tracing::warn!("cannot read the host's addresses: {error}");
                 }
                 Err(_) => {}
             }
         }
-        self.is_locality_stale.then(|| self.now + REREAD_PAUSE)
+        self.is_network_stale.then(|| self.now + REREAD_PAUSE)
     }
 
     fn read_interfaces(&mut self) -> io::Result<()> {
         let interfaces = Interfaces::read()?;
         let addresses = interfaces.addresses().iter();
-        self.locality.addresses = addresses
+        self.network.addresses = addresses
             .filter_map(|own| IpNet::new(own.address, own.subnet.prefix_len()).ok())
             .collect();
         let rails = interfaces.rails().into_iter().filter(|rail| rail.has_carrier);
-        self.locality.rails = rails.map(|rail| rail.address).collect();
-        self.links.0.iter_mut().for_each(|(_, link)| link.set_rails(&self.locality.rails));
+        self.network.rails = rails.map(|rail| rail.address).collect();
+        self.links.0.iter_mut().for_each(|(_, link)| link.set_rails(&self.network.rails));
         self.announce_listeners();
         Ok(())
     }
@@ -397,7 +397,7 @@ impl<S: Sockets> Driver<S> {
         let listeners = self.links.0.iter().flat_map(|&(link, ref open)| {
             open.listeners().into_iter().map(move |address| Listener { link, address })
         });
-        self.locality.listeners = listeners.collect();
-        self.endpoint.set_network(self.locality.clone());
+        self.network.listeners = listeners.collect();
+        self.endpoint.set_network(self.network.clone());
     }
 }

@@ -3,10 +3,11 @@
 //! The calling thread posts and polls. The background thread does the rest, and takes over the
 //! polling when no thread of the program has done it lately.
 
-mod coalescing;
+mod coalescer;
 mod discovery_socket;
 mod driver;
 mod host;
+mod lease;
 pub mod link;
 mod net;
 mod rows;
@@ -14,7 +15,6 @@ mod shared_port;
 mod sockets;
 mod takeover;
 mod tasks;
-mod watch;
 
 pub use net::{ArmedWait, Net};
 pub use sockets::Sockets;

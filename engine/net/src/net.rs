@@ -23,7 +23,7 @@ use crate::{Sockets, takeover};
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
 /// The longest that an exiting process waits for its peers to hear that their sessions are closed.
-const PARTING_TIMEOUT: Duration = Duration::from_millis(100);
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How soon an engine that could not start is tried again.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
@@ -216,7 +216,7 @@ impl<S: Sockets> Net<S> {
             let ask =
                 |driver: &Driver<S>| driver.endpoint.send_error(origin, FlowAddrs::of(envelope));
             ask(driver)?;
-            driver.pump();
+            driver.poll_and_flush();
             ask(driver)
         })?
     }
@@ -226,7 +226,7 @@ impl<S: Sockets> Net<S> {
     pub fn unacknowledged_bytes(&'static self, cookie: u64, limit: usize) -> usize {
         let bytes = self.with_driver(|driver| {
             if driver.endpoint.unacknowledged_bytes(cookie) >= limit {
-                driver.pump();
+                driver.poll_and_flush();
             }
             driver.endpoint.unacknowledged_bytes(cookie)
         });
@@ -237,7 +237,7 @@ impl<S: Sockets> Net<S> {
     pub fn cancel(&'static self, cookie: u64, destination: SocketAddr) {
         self.with_driver(|driver| {
             driver.endpoint.cancel(cookie, destination);
-            driver.settle();
+            driver.flush();
         });
     }
 
@@ -265,7 +265,7 @@ impl<S: Sockets> Net<S> {
         self.finish_discovery(cookie);
         self.with_driver(|driver| {
             driver.endpoint.handle_socket_closed(cookie);
-            driver.settle();
+            driver.flush();
         });
     }
 
@@ -295,7 +295,7 @@ impl<S: Sockets> Net<S> {
 
     /// Arms the links for a thread that is about to sleep. It may deliver datagrams.
     pub fn arm(&'static self) -> Option<ArmedWait<S>> {
-        let arm = |driver: &mut Driver<S>| (driver.attend(), driver.endpoint.link_events());
+        let arm = |driver: &mut Driver<S>| (driver.arm(), driver.endpoint.link_events());
         let (fd, link_events) = self.is_active().then(|| self.with_driver(arm))??;
         Some(ArmedWait { net: self, fd, generation: process::generation(), link_events })
     }
@@ -315,7 +315,7 @@ impl<S: Sockets> Net<S> {
             driver.endpoint.host_mut().is_leaving = true;
             driver.endpoint.close_all();
         });
-        self.wait_until(PARTING_TIMEOUT, |driver| driver.endpoint.is_closed());
+        self.wait_until(CLOSE_TIMEOUT, |driver| driver.endpoint.is_closed());
         self.publish_rows();
     }
 
@@ -336,18 +336,18 @@ impl<S: Sockets> Net<S> {
 
     /// Drives the engine from this thread until `is_done` or for `limit`.
     fn wait_until(&'static self, limit: Duration, is_done: impl Fn(&mut Driver<S>) -> bool) {
-        const SHORTEST_NAP: Duration = Duration::from_micros(50);
+        const MIN_NAP: Duration = Duration::from_micros(50);
         // Hundreds of processes may be waiting for one busy peer, and must leave it the processors.
-        let longest_nap = Duration::from_millis(if background::is_running() { 50 } else { 2 });
+        let max_nap = Duration::from_millis(if background::is_running() { 50 } else { 2 });
         let started = Instant::now();
         let step = |driver: &mut Driver<S>| {
             is_done(driver) || {
-                driver.pump();
+                driver.poll_and_flush();
                 is_done(driver)
             }
         };
         while self.with_driver(step) == Some(false) && started.elapsed() < limit {
-            sleep::briefly((started.elapsed() / 8).clamp(SHORTEST_NAP, longest_nap));
+            sleep::briefly((started.elapsed() / 8).clamp(MIN_NAP, max_nap));
         }
     }
 }
@@ -368,7 +368,7 @@ impl<S: Sockets> ArmedWait<S> {
     /// Says whether anything but heartbeats has come since the links were armed.
     pub fn take_packets(&self) -> bool {
         let link_events = self.net.with_driver(|driver| {
-            driver.pump();
+            driver.poll_and_flush();
             driver.endpoint.link_events()
         });
         link_events != Some(self.link_events)
@@ -379,7 +379,7 @@ impl<S: Sockets> Drop for ArmedWait<S> {
     fn drop(&mut self) {
         // A signal handler may have forked meanwhile.
         if self.generation == process::generation() {
-            self.net.with_driver(Driver::leave);
+            self.net.with_driver(Driver::disarm);
         }
     }
 }

@@ -21,9 +21,9 @@ use crate::{Net, Sockets};
 
 /// Queries answered before the port is read again.
 const BATCH: usize = 16;
-const MOST_WAITING: usize = 2048;
+const MAX_WAITING: usize = 2048;
 /// Bounds a turn under a flood of repeats.
-const MOST_READS: usize = 2 * MOST_WAITING;
+const MAX_READS: usize = 2 * MAX_WAITING;
 /// How soon the port is read again while the engine starts.
 const START_PAUSE: Duration = Duration::from_millis(1);
 
@@ -57,7 +57,7 @@ impl<S: Sockets> Reader<S> {
     fn read(&self, backlog: &mut Backlog) {
         // One byte more than any message, so that a longer datagram is not mistaken for one.
         let mut room = [0; QUERY_BYTES + 1];
-        for _ in 0..MOST_READS {
+        for _ in 0..MAX_READS {
             let next = backlog.has_room().then(|| self.socket.receive(&mut room));
             let Some((from, to, length)) = next.flatten() else { return };
             backlog.push(from, to, &room[..length]);
@@ -95,7 +95,7 @@ impl<S: Sockets> Task for Reader<S> {
                 driver.endpoint.handle_discovery(from, to, &bytes);
             }
             driver.endpoint.handle_timers();
-            driver.settle();
+            driver.flush();
         };
         let watch = self.net.with_driver(answer).is_some();
         Next { watch, at: (watch && !backlog.is_empty()).then_some(now) }
@@ -126,7 +126,7 @@ impl Backlog {
     }
 
     fn has_room(&self) -> bool {
-        self.waiting.len() < MOST_WAITING
+        self.waiting.len() < MAX_WAITING
     }
 
     /// Whether some asker has had to repeat itself, or will have to wait for a later batch.

@@ -12,39 +12,39 @@ use crate::{Net, Sockets};
 
 /// What a task waits on.
 #[derive(Clone, Copy)]
-pub enum Duty {
-    /// Packets, and all of the engine's timers.
+pub enum Job {
+    /// Packets, and all of the endpoint's timers.
     Data,
     Service(LinkKind),
     PrivatePort,
     Interfaces,
 }
 
-impl Duty {
+impl Job {
     pub fn start<S: Sockets>(self, net: &'static Net<S>, fd: BorrowedFd<'_>) -> io::Result<Handle> {
-        let handle = background::start(Arc::new(Assignment { net, duty: self }), Some(fd))?;
+        let handle = background::start(Arc::new(DriverTask { net, job: self }), Some(fd))?;
         handle.wake_at(Instant::now());
         Ok(handle)
     }
 }
 
-struct Assignment<S: Sockets> {
+struct DriverTask<S: Sockets> {
     net: &'static Net<S>,
-    duty: Duty,
+    job: Job,
 }
 
-impl<S: Sockets> Task for Assignment<S> {
+impl<S: Sockets> Task for DriverTask<S> {
     fn run(&self, _: Instant) -> Next {
         let next = self.net.with_driver(|driver| {
             let mut at = None;
-            match self.duty {
-                Duty::Data => return driver.run_in_background(),
-                Duty::Service(kind) => at = driver.service(kind),
-                Duty::PrivatePort => driver.read_private_port(),
-                Duty::Interfaces => at = driver.follow_interfaces(),
+            match self.job {
+                Job::Data => return driver.run_in_background(),
+                Job::Service(kind) => at = driver.service(kind),
+                Job::PrivatePort => driver.read_private_port(),
+                Job::Interfaces => at = driver.follow_interfaces(),
             }
             driver.endpoint.handle_timers();
-            driver.settle();
+            driver.flush();
             Next { watch: true, at }
         });
         next.unwrap_or_default()

@@ -5,6 +5,7 @@
 
 mod destination;
 mod filter;
+mod spans;
 
 use std::fmt::{self, Write};
 use std::time::SystemTime;
@@ -109,7 +110,7 @@ struct Logger(&'static Filter);
 
 impl Subscriber for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && self.0.allows(metadata.target(), *metadata.level())
+        self.0.allows(metadata.target(), *metadata.level())
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
@@ -119,18 +120,23 @@ impl Subscriber for Logger {
     fn event(&self, event: &Event<'_>) {
         let mut fields = Fields::default();
         event.record(&mut fields);
-        let Fields { message, others } = fields;
-        write_line(*event.metadata().level(), format_args!("{}{}", message.0, others.0));
+        let (spans, Fields { message, others }) = (spans::current(), fields);
+        write_line(*event.metadata().level(), format_args!("{spans}{}{}", message.0, others.0));
     }
 
-    // Spans are never enabled.
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
+    fn new_span(&self, span: &span::Attributes<'_>) -> span::Id {
+        let mut fields = Fields::default();
+        span.record(&mut fields);
+        spans::push(&format!("{}{{{}}}: ", span.metadata().name(), fields.others.0.trim_start()))
     }
+
+    fn exit(&self, id: &span::Id) {
+        spans::pop(id);
+    }
+
     fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
     fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
     fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }
 
 #[cfg(test)]
