@@ -50,6 +50,12 @@ impl Setup {
 
     /// A library that always stepped aside would pass every other check.
     fn path(&self, routed: &Outcome) -> Result<(), Finding> {
+        // A firewall that waits for a late reader may go up after the last datagram.
+        if self.reader == Reader::Late
+            && matches!(self.fault, Some(Fault::Firewall(firewall)) if firewall.is_late)
+        {
+            return Ok(());
+        }
         if self.is_firewalled() {
             return suspect(routed.counted("fallback_no_link") > 0, "no fallback_no_link");
         }

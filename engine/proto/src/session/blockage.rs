@@ -12,6 +12,8 @@ const INTERVAL: Duration = Duration::from_millis(60);
 const VERBS_INTERVAL: Duration = Duration::from_millis(110);
 /// Opening a channel takes two round trips, and the peer may be as slow with them as with an answer.
 const ROUND_TRIPS: u32 = 4;
+/// The three answers take three round trips themselves, so a slow peer needs little more allowance.
+const MAX_SLOWNESS: Duration = Duration::from_millis(30);
 const ANSWERS_FOR_VERDICT: u32 = 3;
 
 /// What the answers so far call for.
@@ -57,7 +59,7 @@ impl Blockage {
             return None;
         }
         let interval = if has_verbs { VERBS_INTERVAL } else { INTERVAL };
-        let slowness = (now - asked_at).min(Duration::from_millis(250));
+        let slowness = (now - asked_at).min(MAX_SLOWNESS);
         (self.counts_from, self.has_asked) = (now + interval + slowness * ROUND_TRIPS, false);
         self.answers += 1;
         Some(match self.answers {
