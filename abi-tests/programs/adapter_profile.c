@@ -277,6 +277,9 @@ int ibv_destroy_qp(struct ibv_qp *qp)
 {
     struct pair *pair = qp->qp_context, **link = &pairs;
 
+    if (profile->disowns && is_device_going)
+        require(*(bool *)dlsym(RTLD_NEXT, "verbs_allow_disassociate_destroy"),
+            "a disowned queue pair is destroyed only by leave of libibverbs");
     while (*link != pair)
         link = &(*link)->next;
     *link = pair->next;

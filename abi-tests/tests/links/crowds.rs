@@ -9,6 +9,7 @@ use crate::{Case, cases};
 
 pub const CASES: &[Case<Site>] = cases![
     eight_senders_never_find_the_receiver_not_ready,
+    two_dozen_new_senders_lose_nothing,
     a_hundred_sessions_fit_in_8_mib_on_a_connectx,
     sessions_outgrow_a_completion_queue_that_cannot_be_resized,
 ];
@@ -36,6 +37,28 @@ fn eight_senders_never_find_the_receiver_not_ready(site: Site) {
     }
     assert_eq!(sink.succeed().field("received"), 8 * count);
     assert_eq!(refusals(), before);
+}
+
+/// They start at once, so discovery and handshakes take longer than their usual time.
+fn two_dozen_new_senders_lose_nothing(site: Site) {
+    const SENDERS: u64 = 24;
+    let hosts = Hosts::verbs_only(site).with_tcp();
+    let sink =
+        hosts.python(Hosts::on_b).words(format!("sink {} {SENDERS}", site.b)).spawn().ready();
+    // One shell starts them, which is quicker than they can finish.
+    let sender = format!(
+        "{} send --bind {}:0 --to {}:5000 --count 200 --rate 200",
+        harness::example("numbered_stream").display(),
+        site.a,
+        site.b
+    );
+    let crowd = format!("for _ in $(seq {SENDERS}); do {sender} & done; wait");
+    let sent = hosts.on_a("sh").args(["-c", &crowd]).succeed();
+    let received = sink.succeed();
+    assert_eq!(received.field("received"), SENDERS * 200, "{sent}");
+    let counts = ["tx_verbs", "tx_tcp"].map(|name| sent.counter(name));
+    print!("({counts:?} by verbs and by TCP) ");
+    assert_eq!(counts.iter().sum::<u64>(), SENDERS * 201, "{sent}");
 }
 
 /// Each source address makes a session of its own. Returns the KiB that each end has locked.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::budget::{FEWEST_BUFFERS, locked_memory};
 use super::credit::LARGE_BYTES;
+use super::endpoints::Endpoints;
 use super::pool::Pool;
 use super::raw::{Device, EventChannel, Id, Port, SharedContext};
 use super::survey;
@@ -19,11 +21,12 @@ use crate::link::poller::{Agenda, Poller};
 /// How long a device with no channels keeps its locked memory.
 const POOL_LINGER: Duration = Duration::from_secs(10);
 
-pub struct Adapter {
+struct Adapter {
     token: u64,
+    endpoints: Endpoints,
     /// Made for the first channel, so that a process that only listens locks no memory.
-    pub pool: Option<Pool>,
-    pub device: Arc<Device>,
+    pool: Option<Pool>,
+    device: Arc<Device>,
     context: SharedContext,
     idle_since: Option<Instant>,
 }
@@ -36,25 +39,35 @@ pub struct Attachment {
     pub port: u8,
 }
 
-pub struct Listener {
-    pub attachment: Attachment,
-    pub address: SocketAddr,
+struct Listener {
+    attachment: Attachment,
+    address: SocketAddr,
     is_active: bool,
     token: u64,
     _id: Id,
 }
 
 /// Adapters are named by the token of their descriptor and of the id that hears of their removal.
-#[derive(Default)]
 pub struct Adapters {
     listeners: Vec<Listener>,
     open: Vec<Adapter>,
     events: Option<Arc<EventChannel>>,
     /// Each rail's last port, so that it returns where peers remember it.
     ports: BTreeMap<IpAddr, u16>,
+    /// Watches every pool.
+    data: Poller,
 }
 
 impl Adapters {
+    pub fn new() -> io::Result<Self> {
+        let (listeners, open, events, ports) = Default::default();
+        Ok(Self { listeners, open, events, ports, data: Poller::new()? })
+    }
+
+    pub fn data_fd(&self) -> BorrowedFd<'_> {
+        self.data.as_fd()
+    }
+
     pub fn events(&self) -> Option<&Arc<EventChannel>> {
         self.events.as_ref()
     }
@@ -91,18 +104,18 @@ impl Adapters {
 
     /// Replaces the event channel by one of this thread's. The listeners go with the old one, and
     /// can be bound again once the last id has left it.
-    pub fn reopen_events(&mut self, agenda: &Agenda) -> Option<Arc<EventChannel>> {
+    pub fn reopen_events(&mut self, agenda: &Agenda) -> Result<Arc<EventChannel>, String> {
         self.listeners.clear();
         self.events.take().inspect(|old| agenda.poller.remove(old));
-        let events = self.open_events(agenda).ok()?;
-        let is_moved = self.open.iter_mut().all(|it| it.context.migrate(&events).is_ok());
-        is_moved.then_some(events)
+        let events = self.open_events(agenda)?;
+        let moved = self.open.iter_mut().try_for_each(|it| it.context.migrate(&events));
+        moved.map(|()| events).map_err(|error| format!("cannot keep the devices: {error}"))
     }
 
     /// Closes every device, whose connections must be gone.
-    pub fn close_all(&mut self, agenda: &Agenda, data: &Poller) {
+    pub fn close_all(&mut self, agenda: &Agenda) {
         for mut adapter in self.open.drain(..) {
-            adapter.drop_pool(data);
+            adapter.drop_pool(&self.data);
             agenda.poller.remove(&adapter.device);
         }
     }
@@ -151,12 +164,14 @@ impl Adapters {
         let context = SharedContext::new(probe)?;
         let device = Device::open(context.id())?;
         agenda.poller.add(&device, token, EventFlags::IN)?;
-        self.open.push(Adapter { token, pool: None, device, context, idle_since: None });
+        let endpoints = Endpoints::default();
+        self.open.push(Adapter { token, endpoints, pool: None, device, context, idle_since: None });
         Ok(Some(Attachment { address, adapter: token, port }))
     }
 
-    pub fn active(&self) -> impl Iterator<Item = &Listener> {
-        self.listeners.iter().filter(|listener| listener.is_active)
+    /// The listeners whose ports are up.
+    pub fn active(&self) -> impl Iterator<Item = (SocketAddr, Attachment)> {
+        self.listeners.iter().filter(|it| it.is_active).map(|it| (it.address, it.attachment))
     }
 
     pub fn attachment_of(&self, listener: u64) -> Option<Attachment> {
@@ -179,68 +194,79 @@ impl Adapters {
     }
 
     /// Closes everything of a device whose connections are gone, so that its removal can finish.
-    pub fn remove(&mut self, token: u64, agenda: &Agenda, data: &Poller) {
+    pub fn remove(&mut self, token: u64, agenda: &Agenda) {
         self.listeners.retain(|listener| listener.attachment.adapter != token);
         for mut adapter in self.open.extract_if(.., |it| it.token == token) {
             tracing::info!("{} was removed", adapter.device.name);
-            adapter.drop_pool(data);
+            adapter.drop_pool(&self.data);
             agenda.poller.remove(&adapter.device);
             adapter.context.release();
         }
     }
 
-    pub fn get(&mut self, token: u64) -> Option<&mut Adapter> {
-        self.open.iter_mut().find(|it| it.token == token)
+    pub fn device(&self, token: u64) -> Option<&Device> {
+        self.open.iter().find(|it| it.token == token).map(|it| &*it.device)
     }
 
-    pub fn pool(&mut self, adapter: u64) -> Option<&mut Pool> {
-        self.get(adapter)?.pool.as_mut()
+    pub fn data_path(&mut self, token: u64) -> Option<(&mut Endpoints, &mut Pool)> {
+        self.open.iter_mut().find(|it| it.token == token)?.data_path()
     }
 
-    pub fn pools(&mut self) -> impl Iterator<Item = &mut Pool> {
-        self.open.iter_mut().filter_map(|adapter| adapter.pool.as_mut())
+    pub fn data_paths(&mut self) -> impl Iterator<Item = (&mut Endpoints, &mut Pool)> {
+        self.open.iter_mut().filter_map(Adapter::data_path)
     }
 
-    pub fn make_pool(&mut self, token: u64, data: &Poller) -> io::Result<&mut Pool> {
-        let adapter = self.get(token).ok_or(io::ErrorKind::NotFound)?;
+    /// Like [`Self::data_path`], but makes the pool if there is none.
+    pub fn make_data_path(&mut self, token: u64) -> io::Result<(&mut Endpoints, &mut Pool)> {
+        let adapter = self.open.iter_mut().find(|it| it.token == token);
+        let adapter = adapter.ok_or(io::ErrorKind::NotFound)?;
         adapter.idle_since = None;
         let pool = match adapter.pool.take() {
             Some(pool) => pool,
             None => {
                 let pool = Pool::new(&adapter.device)?;
-                data.add(&pool, token, EventFlags::IN)?;
+                self.data.add(&pool, token, EventFlags::IN)?;
                 mention_small_limit();
                 pool
             }
         };
-        Ok(adapter.pool.insert(pool))
+        Ok((&mut adapter.endpoints, adapter.pool.insert(pool)))
     }
 
+    /// Destroys a device's queue pairs and queues.
+    pub fn drop_pool(&mut self, token: u64) {
+        self.open.iter_mut().filter(|it| it.token == token).for_each(|it| it.drop_pool(&self.data));
+    }
+
+    /// Divides the large buffers between the devices that are `in_use`.
     pub fn share_buffers(&mut self, in_use: &[u64]) {
         let share = locked_memory().buffers(in_use.len());
-        for Adapter { token, pool, .. } in &mut self.open {
-            let share = if in_use.contains(token) { share } else { FEWEST_BUFFERS };
-            pool.iter_mut().for_each(|pool| pool.set_share(share));
-        }
-    }
-
-    /// Frees empty pools and free buffers without waiting to see whether they are needed.
-    pub fn reclaim_memory(&mut self, data: &Poller) {
         for adapter in &mut self.open {
-            match &mut adapter.pool {
-                Some(pool) if !pool.is_empty() => pool.release_free_buffers(),
-                _ => adapter.drop_pool(data),
+            let share = if in_use.contains(&adapter.token) { share } else { FEWEST_BUFFERS };
+            if let Some((endpoints, pool)) = adapter.data_path() {
+                pool.set_share(share);
+                endpoints.retry_soon();
             }
         }
     }
 
+    /// Frees unused pools and free buffers without waiting to see whether they are needed.
+    pub fn reclaim_memory(&mut self) {
+        for adapter in &mut self.open {
+            if adapter.is_idle() {
+                adapter.drop_pool(&self.data);
+            }
+            adapter.pool.iter_mut().for_each(Pool::release_free_buffers);
+        }
+    }
+
     /// Frees pools that have long been empty, and says when the next one will have been.
-    pub fn free_idle_pools(&mut self, now: Instant, data: &Poller) -> Option<Instant> {
-        let idle = self.open.iter_mut().filter(|it| it.pool.as_ref().is_some_and(Pool::is_empty));
+    pub fn free_idle_pools(&mut self, now: Instant) -> Option<Instant> {
+        let idle = self.open.iter_mut().filter(|it| it.is_idle());
         let deadlines = idle.filter_map(|adapter| {
             let deadline = *adapter.idle_since.get_or_insert(now) + POOL_LINGER;
             if deadline <= now {
-                adapter.drop_pool(data);
+                adapter.drop_pool(&self.data);
             }
             (deadline > now).then_some(deadline)
         });
@@ -249,7 +275,17 @@ impl Adapters {
 }
 
 impl Adapter {
-    pub fn drop_pool(&mut self, data: &Poller) {
+    fn data_path(&mut self) -> Option<(&mut Endpoints, &mut Pool)> {
+        Some((&mut self.endpoints, self.pool.as_mut()?))
+    }
+
+    /// Whether it has a pool that nothing uses.
+    fn is_idle(&self) -> bool {
+        self.pool.is_some() && self.endpoints.is_empty()
+    }
+
+    fn drop_pool(&mut self, data: &Poller) {
+        self.endpoints = Endpoints::default();
         if let Some(pool) = self.pool.take() {
             data.remove(&pool);
         }

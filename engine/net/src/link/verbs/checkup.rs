@@ -40,9 +40,8 @@ pub fn check_ports(addresses: &[IpAddr]) -> (Vec<Checkup>, Option<String>) {
     link.publish();
     let mut checkups: Vec<Checkup> = Vec::new();
     for (listener, attachment) in link.published.clone() {
-        let Some(adapter) = link.adapters.get(attachment.adapter) else { continue };
-        let (device, port, address) =
-            (adapter.device.name.clone(), attachment.port, attachment.address);
+        let Some(device) = link.adapters.device(attachment.adapter) else { continue };
+        let (device, port, address) = (device.name.clone(), attachment.port, attachment.address);
         if checkups.iter().all(|known| (&known.device, known.port) != (&device, port)) {
             let channel = link.connect(address, listener, &[]).map_err(|error| error.to_string());
             let outcome = channel.and_then(|channel| exchange(&mut link, channel));
@@ -56,7 +55,7 @@ pub fn check_ports(addresses: &[IpAddr]) -> (Vec<Checkup>, Option<String>) {
 fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> {
     let packet: Vec<u8> = (0..MAX_PACKET_BYTES).map(|at| (at % 251) as u8).collect();
     let (start, mut step) = (Instant::now(), "connecting");
-    link.last_failure = None;
+    link.connections.take_last_failure();
     while start.elapsed() < PATIENCE {
         let (mut request, mut is_writable, mut arrival, mut end) = (None, false, None, None);
         link.service(Instant::now(), &mut |event| match event {
@@ -82,7 +81,8 @@ fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> 
             (Some((_, false)), _) => return Err("a packet arrived damaged".into()),
             (_, Some(true)) => return granted(link, caller).ok_or("the channel closed".into()),
             (_, Some(false)) => {
-                let cause = link.last_failure.take().unwrap_or("the path failed".into());
+                let cause =
+                    link.connections.take_last_failure().unwrap_or("the path failed".into());
                 return Err(format!("{cause}, while {step}"));
             }
             (Some((callee, true)), None) => {
@@ -98,8 +98,8 @@ fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> 
 }
 
 fn granted(link: &mut VerbsLink, channel: ChannelId) -> Option<Granted> {
-    let (pool, key) = link.endpoint(channel)?;
-    let endpoint = pool.get(key).ok()?;
+    let (endpoints, _, key) = link.locate(channel)?;
+    let endpoint = endpoints.get(key).ok()?;
     Some(Granted {
         mtu: endpoint.mtu(),
         inline_bytes: endpoint.queue_pair().shape().inline_bytes as usize,

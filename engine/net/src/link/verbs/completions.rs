@@ -10,9 +10,8 @@ use super::raw::{Completion, CompletionChannel, CompletionQueue, Device, QueuePa
 /// Drivers keep one entry spare, and round up to a power of two.
 const FIRST_ENTRIES: usize = 511;
 
-/// Names the pair of queues that a queue pair reports to.
-#[derive(Clone, Copy)]
-pub struct Seat {
+/// The entries that one queue pair may fill, and in which pair of queues.
+pub struct Reservation {
     pair: usize,
     entries: usize,
 }
@@ -32,14 +31,14 @@ impl Completions {
         Ok(Self { queues: Vec::new(), vacant: Vec::new(), events, max_entries })
     }
 
-    pub fn new_queue_pair(&mut self, shape: Shape) -> io::Result<(QueuePair, Seat)> {
+    pub fn new_queue_pair(&mut self, shape: Shape) -> io::Result<(QueuePair, Reservation)> {
         let pair = match self.vacant.iter().position(|vacant| *vacant >= shape.depth) {
             Some(pair) => pair,
             None => self.add_pair(shape.depth)?,
         };
         let queue_pair = QueuePair::new(&self.queues[2 * pair + 1], &self.queues[2 * pair], shape)?;
         self.vacant[pair] -= shape.depth;
-        Ok((queue_pair, Seat { pair, entries: shape.depth }))
+        Ok((queue_pair, Reservation { pair, entries: shape.depth }))
     }
 
     fn add_pair(&mut self, least: usize) -> io::Result<usize> {
@@ -55,8 +54,8 @@ impl Completions {
     }
 
     /// Call once the queue pair is halted and its last completions are drained.
-    pub fn vacate(&mut self, seat: Seat) {
-        self.vacant[seat.pair] += seat.entries;
+    pub fn release(&mut self, reservation: Reservation) {
+        self.vacant[reservation.pair] += reservation.entries;
     }
 
     fn receives(&mut self) -> impl Iterator<Item = &mut CompletionQueue> {

@@ -14,6 +14,7 @@ use super::credit::{FIRST_CREDITS, LARGE_BYTES, Ledger, SMALL_BYTES, Size};
 use super::flow::Flow;
 use super::framing::Deframer;
 use super::outbox::{Outbox, Room};
+use super::pool::Pool;
 use super::raw::{Buffer, Completion, Id, Mailbox, Path, QueuePair, RemoteMailbox, Stock, Work};
 use crate::link::{ChannelId, Event, Greeting, Sink};
 
@@ -43,15 +44,15 @@ enum Phase {
 }
 
 pub struct Endpoint {
-    pub channel: ChannelId,
-    pub peer: IpAddr,
-    /// The pool has this endpoint on its list to flush, and on its list of those that wait.
-    pub is_dirty: bool,
-    pub is_listed: bool,
+    channel: ChannelId,
+    peer: IpAddr,
+    /// It is on its device's list to flush, and on the list of those that wait.
+    is_dirty: bool,
+    is_listed: bool,
     /// The owner was told `Busy`.
-    pub is_blocked: bool,
-    pub wants_heartbeat: bool,
-    pub acknowledgement: Option<u64>,
+    is_blocked: bool,
+    wants_heartbeat: bool,
+    acknowledgement: Option<u64>,
     phase: Phase,
     queue_pair: QueuePair,
     flow: Flow,
@@ -107,6 +108,14 @@ impl Endpoint {
         }
     }
 
+    pub fn channel(&self) -> ChannelId {
+        self.channel
+    }
+
+    pub fn peer(&self) -> IpAddr {
+        self.peer
+    }
+
     pub fn queue_pair(&self) -> &QueuePair {
         &self.queue_pair
     }
@@ -121,6 +130,42 @@ impl Endpoint {
 
     pub fn is_halted(&self) -> bool {
         self.phase == Phase::Halted
+    }
+
+    /// Adds its key to `dirty`, unless it has done so since its last post.
+    pub fn mark_dirty(&mut self, dirty: &mut Vec<u32>) {
+        if !mem::replace(&mut self.is_dirty, true) {
+            dirty.push(self.queue_pair.key());
+        }
+    }
+
+    /// Adds its key to `waiting`, and says whether it was not there yet.
+    pub fn list_in(&mut self, waiting: &mut Vec<u32>) -> bool {
+        let is_new = !mem::replace(&mut self.is_listed, true);
+        waiting.extend(is_new.then(|| self.queue_pair.key()));
+        is_new
+    }
+
+    /// Says whether it still waits. If not, the caller takes it off that list.
+    pub fn stays_listed(&mut self) -> bool {
+        self.is_listed = self.is_waiting();
+        self.is_listed
+    }
+
+    pub fn note_blocked(&mut self) {
+        self.is_blocked = true;
+    }
+
+    pub fn acknowledge(&mut self, value: u64) {
+        self.acknowledgement = Some(value);
+    }
+
+    pub fn request_heartbeat(&mut self) {
+        self.wants_heartbeat = true;
+    }
+
+    pub fn wants_heartbeat(&self) -> bool {
+        self.wants_heartbeat
     }
 
     /// Joins the peer that `id` has heard from, and posts the first buffers.
@@ -219,6 +264,7 @@ impl Endpoint {
     /// Posts what is due, with one doorbell, and says whether anything was. `works` is only scratch
     /// space.
     pub fn post(&mut self, stock: &mut Stock, works: &mut Vec<(Work, bool)>) -> io::Result<bool> {
+        self.is_dirty = false;
         if matches!(self.phase, Phase::Connecting | Phase::Halted) {
             return Ok(false);
         }
@@ -441,13 +487,13 @@ impl Endpoint {
     }
 
     /// Stops the queue pair, and returns every buffer to its stock.
-    pub fn halt(&mut self, stock: &mut Stock, small_stock: &mut Stock) {
+    pub fn halt(&mut self, pool: &mut Pool) {
         if mem::replace(&mut self.phase, Phase::Halted) != Phase::Halted {
-            self.queue_pair.halt(|it| release(it, &mut self.small_buffers, stock));
+            self.queue_pair.halt(|it| release(it, &mut self.small_buffers, pool.large()));
             while let Some((buffer, _)) = self.outbox.pop() {
-                stock.give_back(buffer);
+                pool.large().give_back(buffer);
             }
-            self.small_buffers.drain(..).for_each(|buffer| small_stock.give_back(buffer));
+            self.small_buffers.drain(..).for_each(|buffer| pool.small().give_back(buffer));
             (self.silent_for, self.signalled) = (0, 0);
         }
     }

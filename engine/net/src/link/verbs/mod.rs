@@ -1,9 +1,9 @@
 //! The verbs link: reliable connections over InfiniBand and RoCE.
 //!
-//! `adapters` follows devices and rails, `connections` opens and closes channels, and `pool` and
-//! `endpoint` move their packets under the rules of `credit` and `budget`. Only `raw` calls
-//! rdma-core. It asks of a device only what every one has: no shared receive queue, no resizing, no
-//! inline data and no prompt timeout.
+//! `adapters` follows devices and rails, and gives each device in use a `pool` of buffers and
+//! queues. `connections` opens and closes channels, and `endpoints` moves their packets under the
+//! rules of `credit` and `budget`. Only `raw` calls rdma-core. It asks of a device only what every
+//! one has: no shared receive queue, no resizing, no inline data and no prompt timeout.
 
 mod adapters;
 pub mod budget;
@@ -12,6 +12,7 @@ mod completions;
 mod connections;
 mod credit;
 mod endpoint;
+mod endpoints;
 mod flow;
 mod framing;
 mod mtu;
@@ -20,7 +21,6 @@ mod pool;
 mod raw;
 pub mod survey;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSlice};
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
@@ -30,15 +30,15 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 
 use self::adapters::{Adapters, Attachment};
-use self::connections::{Connection, Remnant, Retired};
+use self::connections::Connections;
 use self::endpoint::Endpoint;
+use self::endpoints::Endpoints;
 use self::framing::MAX_PACKET_BYTES;
-use self::mtu::NarrowPaths;
 use self::pool::Pool;
-use self::raw::DeviceEvent;
-use super::poller::{Agenda, Poller, Readiness};
+use self::raw::{CmEvent, DeviceEvent};
+use super::poller::{Agenda, Readiness};
 use super::watcher::Watcher;
-use super::{Busy, ChannelId, Ending, Event, Link, Sink, padded};
+use super::{Busy, ChannelId, Event, Link, Sink, padded};
 
 const CONNECTION_EVENTS: u64 = u64::MAX;
 const KERNEL_ANNOUNCEMENTS: u64 = u64::MAX - 1;
@@ -54,20 +54,10 @@ const FIRST_SCAN_DELAY: Duration = Duration::from_millis(20);
 const LAST_SCAN_DELAY: Duration = Duration::from_secs(3);
 
 pub struct VerbsLink {
-    connections: BTreeMap<ChannelId, Connection>,
-    /// When each channel is to dial or accept.
-    steps: BTreeSet<(Instant, ChannelId)>,
-    retired: Vec<Retired>,
-    remnants: Vec<Remnant>,
-    narrow_paths: NarrowPaths,
-    /// A channel has gone since the buffers were divided.
-    are_shares_stale: bool,
-    next_credit_poll: Option<Instant>,
-    /// Why a handshake last failed here.
-    last_failure: Option<String>,
+    connections: Connections,
     adapters: Adapters,
     agenda: Agenda,
-    data: Poller,
+    next_credit_poll: Option<Instant>,
     /// Absent where a sandbox forbids it. New devices are then found when rails change.
     announcements: Option<Watcher>,
     rails: Vec<IpAddr>,
@@ -86,17 +76,10 @@ impl VerbsLink {
             agenda.poller.add(watcher, KERNEL_ANNOUNCEMENTS, EventFlags::IN)?;
         }
         Ok(Self {
-            connections: BTreeMap::new(),
-            steps: BTreeSet::new(),
-            retired: Vec::new(),
-            remnants: Vec::new(),
-            narrow_paths: NarrowPaths::default(),
-            are_shares_stale: false,
-            next_credit_poll: None,
-            last_failure: None,
-            adapters: Adapters::default(),
+            connections: Connections::default(),
+            adapters: Adapters::new()?,
             agenda,
-            data: Poller::new()?,
+            next_credit_poll: None,
             announcements,
             rails: Vec::new(),
             next_scan: None,
@@ -105,35 +88,42 @@ impl VerbsLink {
         })
     }
 
-    fn endpoint(&mut self, channel: ChannelId) -> Option<(&mut Pool, u32)> {
-        let connection = self.connections.get(&channel)?;
-        self.adapters.pool(connection.attachment.adapter).zip(connection.key)
+    /// The channel's device's data path, and the key of its endpoint.
+    fn locate(&mut self, channel: ChannelId) -> Option<(&mut Endpoints, &mut Pool, u32)> {
+        let (adapter, key) = self.connections.locate(channel)?;
+        self.adapters.data_path(adapter).map(|(endpoints, pool)| (endpoints, pool, key))
     }
 
     fn touch(&mut self, channel: ChannelId) -> Option<&mut Endpoint> {
-        self.endpoint(channel).and_then(|(pool, key)| pool.touch(key))
+        self.locate(channel).and_then(|(endpoints, _, key)| endpoints.touch(key))
     }
 
-    fn poll_pools(&mut self, sink: Sink<'_>) {
-        self.adapters.pools().for_each(|pool| pool.poll(sink));
+    fn poll_devices(&mut self, sink: Sink<'_>) {
+        self.adapters.data_paths().for_each(|(endpoints, pool)| endpoints.poll(pool, sink));
     }
 
-    /// Runs `work` on each pool, and asks for `service` if that leaves it something to do.
+    /// Runs `work` on each device, and asks for `service` if that leaves it something to do.
     #[inline(always)]
-    fn on_data_path(&mut self, mut work: impl FnMut(&mut Pool)) {
-        for pool in self.adapters.pools() {
-            work(pool);
-            if mem::take(&mut pool.wants_watch) {
+    fn on_data_path(&mut self, mut work: impl FnMut(&mut Endpoints, &mut Pool)) {
+        for (endpoints, pool) in self.adapters.data_paths() {
+            work(endpoints, pool);
+            let notices = endpoints.notices();
+            if mem::take(&mut notices.wants_watch) {
                 self.agenda.watch();
             }
-            if pool.has_lacked_credit && self.next_credit_poll.is_none() {
+            if notices.has_lacked_credit && self.next_credit_poll.is_none() {
                 self.next_credit_poll = Some(Instant::now() + CREDIT_POLL_DELAY);
                 self.agenda.ring();
             }
-            if !pool.failed.is_empty() {
+            if !notices.failed.is_empty() {
                 self.agenda.ring();
             }
         }
+    }
+
+    /// Runs `ask` on every device, and says whether any answered yes.
+    fn ask_each(&mut self, mut ask: impl FnMut(&mut Endpoints, &mut Pool) -> bool) -> bool {
+        self.adapters.data_paths().fold(false, |any, (endpoints, pool)| ask(endpoints, pool) | any)
     }
 
     fn scan_soon(&mut self) {
@@ -143,7 +133,13 @@ impl VerbsLink {
 
     fn scan(&mut self, may_complain: bool) {
         let complaint = self.adapters.listen_on(&self.rails, &mut self.agenda).err();
-        if may_complain && complaint != self.complaint {
+        if may_complain {
+            self.complain(complaint);
+        }
+    }
+
+    fn complain(&mut self, complaint: Option<String>) {
+        if complaint != self.complaint {
             complaint.iter().for_each(|reason| tracing::warn!("not using verbs: {reason}"));
             self.complaint = complaint;
         }
@@ -151,10 +147,10 @@ impl VerbsLink {
 
     /// Ends the channels of rails that are no longer usable, and tells the owner of any change.
     fn publish(&mut self) {
-        let listeners = || self.adapters.active().map(|it| (it.address, it.attachment));
-        if !listeners().eq(self.published.iter().copied()) {
-            let usable: Vec<_> = listeners().collect();
-            self.end_where(|attachment| usable.iter().all(|(_, usable)| *usable != attachment));
+        if !self.adapters.active().eq(self.published.iter().copied()) {
+            let usable: Vec<_> = self.adapters.active().collect();
+            let is_gone = |attachment| usable.iter().all(|(_, usable)| *usable != attachment);
+            self.connections.end_where(&mut self.adapters, is_gone);
             self.published = usable;
             self.agenda.note_listeners_changed();
         }
@@ -162,18 +158,14 @@ impl VerbsLink {
 
     /// Ends a device's channels and destroys its queue pairs, after delivering what has arrived.
     fn empty_adapter(&mut self, token: u64, sink: Sink<'_>) {
-        self.poll_pools(sink);
-        self.end_where(|attachment| attachment.adapter == token);
-        self.destroy_retired();
-        self.remnants.retain(|remnant| remnant.adapter != token);
-        if let Some(adapter) = self.adapters.get(token) {
-            adapter.drop_pool(&self.data);
-        }
+        self.poll_devices(sink);
+        self.connections.abandon(&mut self.adapters, |adapter| adapter == token);
+        self.adapters.drop_pool(token);
     }
 
     fn remove_adapter(&mut self, token: u64, sink: Sink<'_>) {
         self.empty_adapter(token, sink);
-        self.adapters.remove(token, &self.agenda, &self.data);
+        self.adapters.remove(token, &self.agenda);
     }
 
     /// After a change of credentials, moves to an event channel that this thread can use. Open
@@ -184,28 +176,15 @@ impl VerbsLink {
         }
         tracing::info!("credentials have changed: reopening the connection manager");
         match self.adapters.reopen_events(&self.agenda) {
-            Some(events) => self.migrate_connections(&events),
-            None => {
-                self.end_where(|_| true);
-                self.destroy_retired();
-                self.remnants.clear();
-                self.adapters.close_all(&self.agenda, &self.data);
+            Ok(events) => self.connections.migrate(&mut self.adapters, &events),
+            Err(reason) => {
+                self.complain(Some(reason));
+                self.connections.abandon(&mut self.adapters, |_| true);
+                self.adapters.close_all(&self.agenda);
             }
         }
         self.scan(true);
-    }
-
-    /// Ends the channels that have broken, and remembers what they showed of their paths.
-    fn end_failed(&mut self, now: Instant) {
-        let failed = self.adapters.pools().flat_map(|pool| pool.failed.drain(..));
-        for channel in failed.collect::<Vec<_>>() {
-            self.end(channel, Ending::PathFailed);
-        }
-        for (peer, mtu) in self.adapters.pools().flat_map(|pool| pool.narrow.drain(..)) {
-            if let Some(lower) = self.narrow_paths.note_loss(peer, mtu, now) {
-                tracing::warn!("verbs packets of {mtu} bytes do not reach {peer}: trying {lower}");
-            }
-        }
+        self.agenda.ring();
     }
 
     fn read_connection_events(&mut self, sink: Sink<'_>) {
@@ -213,17 +192,37 @@ impl VerbsLink {
             let Some((token, event)) = self.adapters.events().and_then(|it| it.next()) else {
                 return;
             };
-            self.handle(token, event, sink);
+            let channel = ChannelId(token);
+            match event {
+                CmEvent::Requested(id, offer) => {
+                    if let Some(attachment) = self.adapters.attachment_of(token) {
+                        let channel = ChannelId(self.agenda.new_token());
+                        self.connections.offer(channel, attachment, id, offer, sink);
+                    }
+                }
+                CmEvent::DeviceRemoved if self.adapters.device(token).is_some() => {
+                    self.remove_adapter(token, sink);
+                }
+                // A bond moved the address to another device, or the listener's device is going.
+                CmEvent::Failed | CmEvent::DeviceRemoved if !self.connections.contains(channel) => {
+                    if self.adapters.drop_listener(token) {
+                        self.scan_soon();
+                    }
+                }
+                event => self.connections.handle(&mut self.adapters, channel, event, sink),
+            }
         }
     }
 
     fn read_device_events(&mut self, token: u64, flags: EventFlags, sink: Sink<'_>) {
-        while let Some(event) = self.adapters.get(token).and_then(|it| it.device.next_event()) {
+        while let Some(event) = self.adapters.device(token).and_then(|it| it.next_event()) {
             match event {
                 DeviceEvent::PortChanged => self.adapters.read_port_states(),
                 DeviceEvent::AddressesChanged => self.scan_soon(),
                 DeviceEvent::QueuePairFailed(number) => {
-                    self.adapters.pool(token).into_iter().for_each(|pool| pool.fail_number(number));
+                    if let Some((endpoints, pool)) = self.adapters.data_path(token) {
+                        endpoints.fail_number(pool, number);
+                    }
                 }
                 DeviceEvent::Failed => self.empty_adapter(token, sink),
                 DeviceEvent::Other => {}
@@ -265,52 +264,58 @@ impl Link for VerbsLink {
     }
 
     fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId> {
-        self.start_connecting(from, to, greeting)
+        let listener = self.adapters.active().find(|(_, it)| it.address == from);
+        let (_, attachment) = listener.ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let channel = ChannelId(self.agenda.new_token());
+        self.connections.connect(channel, attachment, to, padded(greeting));
+        self.agenda.ring();
+        Ok(channel)
     }
 
     fn accept(&mut self, channel: ChannelId, greeting: &[u8]) {
-        self.start_accepting(channel, padded(greeting));
+        self.connections.accept(channel, padded(greeting));
+        self.agenda.ring();
     }
 
     fn reject(&mut self, channel: ChannelId, greeting: &[u8]) {
-        self.refuse(channel, padded(greeting));
+        self.connections.refuse(channel, padded(greeting));
         self.close(channel);
     }
 
     fn close(&mut self, channel: ChannelId) {
-        self.agenda.forget(channel);
-        self.close_gently(channel);
+        self.connections.close(&mut self.adapters, channel);
+        self.agenda.ring();
     }
 
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
-        let (pool, key) = self.endpoint(channel).ok_or(Busy)?;
-        pool.send(key, parts)
+        let (endpoints, pool, key) = self.locate(channel).ok_or(Busy)?;
+        endpoints.send(pool, key, parts)
     }
 
     fn acknowledge(&mut self, channel: ChannelId, value: u64) {
         if let Some(endpoint) = self.touch(channel) {
-            endpoint.acknowledgement = Some(value);
+            endpoint.acknowledge(value);
         }
     }
 
     fn heed_acknowledgements(&mut self, channel: ChannelId, is_heeding: bool) {
-        if let Some((pool, key)) = self.endpoint(channel) {
-            pool.heed(key, is_heeding);
+        if let Some((endpoints, _, key)) = self.locate(channel) {
+            endpoints.heed(key, is_heeding);
         }
     }
 
     fn heartbeat(&mut self, channel: ChannelId) {
         if let Some(endpoint) = self.touch(channel) {
-            endpoint.wants_heartbeat = true;
+            endpoint.request_heartbeat();
         }
     }
 
     fn flush(&mut self) {
-        self.on_data_path(Pool::flush);
+        self.on_data_path(Endpoints::flush);
     }
 
     fn poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
-        self.on_data_path(|pool| pool.poll(sink));
+        self.on_data_path(|endpoints, pool| endpoints.poll(pool, sink));
     }
 
     fn linger(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
@@ -319,21 +324,21 @@ impl Link for VerbsLink {
             if has_come {
                 return;
             }
-            self.on_data_path(|pool| has_come |= pool.receive(sink));
+            self.on_data_path(|endpoints, pool| has_come |= endpoints.receive(pool, sink));
         }
     }
 
     fn arm(&mut self) {
-        self.adapters.pools().for_each(Pool::arm);
+        self.adapters.data_paths().for_each(|(endpoints, pool)| endpoints.arm(pool));
     }
 
     fn data_fd(&self) -> BorrowedFd<'_> {
-        self.data.as_fd()
+        self.adapters.data_fd()
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn FnMut(Event<'_>)) -> Option<Instant> {
         self.follow_credentials();
-        self.destroy_retired();
+        self.connections.destroy_retired();
         for (token, flags) in self.agenda.poller.ready(&mut Readiness::new()) {
             match token {
                 CONNECTION_EVENTS => self.read_connection_events(sink),
@@ -345,31 +350,26 @@ impl Link for VerbsLink {
             self.next_scan = (delay < LAST_SCAN_DELAY).then(|| (now + delay, 2 * delay));
             self.scan(self.next_scan.is_none());
         }
-        self.poll_pools(sink);
+        self.poll_devices(sink);
         self.publish();
-        let mut is_watching = false;
-        if self.agenda.take_watch(now) {
-            self.adapters.pools().for_each(|pool| is_watching |= pool.watch(sink));
-        }
-        let next_review = self.adapters.pools().filter_map(|pool| pool.review(now)).min();
-        self.end_failed(now);
-        let next_step = self.take_step();
-        self.destroy_retired();
-        if mem::take(&mut self.are_shares_stale) {
-            self.share_buffers();
-        }
+        let mut is_watching = self.agenda.take_watch(now)
+            && self.ask_each(|endpoints, pool| endpoints.watch(pool, sink));
+        let reviews = self.adapters.data_paths().filter_map(|(it, pool)| it.review(pool, now));
+        let next_review = reviews.min();
+        let next_step = self.connections.service(&mut self.adapters, now);
         if self.next_credit_poll.is_none_or(|due| due <= now) {
-            let flags = self.adapters.pools().map(|pool| mem::take(&mut pool.has_lacked_credit));
-            let is_wanted = flags.fold(false, |any, each| any | each);
+            let is_wanted = self.ask_each(|it, _| mem::take(&mut it.notices().has_lacked_credit));
             self.next_credit_poll = is_wanted.then(|| now + CREDIT_POLL_DELAY);
         }
-        self.adapters.pools().for_each(|pool| is_watching |= mem::take(&mut pool.wants_watch));
+        is_watching |= self.ask_each(|it, _| mem::take(&mut it.notices().wants_watch));
+        self.connections
+            .take_endings()
+            .for_each(|(channel, why)| sink(Event::Ended { channel, why }));
         let deadlines = [
             next_step,
             next_review,
             self.next_credit_poll,
-            self.clear_remnants(now),
-            self.adapters.free_idle_pools(now, &self.data),
+            self.adapters.free_idle_pools(now),
             self.next_scan.map(|(due, _)| due),
             self.agenda.finish(is_watching, now, sink),
         ];

@@ -44,6 +44,7 @@ impl Device {
     /// Opens the device that `id` is bound to.
     pub fn open(id: &Id) -> io::Result<Arc<Self>> {
         let (library, device) = (id.library(), id.device().ok_or(io::ErrorKind::NotFound)?);
+        library.allow_destroying_disowned();
         // SAFETY: the id keeps the device alive until the context does. The fields are dropped
         // before the context, and zero is valid for every attribute.
         unsafe {

@@ -29,6 +29,8 @@ macro_rules! functions {
             $(pub(super) $extra: Option<unsafe extern "C" fn($($extra_argument),*) -> $extra_result>,)*
             /// The program loaded librdmacm itself, and may rely on the contexts it keeps.
             pub(super) is_shared: bool,
+            /// A switch of libibverbs, unless the program uses that too.
+            may_destroy_disowned: Option<&'static AtomicBool>,
         }
 
         impl Library {
@@ -42,6 +44,7 @@ macro_rules! functions {
                             .ok_or(concat!("rdma-core is too old for ", stringify!($name)))?,)*
                         $($extra: symbol(handle, concat!(stringify!($extra), "\0")),)*
                         is_shared,
+                        may_destroy_disowned: None,
                     })
                 }
             }
@@ -126,21 +129,24 @@ impl Library {
         }
         fork::unmap_devices_in_children(!has_own_verbs);
         // SAFETY: the handle is librdmacm's.
-        let library = unsafe { Self::resolve(handle, is_shared) }?;
+        let mut library = unsafe { Self::resolve(handle, is_shared) }?;
         // libibverbs would say this on the program's standard error.
         if library.is_the_systems() && !Path::new(SYSTEM_PROVIDERS).exists() {
             return Err("libibverbs has no drivers: install ibverbs-providers".into());
         }
         library.prepare_for_forks(has_own_verbs)?;
         if !has_own_verbs {
-            // Without this, nothing of a device that was reset can be destroyed.
-            // SAFETY: it is a C `bool`, which only our own calls read.
-            unsafe {
-                let flag = symbol::<*mut bool>(handle, "verbs_allow_disassociate_destroy\0");
-                flag.inspect(|flag| flag.write(true));
-            }
+            // SAFETY: it is a C `bool`, in a library that is never unloaded.
+            library.may_destroy_disowned =
+                unsafe { symbol(handle, "verbs_allow_disassociate_destroy\0") };
         }
         Ok(library)
+    }
+
+    /// Without this, nothing of a device that was reset can be destroyed. libibverbs clears the
+    /// switch when it first lists the devices, so call this once one is known.
+    pub(super) fn allow_destroying_disowned(&self) {
+        self.may_destroy_disowned.inspect(|switch| switch.store(true, Ordering::Relaxed));
     }
 
     /// Drivers put their queues on the heap. Unless the kernel copies pinned pages for a child, a
