@@ -6,6 +6,7 @@ mod problem;
 mod table;
 #[cfg(test)]
 mod tests;
+mod traffic_class;
 mod values;
 
 use std::ffi::{OsStr, OsString};
