@@ -6,7 +6,7 @@ pub fn link() {
     let Some(root) = std::env::var("GLIBC_SYSROOT").ok().filter(|root| !root.is_empty()) else {
         return;
     };
-    // A link argument would come too late: rdma-sys adds the builder's own library directory.
+    // These are searched before any link argument's directories.
     println!("cargo::rustc-link-search=native={root}/usr/lib64");
     println!("cargo::rustc-link-search=native={root}/lib64");
     for argument in [

@@ -4,8 +4,8 @@
 PATH=$PATH:/usr/sbin:/sbin
 
 # What `cargo build` needs besides Rust, and what scripts/rxe-vm needs.
-build_packages=(gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev)
-guest_packages=(busybox-static cpio kmod xz-utils iproute2 ibverbs-providers rdmacm-utils)
+build_packages=(gcc libc6-dev)
+guest_packages=(busybox-static cpio kmod xz-utils iproute2 ibverbs-providers librdmacm1 rdmacm-utils)
 
 say() { echo "${0##*/}: $*" >&2; }
 

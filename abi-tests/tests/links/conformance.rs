@@ -126,11 +126,11 @@ fn the_last_acknowledgement_arrives(site: Site) {
 fn an_acknowledgement_keeps_until_it_is_heeded(site: Site) {
     let (mut pair, near, far) = Pair::joined(site);
     pair.exchange(near, far);
-    pair.b.link.heed_acknowledgements(far, false);
+    pair.b.link.poll_acks(far, false);
     pair.a.link.acknowledge(near, 7);
     pair.a.link.flush();
     pair.exchange(near, far);
-    pair.b.link.heed_acknowledgements(far, true);
+    pair.b.link.poll_acks(far, true);
     pair.spin_until("it is reported", |pair| pair.b.log(far).acknowledged == 7);
 }
 

@@ -6,7 +6,7 @@ use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use keelgram_net::link::{self, Busy, ChannelId, Ending, Event, Link, LinkKind};
+use keelgram_net::link::{self, Busy, ChannelId, Ending, Event, LinkKind, Transport};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::lab::Site;
@@ -27,7 +27,7 @@ pub struct Log {
 }
 
 pub struct Side {
-    pub link: Box<dyn Link>,
+    pub link: Box<dyn Transport>,
     pub address: IpAddr,
     /// Channels that peers asked for, with the two addresses.
     pub requests: VecDeque<(ChannelId, IpAddr, IpAddr)>,
@@ -107,7 +107,7 @@ impl Side {
             *deadline = link.service(Instant::now(), &mut record);
         } else {
             link.poll(&mut record);
-            link.linger(&mut record);
+            link.busy_poll(&mut record);
         }
         is_eventful
     }
@@ -200,8 +200,8 @@ impl Pair {
         self.until("the channel opens", |pair| {
             pair.a.log(near).is_established && pair.b.log(far).is_established
         });
-        self.a.link.heed_acknowledgements(near, true);
-        self.b.link.heed_acknowledgements(far, true);
+        self.a.link.poll_acks(near, true);
+        self.b.link.poll_acks(far, true);
     }
 
     pub fn join(&mut self) -> (ChannelId, ChannelId) {

@@ -23,7 +23,7 @@ use crate::host::Process;
 use crate::lease::PollerLease;
 use crate::link::rails::Interfaces;
 use crate::link::watcher::Watcher;
-use crate::link::{self, Event, Link, LinkKind};
+use crate::link::{self, Event, Link, LinkKind, Transport};
 use crate::rows::Rows;
 use crate::shared_port::SharedPort;
 use crate::takeover::Takeover;
@@ -59,11 +59,11 @@ pub struct Driver<S: Sockets> {
     rows: Rows,
 }
 
-pub struct LinkSet(Vec<(LinkKind, Box<dyn Link>)>);
+pub struct LinkSet(Vec<(LinkKind, Box<dyn Transport>)>);
 
 impl Links for LinkSet {
-    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn keelgram_proto::link::Link> {
-        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| link as _)
+    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn Link> {
+        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| &mut **link as _)
     }
 }
 
@@ -238,7 +238,7 @@ impl<S: Sockets> Driver<S> {
     #[inline(always)]
     fn drain_links(
         &mut self,
-        mut listen: impl FnMut(LinkKind, &mut dyn Link, &mut dyn FnMut(Event<'_>)),
+        mut listen: impl FnMut(LinkKind, &mut dyn Transport, &mut dyn FnMut(Event<'_>)),
     ) {
         for (kind, link) in &mut self.links.0 {
             listen(*kind, &mut **link, &mut |event| {
@@ -292,7 +292,7 @@ impl<S: Sockets> Driver<S> {
         let link_events = self.endpoint.link_events();
         self.poll_for_program();
         if self.endpoint.link_events() == link_events {
-            self.drain_links(|_, link, sink| link.linger(sink));
+            self.drain_links(|_, link, sink| link.busy_poll(sink));
             if self.endpoint.link_events() != link_events {
                 self.flush();
             }

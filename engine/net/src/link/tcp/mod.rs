@@ -18,7 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use keelgram_ops::stats::{self, Counter};
-use keelgram_sys::Throttle;
+use keelgram_sys::throttled;
 use rustix::event::epoll::EventFlags;
 
 use self::dialer::Redials;
@@ -29,7 +29,7 @@ use self::segment_limits::SegmentLimits;
 use self::stream::{Stage, Stream};
 use self::wire::{HEADER_BYTES, Hello, MAX_PACKET_BYTES};
 use super::poller::{Agenda, Poller, Readiness};
-use super::{Busy, ChannelId, Ending, Event, Link, Sink, ports};
+use super::{Busy, ChannelId, Ending, Event, Link, Sink, Transport, ports};
 
 /// Connections that have not yet sent a request. Past this, the oldest is dropped.
 const MAX_STRANGERS: usize = 256;
@@ -169,9 +169,8 @@ impl TcpLink {
     }
 
     fn drop_strangers(&mut self, now: Instant) {
-        static CROWDS: Throttle = Throttle::new();
-        if self.strangers.len() > MAX_STRANGERS && CROWDS.allow() {
-            tracing::warn!("half_open_dropped: over {MAX_STRANGERS} TCP connections say nothing");
+        if self.strangers.len() > MAX_STRANGERS {
+            throttled!(warn, "half_open_dropped: over {MAX_STRANGERS} TCP connections say nothing");
         }
         while let Some(&(oldest, deadline)) = self.strangers.front()
             && (deadline <= now || self.strangers.len() > MAX_STRANGERS)
@@ -305,18 +304,6 @@ impl TcpLink {
 }
 
 impl Link for TcpLink {
-    fn set_rails(&mut self, rails: &[IpAddr]) {
-        self.listeners.set_rails(rails, &mut self.agenda);
-        let stranded = self.streams.iter().filter(|(_, stream)| !rails.contains(&stream.local));
-        for channel in stranded.map(|(channel, _)| *channel).collect::<Vec<_>>() {
-            self.end(channel, Ending::PathFailed);
-        }
-    }
-
-    fn listeners(&self) -> Vec<SocketAddr> {
-        self.listeners.addresses()
-    }
-
     fn max_packet_bytes(&self) -> usize {
         MAX_PACKET_BYTES
     }
@@ -352,10 +339,6 @@ impl Link for TcpLink {
         }
     }
 
-    fn ports(&self, channel: ChannelId) -> Option<[u16; 2]> {
-        Some(self.streams.get(&channel)?.ends?.map(|end| end.port()))
-    }
-
     fn send(&mut self, channel: ChannelId, parts: &[IoSlice<'_>]) -> Result<(), Busy> {
         let stream = self.touch(channel).ok_or(Busy)?;
         if stream.is_full() {
@@ -379,6 +362,24 @@ impl Link for TcpLink {
         if let Some(stream) = self.touch(channel) {
             stream.queue_heartbeat();
         }
+    }
+}
+
+impl Transport for TcpLink {
+    fn set_rails(&mut self, rails: &[IpAddr]) {
+        self.listeners.set_rails(rails, &mut self.agenda);
+        let stranded = self.streams.iter().filter(|(_, stream)| !rails.contains(&stream.local));
+        for channel in stranded.map(|(channel, _)| *channel).collect::<Vec<_>>() {
+            self.end(channel, Ending::PathFailed);
+        }
+    }
+
+    fn listeners(&self) -> Vec<SocketAddr> {
+        self.listeners.addresses()
+    }
+
+    fn ports(&self, channel: ChannelId) -> Option<[u16; 2]> {
+        Some(self.streams.get(&channel)?.ends?.map(|end| end.port()))
     }
 
     fn flush(&mut self) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use keelgram_sys::Throttle;
+use keelgram_sys::throttled;
 
 /// With their headers, these fit the packets that every IPv6 path and every IPv4 host must take.
 const STEPS: [usize; 2] = [1200, 500];
@@ -34,15 +34,13 @@ impl SegmentLimits {
 
     /// Notes that segments of `dropped_bytes` do not reach `peer`.
     pub fn lower(&mut self, peer: IpAddr, dropped_bytes: usize, now: Instant) {
-        static HOLES: Throttle = Throttle::new();
         let Some(bytes) = STEPS.into_iter().find(|step| *step < dropped_bytes) else { return };
         self.by_peer.retain(|_, limit| now - limit.found_at < REMEMBERED_FOR);
         self.by_peer.insert(peer, *self.latest.insert(Limit { bytes, found_at: now }));
-        if HOLES.allow() {
-            tracing::warn!(
-                "the path to {peer} drops TCP segments of {dropped_bytes} bytes and carries small \
-                 ones: using {bytes}; check its MTU"
-            );
-        }
+        throttled!(
+            warn,
+            "the path to {peer} drops TCP segments of {dropped_bytes} bytes and carries small ones: \
+             using {bytes}; check its MTU"
+        );
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use keelgram_sys::Throttle;
+use keelgram_sys::throttled;
 use rustix::event::epoll::EventFlags;
 
 use super::budget::{FEWEST_BUFFERS, locked_memory};
@@ -298,15 +298,14 @@ fn port_of(open: &[Adapter], attachment: Attachment) -> Port {
 }
 
 fn mention_small_limit() {
-    static THROTTLE: Throttle = Throttle::new();
     let memory = locked_memory();
-    if let Some(limit) = memory.limit.filter(|limit| *limit < memory.wanted && THROTTLE.allow()) {
+    if let Some(limit) = memory.limit.filter(|limit| *limit < memory.wanted) {
         let size = memory.buffers(1) * LARGE_BYTES / 1024;
         let message =
             format!("the locked-memory limit (ulimit -l) shrinks the verbs buffers to {size} KiB");
         match limit < memory.wanted / 4 {
-            true => tracing::warn!("{message}"),
-            false => tracing::info!("{message}"),
+            true => throttled!(warn, "{message}"),
+            false => throttled!(info, "{message}"),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::VerbsLink;
 use super::framing::MAX_PACKET_BYTES;
-use crate::link::{ChannelId, Event, Link};
+use crate::link::{ChannelId, Event, Link, Transport};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const NAP: Duration = Duration::from_micros(200);
@@ -73,7 +73,7 @@ fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> 
         request.inspect(|channel| link.accept(*channel, &[]));
         if is_writable {
             step = "sending";
-            link.heed_acknowledgements(caller, true);
+            link.poll_acks(caller, true);
             // If it is busy, it will say when it is writable.
             let _ = link.send(caller, &[IoSlice::new(&packet)]);
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use keelgram_ops::settings;
-use keelgram_sys::Throttle;
+use keelgram_sys::throttled;
 
 use super::adapters::{Adapters, Attachment};
 use super::budget::locked_memory;
@@ -327,7 +327,6 @@ impl Connections {
 
     /// Gives the connection an endpoint, unless it has one from its first try.
     fn pair(&mut self, adapters: &mut Adapters, channel: ChannelId) -> io::Result<()> {
-        static THROTTLE: Throttle = Throttle::new();
         let Some(&Connection { id: Some(ref id), attachment, peer, key, .. }) =
             self.connections.get(&channel)
         else {
@@ -350,16 +349,12 @@ impl Connections {
             add(adapters)
         });
         let key = key.inspect_err(|error| {
-            if THROTTLE.allow() {
-                let is_limited =
-                    error.kind() == io::ErrorKind::OutOfMemory && locked_memory().limit.is_some();
-                let advice =
-                    if is_limited { "; raise the locked-memory limit (ulimit -l)" } else { "" };
-                tracing::warn!(
-                    "no room for a verbs channel on {}: {error}{advice}",
-                    attachment.address
-                );
-            }
+            let is_limited =
+                error.kind() == io::ErrorKind::OutOfMemory && locked_memory().limit.is_some();
+            let advice =
+                if is_limited { "; raise the locked-memory limit (ulimit -l)" } else { "" };
+            let address = attachment.address;
+            throttled!(warn, "no room for a verbs channel on {address}: {error}{advice}");
         })?;
         self.connection(channel)?.key = Some(key);
         self.share_buffers(adapters);

@@ -24,8 +24,9 @@ pub const SMALL_BUFFERS: usize = FIRST_CREDITS + 1;
 const RESERVED_REQUESTS: usize = 4;
 /// A message of this length reports its completion, so that a slow path is seen to make progress.
 const ALWAYS_SIGNALLED_BYTES: usize = LARGE_BYTES / 4;
-/// The path's timeout is this many watch intervals. Counting them, and not the time, spares the
-/// paths of a process that was stopped.
+/// A path has failed once a request has stayed unanswered through this many calls of
+/// [`Endpoint::watch`], which come every half heartbeat. Counting calls, and not time, keeps a
+/// process that was stopped from failing all of its paths when it resumes.
 const WATCHES_PER_TIMEOUT: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -38,7 +38,7 @@ pub struct Endpoints {
     dirty: Vec<u32>,
     waiting: Vec<u32>,
     /// Those whose mailboxes are looked at.
-    heeded: Vec<u32>,
+    polled_for_acks: Vec<u32>,
     /// Something that one may be waiting for has happened.
     should_retry: bool,
     next_review: Option<Instant>,
@@ -137,12 +137,12 @@ impl Endpoints {
         self.halt(pool, key);
         self.endpoints.remove(&key);
         self.reservations.remove(&key).into_iter().for_each(|it| pool.completions().release(it));
-        self.heed(key, false);
+        self.poll_acks(key, false);
     }
 
-    pub fn heed(&mut self, key: u32, is_heeding: bool) {
-        self.heeded.retain(|heeded| *heeded != key);
-        self.heeded.extend(is_heeding.then_some(key));
+    pub fn poll_acks(&mut self, key: u32, is_on: bool) {
+        self.polled_for_acks.retain(|polled| *polled != key);
+        self.polled_for_acks.extend(is_on.then_some(key));
     }
 
     /// The device says that the queue pair with this number has failed.
@@ -292,7 +292,7 @@ impl Endpoints {
 
     pub fn poll(&mut self, pool: &mut Pool, sink: Sink<'_>) {
         self.receive(pool, sink);
-        for key in &self.heeded {
+        for key in &self.polled_for_acks {
             if let Some(endpoint) = self.endpoints.get_mut(key).filter(|it| it.is_open())
                 && let Some(value) = endpoint.take_acknowledged()
             {

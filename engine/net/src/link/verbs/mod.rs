@@ -38,13 +38,13 @@ use self::pool::Pool;
 use self::raw::{CmEvent, DeviceEvent};
 use super::poller::{Agenda, Readiness};
 use super::watcher::Watcher;
-use super::{Busy, ChannelId, Event, Link, Sink, padded};
+use super::{Busy, ChannelId, Event, Link, Sink, Transport, padded};
 
 const CONNECTION_EVENTS: u64 = u64::MAX;
 const KERNEL_ANNOUNCEMENTS: u64 = u64::MAX - 1;
 /// Some of them make a queue pair, and the owner's lock is held meanwhile.
 const EVENTS_PER_SERVICE: usize = 4;
-const LINGERING_POLLS: usize = 16;
+const BUSY_POLLS: usize = 16;
 /// How soon `service` looks for credit that packets wait for, in case nobody else is polling.
 const CREDIT_POLL_DELAY: Duration = Duration::from_millis(1);
 
@@ -244,21 +244,6 @@ impl VerbsLink {
 }
 
 impl Link for VerbsLink {
-    fn set_rails(&mut self, rails: &[IpAddr]) {
-        let has_new_rails = rails.iter().any(|rail| !self.rails.contains(rail));
-        self.rails = rails.to_vec();
-        self.follow_credentials();
-        self.scan(true);
-        self.publish();
-        if has_new_rails && self.adapters.events().is_some() {
-            self.scan_soon();
-        }
-    }
-
-    fn listeners(&self) -> Vec<SocketAddr> {
-        self.published.iter().map(|(address, _)| *address).collect()
-    }
-
     fn max_packet_bytes(&self) -> usize {
         MAX_PACKET_BYTES
     }
@@ -298,9 +283,9 @@ impl Link for VerbsLink {
         }
     }
 
-    fn heed_acknowledgements(&mut self, channel: ChannelId, is_heeding: bool) {
+    fn poll_acks(&mut self, channel: ChannelId, is_on: bool) {
         if let Some((endpoints, _, key)) = self.locate(channel) {
-            endpoints.heed(key, is_heeding);
+            endpoints.poll_acks(key, is_on);
         }
     }
 
@@ -308,6 +293,23 @@ impl Link for VerbsLink {
         if let Some(endpoint) = self.touch(channel) {
             endpoint.request_heartbeat();
         }
+    }
+}
+
+impl Transport for VerbsLink {
+    fn set_rails(&mut self, rails: &[IpAddr]) {
+        let has_new_rails = rails.iter().any(|rail| !self.rails.contains(rail));
+        self.rails = rails.to_vec();
+        self.follow_credentials();
+        self.scan(true);
+        self.publish();
+        if has_new_rails && self.adapters.events().is_some() {
+            self.scan_soon();
+        }
+    }
+
+    fn listeners(&self) -> Vec<SocketAddr> {
+        self.published.iter().map(|(address, _)| *address).collect()
     }
 
     fn flush(&mut self) {
@@ -318,9 +320,9 @@ impl Link for VerbsLink {
         self.on_data_path(|endpoints, pool| endpoints.poll(pool, sink));
     }
 
-    fn linger(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
+    fn busy_poll(&mut self, sink: &mut dyn FnMut(Event<'_>)) {
         let mut has_come = self.connections.is_empty();
-        for _ in 0..LINGERING_POLLS {
+        for _ in 0..BUSY_POLLS {
             if has_come {
                 return;
             }

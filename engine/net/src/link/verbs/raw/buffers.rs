@@ -6,9 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{io, mem, ptr, slice};
 
-use rdma_sys::{ibv_access_flags, ibv_sge};
-
 use super::Device;
+use super::abi::*;
 use super::memory::Region;
 
 /// The sole right to a part of a region. A queue pair owns it for as long as the device may use it.
@@ -190,7 +189,7 @@ impl Stock {
         let Range { start: least, end: most } = self.region_size;
         let room = self.limit.saturating_sub(self.registered);
         let count = self.registered.min(room).clamp(least, most);
-        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE;
+        let access = IBV_ACCESS_LOCAL_WRITE;
         let region = Arc::new(Region::new(&self.device, count * self.buffer_bytes, access)?);
         self.free.reserve(self.registered + count);
         self.free.extend((0..count).map(|place| {

@@ -9,13 +9,12 @@ use std::time::Duration;
 use std::{io, mem, slice};
 
 use keelgram_sys::fd::{self, ForeignFd};
-use rdma_sys::rdma_cm_event_type::*;
-use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
+use super::abi::*;
 use super::device::{mtu_bytes, mtu_code};
 use super::fork::without_forks;
-use super::queue_pair::RETRIES;
+use super::queue_pair::{RETRIES, moving_to};
 use super::{EventFd, Library, QueuePair, check};
 use crate::link::{GREETING_BYTES, Greeting, padded, sockaddr};
 
@@ -25,9 +24,6 @@ const CONSUMER_DEFINED: c_int = 28;
 /// These follow the greeting in a rejection. Destroying an unanswered id also rejects, with zeros.
 const REFUSED: u8 = 1;
 const ABANDONED: u8 = 2;
-
-/// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`.
-const TYPE_OF_SERVICE: (c_int, c_int) = (0, 0);
 
 const BACKLOG: c_int = 1024;
 const ROUTE_TIMEOUT_MILLIS: c_int = 1000;
@@ -179,7 +175,7 @@ impl Id {
     /// An id bound to `address`, whose events carry `token`.
     pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr, token: u64) -> io::Result<Self> {
         let OwnedChannel(events, library) = channel.channel;
-        let (mut id, space) = (ptr::null_mut(), rdma_port_space::RDMA_PS_TCP);
+        let (mut id, space) = (ptr::null_mut(), RDMA_PS_TCP);
         // SAFETY: the channel is alive, and the token is never used as a pointer.
         check(without_forks(|| unsafe {
             (library.rdma_create_id)(events.as_ptr(), &mut id, token as *mut c_void, space)
@@ -221,7 +217,7 @@ impl Id {
         // SAFETY: a bound id keeps its context and device alive.
         unsafe {
             let device = self.fields().verbs.as_ref()?.device;
-            ((*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB).then_some(device)
+            ((*device).transport_type == IBV_TRANSPORT_IB).then_some(device)
         }
     }
 
@@ -235,14 +231,14 @@ impl Id {
 
     /// The local address.
     pub fn source(&self) -> Option<SocketAddr> {
-        // SAFETY: the union is as large as any socket address.
-        unsafe { sockaddr::read((&raw const self.fields().route.addr.src_addr_union).cast()) }
+        // SAFETY: the field is as large as any socket address.
+        unsafe { sockaddr::read((&raw const self.fields().route.addr.src_storage).cast()) }
     }
 
     /// The peer's address.
     pub fn destination(&self) -> Option<SocketAddr> {
-        // SAFETY: the union is as large as any socket address.
-        unsafe { sockaddr::read((&raw const self.fields().route.addr.dst_addr_union).cast()) }
+        // SAFETY: the field is as large as any socket address.
+        unsafe { sockaddr::read((&raw const self.fields().route.addr.dst_storage).cast()) }
     }
 
     pub fn listen(&self) -> io::Result<()> {
@@ -260,7 +256,7 @@ impl Id {
 
     /// Call before [`Self::resolve_route`], which derives the VLAN priority from it.
     pub fn set_traffic_class(&self, mut class: u8) -> io::Result<()> {
-        let ((level, name), value) = (TYPE_OF_SERVICE, (&raw mut class).cast());
+        let (level, name, value) = (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, (&raw mut class).cast());
         // SAFETY: the id is alive, and the option is one byte.
         check(unsafe { (self.library().rdma_set_option)(self.id, level, name, value, 1) })
     }
@@ -271,13 +267,14 @@ impl Id {
     /// a low descriptor. So for this call the id seems to be on a device of no known kind. The
     /// kernel consults ibacm by itself, with a timeout.
     pub fn resolve_route(&mut self) -> io::Result<()> {
-        // SAFETY: the id is alive and ours alone. Zero is valid for every field, and the call reads
+        // SAFETY: the id is alive and ours alone. Zero is valid for a device, and the call reads
         // nothing of the context but its device's transport.
         unsafe {
             let mut device: ibv_device = mem::zeroed();
-            device.transport_type = ibv_transport_type::IBV_TRANSPORT_UNKNOWN;
-            let mut context = ibv_context { device: &mut device, ..mem::zeroed() };
-            let real = mem::replace(&mut (*self.id).verbs, &mut context);
+            device.transport_type = IBV_TRANSPORT_UNKNOWN;
+            let mut context = mem::MaybeUninit::<ibv_context>::zeroed();
+            (&raw mut (*context.as_mut_ptr()).device).write(&mut device);
+            let real = mem::replace(&mut (*self.id).verbs, context.as_mut_ptr());
             let result = check((self.library().rdma_resolve_route)(self.id, ROUTE_TIMEOUT_MILLIS));
             (*self.id).verbs = real;
             result
@@ -286,7 +283,7 @@ impl Id {
 
     /// The MTU that the caller's route has, in bytes. Known once the peer has been heard from.
     pub fn path_mtu(&self) -> io::Result<usize> {
-        Ok(mtu_bytes(self.attributes_for(ibv_qp_state::IBV_QPS_RTR)?.0.path_mtu))
+        Ok(mtu_bytes(self.attributes_for(IBV_QPS_RTR)?.0.path_mtu))
     }
 
     pub fn connect(&self, queue_pair: &QueuePair, greeting: &Greeting) -> io::Result<()> {
@@ -322,12 +319,10 @@ impl Id {
 
     /// What the handshake has settled for a queue pair that moves to `state`, and which fields.
     pub(super) fn attributes_for(&self, state: u32) -> io::Result<(ibv_qp_attr, c_int)> {
-        // SAFETY: zero is valid for every field, and the id is alive.
-        unsafe {
-            let (mut attributes, mut mask) = (ibv_qp_attr { qp_state: state, ..mem::zeroed() }, 0);
-            check((self.library().rdma_init_qp_attr)(self.id, &mut attributes, &mut mask))?;
-            Ok((attributes, mask))
-        }
+        let (mut attributes, mut mask) = (moving_to(state), 0);
+        // SAFETY: the id is alive.
+        check(unsafe { (self.library().rdma_init_qp_attr)(self.id, &mut attributes, &mut mask) })?;
+        Ok((attributes, mask))
     }
 }
 

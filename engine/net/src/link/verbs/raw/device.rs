@@ -3,11 +3,11 @@
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::{io, mem};
+use std::{io, mem, ptr};
 
 use keelgram_sys::fd::ForeignFd;
-use rdma_sys::*;
 
+use super::abi::*;
 use super::{EventFd, Handle, Id, Library, check};
 
 pub enum DeviceEvent {
@@ -72,7 +72,6 @@ impl Device {
 
     /// A port that cannot be read is not active.
     pub fn port(&self, number: u8) -> Port {
-        const LINK_LAYER_ETHERNET: u8 = 2;
         // SAFETY: the context is alive, and zero is valid for every attribute.
         unsafe {
             let mut port: ibv_port_attr = mem::zeroed();
@@ -80,36 +79,28 @@ impl Device {
                 return Port::default();
             }
             Port {
-                is_active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
-                is_ethernet: port.link_layer == LINK_LAYER_ETHERNET,
+                is_active: port.state == IBV_PORT_ACTIVE,
+                is_ethernet: port.link_layer == IBV_LINK_LAYER_ETHERNET,
                 mtu: mtu_bytes(port.active_mtu),
             }
         }
     }
 
     pub fn next_event(&self) -> Option<DeviceEvent> {
-        use ibv_event_type::*;
-        let mut event = mem::MaybeUninit::<ibv_async_event>::zeroed();
-        let event = event.as_mut_ptr();
-        // SAFETY: the event's object is alive until it is acknowledged. The type is read as a
-        // number, since a newer kernel may send one that the enum lacks.
+        let mut event = ibv_async_event { element: ptr::null_mut(), event_type: 0 };
+        // SAFETY: the context is alive, and so is the event's object until it is acknowledged.
         unsafe {
-            check((self.library.ibv_get_async_event)(self.context.get(), event)).ok()?;
-            let kind = (&raw const (*event).event_type).cast::<u32>().read();
-            let is_among = |kinds: &[ibv_event_type]| kinds.iter().any(|k| *k as u32 == kind);
-            let copy = if is_among(&[IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR]) {
-                DeviceEvent::PortChanged
-            } else if is_among(&[IBV_EVENT_GID_CHANGE]) {
-                DeviceEvent::AddressesChanged
-            } else if is_among(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR])
-            {
-                DeviceEvent::QueuePairFailed((*(*event).element.qp).qp_num)
-            } else if is_among(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR]) {
-                DeviceEvent::Failed
-            } else {
-                DeviceEvent::Other
+            check((self.library.ibv_get_async_event)(self.context.get(), &mut event)).ok()?;
+            let copy = match event.event_type {
+                IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR => DeviceEvent::PortChanged,
+                IBV_EVENT_GID_CHANGE => DeviceEvent::AddressesChanged,
+                IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
+                    DeviceEvent::QueuePairFailed((*event.element.cast::<ibv_qp>()).qp_num)
+                }
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR => DeviceEvent::Failed,
+                _ => DeviceEvent::Other,
             };
-            (self.library.ibv_ack_async_event)(event);
+            (self.library.ibv_ack_async_event)(&mut event);
             Some(copy)
         }
     }

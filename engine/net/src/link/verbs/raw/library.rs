@@ -7,8 +7,8 @@ use std::{mem, ptr};
 
 use keelgram_sys::process::{self, PerProcess};
 use libc::sockaddr;
-use rdma_sys::*;
 
+use super::abi::*;
 use super::fork::{self, without_forks};
 
 const VERBS: &CStr = c"libibverbs.so.1";

@@ -6,9 +6,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rdma_sys::{ibv_access_flags, ibv_mr, ibv_sge};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::abi::*;
 use super::{Device, Handle};
 
 struct Mapping {
@@ -36,15 +36,14 @@ pub(super) struct Region {
 }
 
 impl Region {
-    pub fn new(device: &Arc<Device>, length: usize, access: ibv_access_flags) -> io::Result<Self> {
+    pub fn new(device: &Arc<Device>, length: usize, access: u32) -> io::Result<Self> {
         let (library, protection) = (device.library, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the pages are fresh, and stay mapped for as long as they are registered.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), length, protection, MapFlags::PRIVATE)?;
             let mapping = Mapping { start: NonNull::new_unchecked(start.cast()), length };
             mm::madvise(start, length, Advice::LinuxDontFork)?;
-            let region =
-                (library.ibv_reg_mr)(device.domain.get(), start, length, access.0 as c_int);
+            let region = (library.ibv_reg_mr)(device.domain.get(), start, length, access as c_int);
             let registration = Handle::new(region, library.ibv_dereg_mr)?;
             Ok(Self { registration, mapping, _device: device.clone() })
         }
@@ -88,8 +87,7 @@ impl Mailbox {
     pub const BYTES: usize = 4096;
 
     pub fn new(device: &Arc<Device>) -> io::Result<Self> {
-        let access =
-            ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+        let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
         Region::new(device, Self::BYTES, access).map(Self)
     }
 

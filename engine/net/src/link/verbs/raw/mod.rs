@@ -4,6 +4,7 @@
 //! acknowledged before it is returned, so no destructor can wait for one. A posted buffer belongs to
 //! its queue pair, so the device never uses memory that anything else can reach.
 
+mod abi;
 mod buffers;
 mod cm;
 mod device;

@@ -8,10 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-use rdma_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
-use rdma_sys::ibv_wr_opcode::{IBV_WR_RDMA_WRITE, IBV_WR_SEND, IBV_WR_SEND_WITH_IMM};
-use rdma_sys::*;
-
+use super::abi::*;
 use super::device::mtu_code;
 use super::queues::SharedCompletions;
 use super::{Buffer, Completion, CompletionQueue, Handle, Id, Library, RemoteMailbox, check};
@@ -33,6 +30,14 @@ const RECEIVE: u64 = 1 << 31;
 fn acknowledgement_timeout(timeout: Duration) -> u8 {
     let units = timeout.as_nanos() / (4096 * (u128::from(RETRIES) + 1));
     units.max(1).ilog2().clamp(8, 31) as u8
+}
+
+/// Attributes that say nothing but the state.
+pub(super) fn moving_to(state: u32) -> ibv_qp_attr {
+    // SAFETY: zero is valid for every field.
+    let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
+    attributes.qp_state = state;
+    attributes
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +104,7 @@ impl QueuePair {
                     max_recv_sge: 1,
                     max_inline_data,
                 },
-                qp_type: ibv_qp_type::IBV_QPT_RC,
+                qp_type: IBV_QPT_RC,
                 sq_sig_all: 0,
             };
             // SAFETY: the domain and the queues are alive, and the result keeps them so.
@@ -174,18 +179,13 @@ impl QueuePair {
     /// Joins it to the peer that `id` has heard from.
     pub fn start(&self, id: &Id, path: Path) -> io::Result<()> {
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
-            let (settled, mask) = id.attributes_for(state)?;
-            let mut attributes = ibv_qp_attr {
-                qp_access_flags: ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
-                max_rd_atomic: 0,
-                max_dest_rd_atomic: 0,
-                min_rnr_timer: RNR_DELAY,
-                path_mtu: mtu_code(path.mtu),
-                timeout: path.timeout.map_or(settled.timeout, acknowledgement_timeout),
-                retry_cnt: RETRIES - u8::from(path.must_give_up),
-                rnr_retry: RETRIES,
-                ..settled
-            };
+            let (mut attributes, mask) = id.attributes_for(state)?;
+            attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+            (attributes.max_rd_atomic, attributes.max_dest_rd_atomic) = (0, 0);
+            (attributes.min_rnr_timer, attributes.rnr_retry) = (RNR_DELAY, RETRIES);
+            attributes.path_mtu = mtu_code(path.mtu);
+            attributes.timeout = path.timeout.map_or(attributes.timeout, acknowledgement_timeout);
+            attributes.retry_cnt = RETRIES - u8::from(path.must_give_up);
             let class = &mut attributes.ah_attr.grh.traffic_class;
             *class = path.traffic_class.unwrap_or(*class);
             self.modify(attributes, mask)?;
@@ -196,9 +196,7 @@ impl QueuePair {
     /// Stops all traffic for good, and releases every buffer. It waits for no completion: several
     /// drivers report none for a message that was cut short.
     pub fn halt(&mut self, release: impl FnMut(Buffer)) {
-        // SAFETY: zero is valid for every field.
-        let attributes = ibv_qp_attr { qp_state: IBV_QPS_RESET, ..unsafe { mem::zeroed() } };
-        if self.modify(attributes, ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int).is_err() {
+        if self.modify(moving_to(IBV_QPS_RESET), IBV_QP_STATE).is_err() {
             self.handle = None;
         }
         self.completed = self.posted;
@@ -242,11 +240,11 @@ impl QueuePair {
             (request.opcode, source) = match work {
                 Work::Send(source, None) => (IBV_WR_SEND, source.as_ref()),
                 Work::Send(source, Some(tag)) => {
-                    request.imm_data_invalidated_rkey_union.imm_data = tag.to_be();
+                    request.imm_data = tag.to_be();
                     (IBV_WR_SEND_WITH_IMM, source.as_ref())
                 }
                 Work::Write(source, target) => {
-                    request.wr.rdma = rdma_t { remote_addr: target.address, rkey: target.key };
+                    request.wr.rdma = RdmaTarget { remote_addr: target.address, rkey: target.key };
                     (IBV_WR_RDMA_WRITE, Some(source))
                 }
                 Work::EmptyWrite => (IBV_WR_RDMA_WRITE, None),
@@ -255,11 +253,11 @@ impl QueuePair {
                 *span = source.filled_span();
                 (request.sg_list, request.num_sge) = (span, 1);
                 if self.is_inline(source.bytes().len()) {
-                    request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+                    request.send_flags |= IBV_SEND_INLINE;
                 }
             }
             if *is_signalled {
-                request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+                request.send_flags |= IBV_SEND_SIGNALED;
             }
             // A request that fails reports, signalled or not.
             request.wr_id = self.request_id(self.posted + index as u64 + 1);
@@ -269,7 +267,10 @@ impl QueuePair {
         let (pair, failed) = (self.get()?, &mut ptr::null_mut());
         // SAFETY: the chain is valid during the call, and its buffers until they are released.
         check(unsafe {
-            match (ibv_post_send(pair, next, failed), self.library.ibv_cmd_post_send) {
+            match (
+                ((*(*pair).context).ops.post_send)(pair, next, failed),
+                self.library.ibv_cmd_post_send,
+            ) {
                 // Soft-RoCE has queued the requests, and rings with a `write`, which Linux refuses
                 // once credentials have changed. libibverbs makes the same call with an `ioctl`.
                 (libc::EACCES, Some(ring)) if failed.is_null() => {
@@ -285,7 +286,7 @@ impl QueuePair {
     pub fn complete(&mut self, done: &Completion, release: impl FnMut(Buffer)) -> bool {
         let mut unsettled = self.completed + 1..=self.posted;
         let number = unsettled.find(|number| self.request_id(*number) == done.0.wr_id);
-        let Some(number) = number.filter(|_| done.0.status == ibv_wc_status::IBV_WC_SUCCESS) else {
+        let Some(number) = number.filter(|_| done.0.status == IBV_WC_SUCCESS) else {
             return false;
         };
         self.completed = number;
@@ -301,15 +302,18 @@ impl QueuePair {
         self.receiving.push_back(buffer);
         let mut request =
             ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &mut span, num_sge: 1 };
+        let pair = self.get()?;
         // SAFETY: the request is valid during the call, and its buffer until it is released.
-        check(unsafe { ibv_post_recv(self.get()?, &mut request, &mut ptr::null_mut()) })
+        check(unsafe {
+            ((*(*pair).context).ops.post_recv)(pair, &mut request, &mut ptr::null_mut())
+        })
     }
 
     /// The message that has arrived, unless it failed or is not a plain one.
     pub fn take_received(&mut self, Completion(done): &Completion) -> Option<Buffer> {
         let is_next = done.wr_id == self.request_id(self.received) | RECEIVE
-            && done.status == ibv_wc_status::IBV_WC_SUCCESS
-            && done.opcode == ibv_wc_opcode::IBV_WC_RECV;
+            && done.status == IBV_WC_SUCCESS
+            && done.opcode == IBV_WC_RECV;
         let mut buffer = is_next.then(|| self.receiving.pop_front())??;
         self.received += 1;
         buffer.set_length(done.byte_len);

@@ -6,8 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, mem, ptr, slice};
 
-use rdma_sys::*;
-
+use super::abi::*;
 use super::{Device, EventFd, Handle};
 
 const COMPLETIONS_PER_CALL: usize = 16;
@@ -82,9 +81,7 @@ impl Completion {
 
     /// The immediate value of a message that has arrived.
     pub fn tag(&self) -> Option<u32> {
-        // SAFETY: both members of the union are plain numbers.
-        let tag = unsafe { self.0.imm_data_invalidated_rkey_union.imm_data };
-        (self.0.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0).then_some(u32::from_be(tag))
+        (self.0.wc_flags & IBV_WC_WITH_IMM != 0).then_some(u32::from_be(self.0.imm_data))
     }
 }
 
@@ -127,11 +124,17 @@ impl CompletionQueue {
         self.shared.queue.get()
     }
 
+    #[inline(always)]
+    fn driver(&self) -> &ibv_context_ops {
+        // SAFETY: the queue is alive, and so is its context.
+        unsafe { &(*(*self.get()).context).ops }
+    }
+
     /// Says whether this call armed it, in which case a completion may just have been missed.
     pub fn arm(&mut self) -> bool {
         let was_armed = self.is_armed;
         // SAFETY: the queue is alive.
-        self.is_armed = was_armed || unsafe { ibv_req_notify_cq(self.get(), 0) } == 0;
+        self.is_armed = was_armed || unsafe { (self.driver().req_notify_cq)(self.get(), 0) } == 0;
         self.is_armed && !was_armed
     }
 
@@ -141,7 +144,8 @@ impl CompletionQueue {
         if self.fetched == 0 {
             let room = self.completions.as_mut_ptr().cast();
             // SAFETY: the queue is alive, and there is room for this many.
-            let count = unsafe { ibv_poll_cq(self.get(), COMPLETIONS_PER_CALL as c_int, room) };
+            let count =
+                unsafe { (self.driver().poll_cq)(self.get(), COMPLETIONS_PER_CALL as c_int, room) };
             self.fetched = count.max(0) as usize;
         }
         self.fetched != 0
