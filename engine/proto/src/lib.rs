@@ -18,6 +18,8 @@
 //! | `discovery` | Finds each flow its session, or sends it through the kernel. |
 //! | `endpoint` | Takes input, and hands it to the layer that it concerns. |
 //!
+//! [`group`] is a protocol of its own, for multicast, whose messages travel in ordinary flows.
+//!
 //! A layer that needs one above it raises an event, which the endpoint dispatches before it returns.
 //!
 //! No table is hashed: peers choose some of the keys, and a simulator's seed must replay exactly.
@@ -31,6 +33,7 @@ mod datagram;
 mod discovery;
 mod endpoint;
 mod flow;
+pub mod group;
 mod host;
 pub mod link;
 mod metric;

@@ -1,5 +1,6 @@
 //! The `KEELGRAM_*` variables, read once for the life of the process.
 
+mod groups;
 mod key;
 mod ports;
 mod problem;
@@ -16,6 +17,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use groups::GroupSet;
 use ipnet::IpNet;
 pub use key::Key;
 use once_cell::race::OnceBox;
@@ -64,6 +66,10 @@ pub struct Settings {
     pub udp_ports: PortSet,
     /// Sends to or from these never wait.
     pub no_wait_ports: PortSet,
+    /// Routed when the destination port is listed too.
+    pub groups: GroupSet,
+    /// Whether a group may have members without the library on other hosts.
+    pub plain_members: bool,
     /// The address family served as RDS.
     pub family: Option<i32>,
     /// Best first.
@@ -110,6 +116,8 @@ impl Default for Settings {
         Self {
             udp_ports: PortSet::default(),
             no_wait_ports: PortSet::default(),
+            groups: GroupSet::default(),
+            plain_members: true,
             family: Some(libc::AF_RDS),
             links: vec![LinkChoice::Shm, LinkChoice::Verbs, LinkChoice::Tcp],
             rails: Vec::new(),
@@ -150,6 +158,11 @@ impl Settings {
             return Some(0);
         }
         self.rails.iter().position(|choice| choice.matches(interface, address))
+    }
+
+    /// Where senders to groups announce themselves.
+    pub fn group_port(&self) -> u16 {
+        self.discovery_port.checked_add(1).unwrap_or(u16::MAX - 1)
     }
 
     fn route_nothing(&mut self) {
@@ -232,6 +245,9 @@ pub fn parse<N: AsRef<OsStr>, V: AsRef<OsStr>>(
         settings.inbox_bytes = if settings.absorb { ABSORBING_INBOX_BYTES } else { INBOX_BYTES };
     }
     settings.udp_ports.leave_out_of_all(settings.discovery_port);
+    if !settings.groups.is_empty() {
+        settings.udp_ports.leave_out_of_all(settings.group_port());
+    }
     if problems.iter().any(Problem::is_fatal) {
         settings.route_nothing();
     }

@@ -33,6 +33,20 @@ fn port_lists_are_read_as_people_type_them() {
 }
 
 #[test]
+fn groups_are_multicast_or_broadcast_addresses() {
+    let lists = |text, address: &str| {
+        valid("KEELGRAM_GROUPS", text).groups.contains(address.parse().unwrap())
+    };
+    for address in ["239.1.2.3", "232.9.9.9", "ff05::1", "10.0.0.255", "255.255.255.255"] {
+        assert!(lists("239.1.2.3, 232.0.0.0/8 FF05::/16,10.0.0.255,255.255.255.255", address));
+        assert!(lists("ALL", address) && !lists("none", address) && !lists("239.1.2.4", address));
+    }
+    for text in ["10.0.0.1", "10.0.0.0/24", "fd00::ff", "224.0.0.0/3", "239.1.2.3:5000"] {
+        assert_eq!(parse([("KEELGRAM_GROUPS", text)]).1.len(), 1, "{text}");
+    }
+}
+
+#[test]
 fn quotes_around_any_value_are_not_part_of_it() {
     for (name, value) in [
         ("KEELGRAM_UDP_PORTS", "all"),

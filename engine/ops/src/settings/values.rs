@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::{LinkChoice, PortSet, RailChoice};
+use super::{GroupSet, LinkChoice, PortSet, RailChoice};
 
 /// Keeps sums of times and instants far from overflow.
 const LONGEST: Duration = Duration::from_secs(24 * 60 * 60);
@@ -108,6 +108,20 @@ fn subnet(text: &str) -> Option<IpNet> {
 
 pub(super) fn subnets(text: &str) -> Option<Vec<IpNet>> {
     list(if text == "all" { "0.0.0.0/0,::/0" } else { text }, subnet)
+}
+
+pub(super) fn groups(text: &str) -> Option<GroupSet> {
+    // A subnet's broadcast address ends in at least two one bits.
+    let may_be_group = |subnet: &IpNet| match subnet.addr() {
+        _ if subnet.network().is_multicast() && subnet.broadcast().is_multicast() => true,
+        IpAddr::V4(address) => address.to_bits() & 3 == 3 && subnet.prefix_len() == 32,
+        IpAddr::V6(_) => false,
+    };
+    match text {
+        "none" | "off" => Some(GroupSet::default()),
+        "all" => subnets(text).map(GroupSet::new),
+        _ => subnets(text).filter(|list| list.iter().all(may_be_group)).map(GroupSet::new),
+    }
 }
 
 pub(super) fn rails(text: &str) -> Option<Vec<RailChoice>> {

@@ -52,7 +52,7 @@ pub struct Encoded<const N: usize = MAX_ENCODED_BYTES> {
 
 impl<const N: usize> Encoded<N> {
     #[inline(always)]
-    fn append(&mut self, bytes: &[u8]) {
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
         // Every message has a bounded length. To cut one short would change what is signed.
         self.bytes[self.length..][..bytes.len()].copy_from_slice(bytes);
         self.length += bytes.len();
@@ -121,8 +121,8 @@ macro_rules! tagged {
         }
     };
 }
-use record;
-use tagged;
+pub(crate) use record;
+pub(crate) use tagged;
 
 macro_rules! integers {
     ($($kind:ty),*) => {$(

@@ -1,0 +1,87 @@
+//! How a sender takes on a member.
+//!
+//! The kernel's copy has no number, so a socket cannot tell which of them it will also get routed.
+//! The sender therefore pauses while the socket starts to discard them: all before the pause have
+//! come by the kernel, and all after it come routed. It pauses only for a socket that has just
+//! answered by the way that the feed will take.
+
+use std::time::{Duration, Instant};
+
+use super::host::{Context, GroupHost, MemberId, Peer, Reach, Way};
+use super::wire::Message;
+
+const FIRST_REPEAT: Duration = Duration::from_millis(2);
+const LONGEST_REPEAT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Reaching,
+    Offering,
+    Switching,
+}
+
+pub(super) struct Handshake {
+    member: MemberId,
+    peer: Peer,
+    way: Way,
+    step: Step,
+    /// When the step began.
+    since: Instant,
+    repeat_at: Instant,
+}
+
+impl Handshake {
+    pub fn new(member: MemberId, peer: Peer, now: Instant) -> Self {
+        Self { member, peer, way: Way::Session, step: Step::Reaching, since: now, repeat_at: now }
+    }
+
+    pub fn member(&self) -> MemberId {
+        self.member
+    }
+
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.way == Way::Loopback
+    }
+
+    pub fn is_switching(&self) -> bool {
+        self.step == Step::Switching
+    }
+
+    pub fn since(&self) -> Instant {
+        self.since
+    }
+
+    /// Whether this is the answer to the offer. Only a session shows a peer to be admitted.
+    pub fn is_accepted_by(&self, from: Peer, way: Way) -> bool {
+        self.step == Step::Offering && (from.remote, way) == (self.peer.remote, self.way)
+    }
+
+    pub fn begin_switch(&mut self, now: Instant) {
+        (self.step, self.since, self.repeat_at) = (Step::Switching, now, now);
+    }
+
+    /// Sends what is due.
+    pub fn advance<H: GroupHost>(&mut self, feed: u64, token: u64, cx: &mut Context<H>) {
+        let pause = ((cx.now - self.since) / 4).clamp(FIRST_REPEAT, LONGEST_REPEAT);
+        if !cx.is_due(&mut self.repeat_at, pause) {
+            return;
+        }
+        if self.step == Step::Reaching {
+            self.way = match cx.host.reach(feed, self.peer.remote.ip(), self.member.cookie) {
+                Reach::Unknown => return,
+                Reach::SharedMemory => Way::Loopback,
+                Reach::Session => Way::Session,
+            };
+            self.step = Step::Offering;
+        }
+        let message = match self.step {
+            Step::Switching => Message::Switch { feed, token },
+            _ => Message::Offer { feed, secret: self.member.secret, token },
+        };
+        cx.send(self.peer, self.way, message);
+    }
+}
