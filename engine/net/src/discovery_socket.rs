@@ -30,6 +30,11 @@ impl DiscoverySocket {
         Self::new(bind(settings::get().discovery_port, true)?)
     }
 
+    /// Where senders to groups announce themselves. Every binder gets each announcement.
+    pub fn for_groups() -> io::Result<Self> {
+        Self::new(bind(settings::get().group_port(), true)?)
+    }
+
     /// The engine's own port, which also hears of ICMP errors.
     pub fn private() -> io::Result<Self> {
         let socket = Self::new(match settings::get().listen_ports.clone() {
@@ -66,10 +71,16 @@ impl DiscoverySocket {
 
     /// A failure is left to look like loss, which discovery must survive anyway.
     pub fn send(&self, from: IpAddr, to: SocketAddr, bytes: &[u8]) {
+        self.send_on(0, from, to, bytes);
+    }
+
+    /// The same by one interface, unless that is 0.
+    pub fn send_on(&self, interface: u32, from: IpAddr, to: SocketAddr, bytes: &[u8]) {
         let (mut control, mut written) = ([0; CONTROL_BYTES], Received::default());
         let [from, to] = [SocketAddr::new(from, 0), to]
             .map(|end| if self.is_dual_stack { sockaddr::mapped(end) } else { end });
-        ControlWriter { room: &mut control, received: &mut written }.put_source(from.ip(), 0);
+        ControlWriter { room: &mut control, received: &mut written }
+            .put_source(from.ip(), interface);
         let mut name = [0; sockaddr::V6_BYTES];
         let name_bytes = sockaddr::encode(to, &mut name);
         let message = Outgoing {
@@ -84,14 +95,19 @@ impl DiscoverySocket {
 
     /// Returns the sender, the local address and the length of the next datagram.
     pub fn receive(&self, room: &mut [u8]) -> Option<(SocketAddr, IpAddr, usize)> {
+        self.receive_on(room).map(|(_, from, to, length)| (from, to, length))
+    }
+
+    /// The same, after the interface by which it came.
+    pub fn receive_on(&self, room: &mut [u8]) -> Option<(u32, SocketAddr, IpAddr, usize)> {
         let mut control = [0; CONTROL_BYTES];
         let (from, received) = self.read(room, &mut control, 0)?;
         let (_, _, info) = control_messages(&control[..received.control_bytes]).next()??;
-        let to = match self.is_dual_stack {
-            true => sockaddr::from_octets(*info.first_chunk()?),
-            false => IpAddr::from(*info.last_chunk::<4>()?),
+        let (to, interface) = match self.is_dual_stack {
+            true => (sockaddr::from_octets(*info.first_chunk()?), info.last_chunk()?),
+            false => (IpAddr::from(*info.last_chunk::<4>()?), info.first_chunk()?),
         };
-        Some((from, to, received.bytes))
+        Some((u32::from_ne_bytes(*interface), from, to, received.bytes))
     }
 
     /// Returns where the next datagram that met an error was going, and whether it was refused.

@@ -16,5 +16,6 @@ mod sockets;
 mod takeover;
 mod tasks;
 
+pub use discovery_socket::DiscoverySocket;
 pub use net::{ArmedWait, Net};
 pub use sockets::Sockets;

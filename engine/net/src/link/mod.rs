@@ -21,6 +21,7 @@ pub use keelgram_proto::link::{Busy, ChannelId, Ending, Event, GREETING_BYTES, L
 
 pub use self::verbs::budget::{LockedMemory, locked_memory};
 pub use self::verbs::checkup::{Checkup, Granted, check_ports};
+pub use self::verbs::fabric::Fabric;
 pub use self::verbs::survey::{Device, check_rdma_core, devices};
 
 /// Opens a link with no rails. A verbs link opens even without a device, and waits for one.

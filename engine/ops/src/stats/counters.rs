@@ -107,4 +107,10 @@ counters! {
     total LostUnheard "lost_unheard" "Datagrams lost: routed to a socket that io_uring then read, and not to be handed to the kernel."
     total Absorbed "absorbed" "Datagrams moved from a kernel socket to its inbox, under KEELGRAM_ABSORB."
     total LostOverflow "lost_overflow" "Datagrams that a kernel socket dropped in spite of KEELGRAM_ABSORB, as when the inbox is full too."
+    total GroupJoins "group_joins" "Members that this process's feeds have taken on."
+    total GroupCopies "group_copies" "Datagrams of feeds sent to one engine over its session, other than repairs."
+    total GroupMulticasts "group_multicasts" "Datagrams of feeds sent once for all engines, over verbs."
+    total GroupRepairs "group_repairs" "Datagrams of feeds sent to an engine that had missed them."
+    total GroupKernelCopies "group_kernel_copies" "Datagrams of feeds that the kernel sent too, for plain members."
+    total GroupLeftBehind "group_left_behind" "Members on other hosts that a feed stopped waiting for."
 }

@@ -1,5 +1,6 @@
 //! The counter under which each of the protocol's counts and reasons is shown.
 
+use keelgram_proto::group::GroupMetric;
 use keelgram_proto::{Fallback, LinkKind, Loss, Metric, Refusal};
 
 use super::Counter;
@@ -53,6 +54,20 @@ impl From<Refusal> for Counter {
             Refusal::DiscoveryRate => Self::RefusedDiscoveryRate,
             Refusal::FlowLimit => Self::RefusedFlowLimit,
             Refusal::Reassembly => Self::RefusedReassembly,
+        }
+    }
+}
+
+impl From<GroupMetric> for Counter {
+    fn from(metric: GroupMetric) -> Self {
+        match metric {
+            GroupMetric::Copies => Self::GroupCopies,
+            GroupMetric::Multicasts => Self::GroupMulticasts,
+            GroupMetric::Repairs => Self::GroupRepairs,
+            GroupMetric::Joins => Self::GroupJoins,
+            GroupMetric::LeftBehind => Self::GroupLeftBehind,
+            GroupMetric::Lost(reason) => reason.into(),
+            GroupMetric::Malformed => Self::RxErrors,
         }
     }
 }

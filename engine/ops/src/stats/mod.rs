@@ -2,6 +2,7 @@
 
 mod counters;
 pub mod files;
+pub mod groups;
 pub mod messages;
 mod metrics;
 pub mod report;

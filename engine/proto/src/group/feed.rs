@@ -26,7 +26,7 @@ const FIRST_ANNOUNCE: Duration = Duration::from_millis(2);
 const BUSY_ANNOUNCE: Duration = Duration::from_millis(100);
 const IDLE_ANNOUNCE: Duration = Duration::from_secs(1);
 /// The longest pause for a switch, where no member may slow anyone.
-const BRIEF_SWITCH: Duration = Duration::from_millis(5);
+pub(super) const BRIEF_SWITCH: Duration = Duration::from_millis(5);
 
 /// Why a feed takes no datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,8 @@ impl Feed {
         let (timeout, age) = (cx.config.discovery_timeout, cx.now - self.opened_at);
         let longest_switch = if self.never_waits { BRIEF_SWITCH } else { timeout };
         let is_opening = age < timeout / 5 || age < timeout && !self.handshakes.is_empty();
-        let is_pausing = |it: &Handshake| it.is_switching() && cx.now - it.since() < longest_switch;
+        let is_pausing =
+            |it: &Handshake| it.paused_at().is_some_and(|at| cx.now - at < longest_switch);
         if is_opening || self.handshakes.values().any(is_pausing) {
             return Some(Wait::Handshake);
         }
@@ -201,7 +202,9 @@ impl Feed {
     ) {
         match message {
             Message::Join { cookie, secret, carrier, .. }
-                if from.remote.port() == self.channel.group.port() && !self.is_closed =>
+                if from.remote.port() == self.channel.group.port()
+                    && from.local == self.channel.sender_at(0).ip()
+                    && !self.is_closed =>
             {
                 let mut peer = from;
                 peer.remote.set_port(carrier);
@@ -229,10 +232,15 @@ impl Feed {
     }
 
     fn on_join<H: GroupHost>(&mut self, member: MemberId, peer: Peer, cx: &mut Context<H>) {
-        let is_known = self.handshakes.values().any(|it| it.member() == member)
-            || self.locals.iter().any(|(token, (known, _))| {
-                *known == member && cx.host.renew_local(self.name, *token)
-            });
+        if let Some((token, known)) = self.handshakes.iter_mut().find(|it| it.1.member() == member)
+        {
+            known.offer_to(peer, cx.now);
+            return known.advance(self.name, *token, cx);
+        }
+        let is_known = self
+            .locals
+            .iter()
+            .any(|(token, (known, _))| *known == member && cx.host.renew_local(self.name, *token));
         let is_full = self.handshakes.len() >= MAX_HANDSHAKES
             || self.subscribers.len() + self.locals.len() >= MAX_MEMBERS;
         if is_known || is_full {
@@ -312,7 +320,8 @@ impl Feed {
         self.handshakes.retain(|token, handshake| {
             handshake.advance(name, *token, cx);
             // A socket that has switched hears nothing until this ends.
-            now - handshake.since() < if handshake.is_switching() { LEASE } else { LEASE / 4 }
+            now - handshake.since()
+                < if handshake.paused_at().is_some() { LEASE } else { LEASE / 4 }
         });
         self.subscribers.retain(|token, subscriber| {
             let is_dead = subscriber.is_dead(now);
@@ -329,7 +338,7 @@ impl Feed {
     fn send_statuses<H: GroupHost>(&mut self, cx: &mut Context<H>) {
         let local = self.channel.source.ip();
         self.fabric =
-            self.has_subscribers().then(|| cx.host.fabric(local, &self.channel)).flatten();
+            self.has_subscribers().then(|| cx.host.fabric(local, &self.channel, true)).flatten();
         let status = Status {
             first: self.queue.first(),
             end: self.queue.end(),
@@ -365,7 +374,8 @@ impl Feed {
                 if subscriber.is_left_behind() { Loss::StallTimeout } else { Loss::Linger };
             dismiss((feed, token), subscriber, self.queue.end(), reason, cx);
         }
-        for (&token, handshake) in self.handshakes.iter().filter(|(_, it)| it.is_switching()) {
+        for (&token, handshake) in self.handshakes.iter().filter(|(_, it)| it.paused_at().is_some())
+        {
             let way = if handshake.is_local() { Way::Loopback } else { Way::Session };
             cx.send(handshake.peer(), way, Message::End { feed, token });
         }

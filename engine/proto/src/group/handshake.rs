@@ -7,6 +7,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::SUCCESSION;
 use super::host::{Context, GroupHost, MemberId, Peer, Reach, Way};
 use super::wire::Message;
 
@@ -27,12 +28,22 @@ pub(super) struct Handshake {
     step: Step,
     /// When the step began.
     since: Instant,
+    /// When the sender first paused for it.
+    paused_at: Option<Instant>,
     repeat_at: Instant,
 }
 
 impl Handshake {
     pub fn new(member: MemberId, peer: Peer, now: Instant) -> Self {
-        Self { member, peer, way: Way::Session, step: Step::Reaching, since: now, repeat_at: now }
+        Self {
+            member,
+            peer,
+            way: Way::Session,
+            step: Step::Reaching,
+            since: now,
+            paused_at: None,
+            repeat_at: now,
+        }
     }
 
     pub fn member(&self) -> MemberId {
@@ -51,6 +62,17 @@ impl Handshake {
         self.step == Step::Switching
     }
 
+    pub fn paused_at(&self) -> Option<Instant> {
+        self.paused_at
+    }
+
+    /// Another holder of the same socket goes on, if this one has long been silent.
+    pub fn offer_to(&mut self, peer: Peer, now: Instant) {
+        if peer != self.peer && now - self.since >= SUCCESSION {
+            *self = Self { paused_at: self.paused_at, ..Self::new(self.member, peer, now) };
+        }
+    }
+
     pub fn since(&self) -> Instant {
         self.since
     }
@@ -62,6 +84,7 @@ impl Handshake {
 
     pub fn begin_switch(&mut self, now: Instant) {
         (self.step, self.since, self.repeat_at) = (Step::Switching, now, now);
+        self.paused_at.get_or_insert(now);
     }
 
     /// Sends what is due.

@@ -1,6 +1,6 @@
 //! What the group protocol needs from the process around it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::wire::Message;
@@ -49,7 +49,8 @@ pub trait GroupHost {
 
     /// This process's place on a fabric that carries the channel: its queue pair's number and its
     /// longest packet. Asking is what makes the host join, and stay. `local` is its own address.
-    fn fabric(&mut self, local: IpAddr, channel: &Channel) -> Option<(u32, usize)>;
+    fn fabric(&mut self, local: IpAddr, channel: &Channel, is_sender: bool)
+    -> Option<(u32, usize)>;
     /// One packet for all who have joined that fabric.
     fn multicast(&mut self, channel: &Channel, header: &[u8], payload: &[u8]);
 }
@@ -70,6 +71,15 @@ pub struct Channel {
     pub group: SocketAddr,
     /// By which it leaves or arrives.
     pub interface: u32,
+}
+
+impl Channel {
+    /// A port of the sending host. Over loopback, Linux may send with no source address.
+    pub fn sender_at(&self, port: u16) -> SocketAddr {
+        let mut sender = self.source;
+        sender.set_port(port);
+        if sender.ip().is_unspecified() { (Ipv4Addr::LOCALHOST, port).into() } else { sender }
+    }
 }
 
 /// Another carrier, and the address at which it knows this one.

@@ -37,6 +37,8 @@ use self::wire::Message;
 pub const LEASE: Duration = Duration::from_secs(10);
 /// The most pieces that a feed has on a fabric and not acknowledged, which receivers have room for.
 pub const FABRIC_WINDOW: usize = 256;
+/// How long a holder may leave a question unanswered before another may take its place.
+const SUCCESSION: Duration = Duration::from_millis(100);
 const MAX_RECEPTIONS: usize = 4096;
 
 /// All of one process's feeds and members.
@@ -141,8 +143,7 @@ impl<H: GroupHost> Groups<H> {
             }
             Some((Message::Announce { feed, port, carrier }, _)) => {
                 channel.group.set_port(port);
-                let mut sender = channel.source;
-                sender.set_port(carrier);
+                let sender = channel.sender_at(carrier);
                 let (key, members) = ((sender, feed), self.cx.host.members(&channel));
                 let has_room =
                     self.receptions.len() < MAX_RECEPTIONS || self.receptions.contains_key(&key);
@@ -171,12 +172,11 @@ impl<H: GroupHost> Groups<H> {
         }
     }
 
-    /// A packet has come by a fabric, from the queue pair numbered `origin` at `source`.
-    pub fn handle_fabric(&mut self, source: IpAddr, origin: u32, bytes: &[u8]) {
+    /// A packet has come by a fabric, from the queue pair numbered `origin`. InfiniBand gives no `source`.
+    pub fn handle_fabric(&mut self, source: Option<IpAddr>, origin: u32, bytes: &[u8]) {
         let Some((Message::Data { piece }, payload)) = Message::from_bytes(bytes) else { return };
-        let ends = [(0, 0), (u16::MAX, u64::MAX)].map(|(port, it)| ((source, port).into(), it));
-        for ((_, name), reception) in self.receptions.range_mut(ends[0]..=ends[1]) {
-            if *name == piece.feed {
+        for ((sender, name), reception) in &mut self.receptions {
+            if *name == piece.feed && source.is_none_or(|source| source == sender.ip()) {
                 reception.on_fabric(origin, piece, payload, &mut self.cx);
             }
         }

@@ -28,7 +28,8 @@ const MAX_SEQUENCE: u64 = 1 << 62;
 #[derive(Clone, Copy, Debug)]
 pub struct ReceptionSummary {
     pub channel: Channel,
-    pub members: usize,
+    /// The sender is on this host, and writes to the members itself.
+    pub is_local: bool,
     /// Datagrams known to have been sent that the slowest member has yet to be given.
     pub lag: u64,
     /// Datagrams asked for again.
@@ -258,7 +259,7 @@ impl Reception {
         let token = member.token;
         self.origin = status.origin;
         self.has_fabric =
-            status.origin != 0 && cx.host.fabric(self.sender.local, &self.channel).is_some();
+            status.origin != 0 && cx.host.fabric(self.sender.local, &self.channel, false).is_some();
         self.hears_fabric =
             self.has_fabric && self.fabric_end != 0 && self.fabric_end + FABRIC_SLACK >= status.end;
         self.end = self.end.max(status.end);
@@ -442,10 +443,10 @@ impl Reception {
     }
 
     pub fn summary(&self) -> Option<ReceptionSummary> {
-        Some(ReceptionSummary {
+        self.members.iter().any(Member::has_switched).then(|| ReceptionSummary {
             channel: self.channel,
-            lag: self.end.saturating_sub(self.slowest()?),
-            members: self.members.iter().filter_map(Member::next).count(),
+            lag: self.slowest().map_or(0, |next| self.end.saturating_sub(next)),
+            is_local: self.slowest().is_none(),
             repairs: self.repairs,
             hears_fabric: self.hears_fabric,
         })

@@ -2,16 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::LEASE;
 use super::host::{Context, GroupHost, MemberId, Peer, Way};
 use super::wire::{Message, Report, Status};
+use super::{LEASE, SUCCESSION};
 
 /// How soon a member that lacks something is asked. This bounds the delay of a lost last datagram.
 const FIRST_STATUS: Duration = Duration::from_millis(5);
 const LONGEST_STATUS: Duration = Duration::from_millis(100);
 const IDLE_STATUS: Duration = Duration::from_millis(500);
-/// How long a holder may leave a question unanswered before another may take its place.
-const SUCCESSION: Duration = Duration::from_millis(100);
 
 pub(super) struct Subscriber {
     member: MemberId,

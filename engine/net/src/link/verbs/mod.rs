@@ -13,6 +13,7 @@ mod connections;
 mod credit;
 mod endpoint;
 mod endpoints;
+pub mod fabric;
 mod flow;
 mod framing;
 mod mtu;

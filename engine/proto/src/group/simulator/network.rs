@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::datagram::FlowSeq;
+use crate::group::wire::Message;
 use crate::group::{Channel, GroupHost, GroupMetric, LEASE, MemberId, Peer, Reach, Verdict, Way};
 use crate::reason::Loss;
 
@@ -80,6 +81,9 @@ pub struct Network {
     /// By token, the sockets that the sender writes to itself.
     pub locals: BTreeMap<u64, usize>,
     pub in_flight: BTreeMap<(Instant, u64), (usize, Packet)>,
+    /// By token, since when the sender has paused for a switch that it has not seen end.
+    pub switches: BTreeMap<u64, Option<Instant>>,
+    pub longest_switch: Duration,
     pub packets: u64,
     pub loss: f32,
     /// `None` if there is no fabric.
@@ -155,6 +159,10 @@ impl GroupHost for Process {
     }
 
     fn send(&mut self, to: Peer, way: Way, header: &[u8], payload: &[u8]) {
+        if let Some((Message::Switch { token, .. }, _)) = Message::from_bytes(header) {
+            let network = &mut *self.network.borrow_mut();
+            network.switches.entry(token).or_insert(Some(network.now));
+        }
         self.send_as(carrier_port(self.engine), to.remote, way, [header, payload].concat());
     }
 
@@ -238,7 +246,7 @@ impl GroupHost for Process {
         Verdict::Done
     }
 
-    fn fabric(&mut self, _: IpAddr, _: &Channel) -> Option<(u32, usize)> {
+    fn fabric(&mut self, _: IpAddr, _: &Channel, _: bool) -> Option<(u32, usize)> {
         self.network.borrow().fabric_loss.map(|_| (ORIGIN, FABRIC_PACKET_BYTES))
     }
 

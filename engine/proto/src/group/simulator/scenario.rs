@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::network::{Packet, channel};
 use super::world::{FEED, World};
+use crate::group::feed::BRIEF_SWITCH;
 use crate::group::{GroupMetric, Groups, LEASE};
 
 /// Returns a figure that differs between runs that went differently.
@@ -21,9 +22,12 @@ pub fn run(seed: u64, meddle: fn(&mut Packet) -> bool) -> u64 {
     world.network().fabric_loss = random.bool().then_some(0.0);
     // In a gentle run no fault lasts long enough to excuse any loss.
     let (is_gentle, never_waits) = (random.bool(), random.u8(..8) == 0);
+    if never_waits {
+        world.network().longest_switch = BRIEF_SWITCH;
+    }
     world.sender().open(FEED, channel(), never_waits);
     for _ in 0..random.usize(1..10) {
-        begin_fault(&mut world, &mut random, is_gentle);
+        begin_fault(&mut world, &mut random);
         let began = world.now();
         let length = [8, 8, 100, 1500, 9000, 65_527][random.usize(..6)];
         let gap = Duration::from_micros([0, 0, 30, 1000][random.usize(..4)]);
@@ -52,7 +56,7 @@ pub fn run(seed: u64, meddle: fn(&mut Packet) -> bool) -> u64 {
     world.network().packets
 }
 
-fn begin_fault(world: &mut World, random: &mut fastrand::Rng, is_gentle: bool) {
+fn begin_fault(world: &mut World, random: &mut fastrand::Rng) {
     let (engine, now) = (random.usize(1..world.engines.len()), world.now());
     let cookie = random.usize(..world.network().sockets.len());
     match random.u8(..10) {
@@ -84,11 +88,6 @@ fn begin_fault(world: &mut World, random: &mut fastrand::Rng, is_gentle: bool) {
                 socket.is_excused |= socket.holders.is_empty();
             }
         }
-    }
-    if !is_gentle {
-        // A handshake that outlasts the sender's pause leaves a gap that nobody can count.
-        let sockets = &mut world.network().sockets;
-        sockets.iter_mut().for_each(|socket| socket.is_excused |= !socket.has_been_routed);
     }
 }
 

@@ -7,8 +7,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::network::{self, Network, Packet, Process, Socket, address, carrier_port, channel};
+use crate::group::wire::Message;
 use crate::group::{GroupConfig, Groups, Wait};
 
+const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(250);
 pub const FEED: u64 = 99;
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -39,6 +41,8 @@ impl World {
             sockets: Vec::new(),
             locals: BTreeMap::new(),
             in_flight: BTreeMap::new(),
+            switches: BTreeMap::new(),
+            longest_switch: DISCOVERY_TIMEOUT,
             packets: 0,
             loss: 0.0,
             fabric_loss: None,
@@ -51,7 +55,7 @@ impl World {
         let start = |engine| {
             let config = GroupConfig {
                 carrier_port: carrier_port(engine),
-                discovery_timeout: Duration::from_millis(250),
+                discovery_timeout: DISCOVERY_TIMEOUT,
                 stall_timeout: Some(STALL_TIMEOUT),
             };
             let process = Process { engine, network: Rc::clone(&network) };
@@ -96,7 +100,16 @@ impl World {
         let bytes = network::payload(self.sent, length);
         self.sent += 1;
         self.sender().send(FEED, [0, 1], &[IoSlice::new(&bytes)]);
-        let Network { sockets, locals, cut_host, .. } = &mut *self.network();
+        let Network { sockets, locals, cut_host, switches, longest_switch, now, .. } =
+            &mut *self.network();
+        // A switch that outlasts the sender's pause leaves a gap that nobody can count.
+        let is_late =
+            |token| matches!(switches.get(token), Some(Some(at)) if *now - *at >= *longest_switch);
+        for socket in sockets.iter_mut().filter(|it| !it.has_been_routed || it.is_excused) {
+            if socket.tokens.keys().any(is_late) {
+                socket.last_number = Some(self.sent - 1);
+            }
+        }
         for socket in sockets.iter_mut().filter(|it| it.has_joined && it.tokens.is_empty()) {
             if *cut_host == Some(socket.host) {
                 socket.last_number = socket.last_number.max(Some(self.sent - 1));
@@ -114,13 +127,20 @@ impl World {
 
     pub fn hand(&mut self, engine: usize, packet: Packet) {
         let now = self.now();
+        if let Packet::Message(_, _, bytes) = &packet
+            && let Some((Message::Ready { token, .. }, _)) = Message::from_bytes(bytes)
+        {
+            self.network().switches.insert(token, None);
+        }
         let Some(Engine { groups, backlog }) = &mut self.engines[engine] else { return };
         groups.set_time(now);
         match (backlog, packet) {
             (Some(backlog), packet) => backlog.push(packet),
             (_, Packet::Announcement(bytes)) => groups.handle_announcement(channel(), &bytes),
             (_, Packet::Message(from, way, bytes)) => groups.handle_message(from, way, &bytes),
-            (_, Packet::Fabric(origin, bytes)) => groups.handle_fabric(address(0), origin, &bytes),
+            (_, Packet::Fabric(origin, bytes)) => {
+                groups.handle_fabric(Some(address(0)), origin, &bytes)
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! Connection ids and their events.
 
 use std::ffi::{c_int, c_void};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::abi::*;
 use super::device::{mtu_bytes, mtu_code};
 use super::fork::without_forks;
 use super::queue_pair::{RETRIES, moving_to};
-use super::{EventFd, Library, QueuePair, check};
+use super::{EventFd, GroupAddress, Library, QueuePair, check};
 use crate::link::{GREETING_BYTES, Greeting, padded, sockaddr};
 
 /// Reasons for rejection, from the InfiniBand specification's REJ message.
@@ -52,6 +52,8 @@ pub enum CmEvent {
     /// The listener lost the request before its owner saw it. Another may fare better.
     Overlooked,
     NoListener,
+    /// The id is now a member of a multicast group.
+    Joined(GroupAddress),
     Disconnected,
     DeviceRemoved,
     Failed,
@@ -113,7 +115,11 @@ impl EventChannel {
     /// # Safety
     /// `event` came from this channel, is unacknowledged, and is copied only once.
     unsafe fn copy(self: &Arc<Self>, event: &rdma_cm_event) -> CmEvent {
-        // SAFETY: all ids are for connections, and librdmacm zeroes what an event does not use.
+        if event.event == RDMA_CM_EVENT_MULTICAST_JOIN {
+            // SAFETY: that event has these parameters.
+            return CmEvent::Joined(GroupAddress::new(unsafe { event.param.ud }));
+        }
+        // SAFETY: both kinds of parameters begin with the private data, and librdmacm zeroes what an event does not use.
         let data = unsafe {
             match NonNull::new(event.param.conn.private_data.cast_mut().cast::<u8>()) {
                 Some(start) => {
@@ -174,8 +180,28 @@ unsafe impl Send for Id {}
 impl Id {
     /// An id bound to `address`, whose events carry `token`.
     pub fn bind(channel: &Arc<EventChannel>, address: SocketAddr, token: u64) -> io::Result<Self> {
+        Self::bind_in(RDMA_PS_TCP, channel, address, token)
+    }
+
+    /// An id that asks to join `group` by the device that has `local`. Dropping it leaves.
+    pub fn join(channel: &Arc<EventChannel>, local: IpAddr, group: IpAddr) -> io::Result<Self> {
+        let this = Self::bind_in(RDMA_PS_UDP, channel, SocketAddr::new(local, 0), 0)?;
+        this.device().ok_or(io::ErrorKind::NotFound)?;
+        let (group, join) =
+            (SocketAddrAny::from(SocketAddr::new(group, 0)), this.library().rdma_join_multicast);
+        // SAFETY: the id and the address are valid.
+        check(unsafe { join(this.id, group.as_ptr().cast(), ptr::null_mut()) })?;
+        Ok(this)
+    }
+
+    fn bind_in(
+        space: u32,
+        channel: &Arc<EventChannel>,
+        address: SocketAddr,
+        token: u64,
+    ) -> io::Result<Self> {
         let OwnedChannel(events, library) = channel.channel;
-        let (mut id, space) = (ptr::null_mut(), RDMA_PS_TCP);
+        let mut id = ptr::null_mut();
         // SAFETY: the channel is alive, and the token is never used as a pointer.
         check(without_forks(|| unsafe {
             (library.rdma_create_id)(events.as_ptr(), &mut id, token as *mut c_void, space)

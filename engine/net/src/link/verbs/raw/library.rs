@@ -68,15 +68,19 @@ functions! {
     ibv_ack_async_event(*mut ibv_async_event);
     ibv_ack_cq_events(*mut ibv_cq, u32);
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+    ibv_attach_mcast(*mut ibv_qp, *const [u64; 2], u16) -> c_int;
     ibv_close_device(*mut ibv_context) -> c_int;
+    ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    ibv_destroy_ah(*mut ibv_ah) -> c_int;
     ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     ibv_destroy_cq(*mut ibv_cq) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    ibv_detach_mcast(*mut ibv_qp, *const [u64; 2], u16) -> c_int;
     ibv_fork_init() -> c_int;
     ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
@@ -99,6 +103,7 @@ functions! {
     rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
     rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
     rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+    rdma_join_multicast(*mut rdma_cm_id, *const sockaddr, *mut c_void) -> c_int;
     rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
     rdma_migrate_id(*mut rdma_cm_id, *mut rdma_event_channel) -> c_int;
     rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;

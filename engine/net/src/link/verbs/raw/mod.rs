@@ -11,6 +11,7 @@ mod device;
 mod fork;
 mod library;
 mod memory;
+mod multicast;
 mod queue_pair;
 mod queues;
 
@@ -26,6 +27,7 @@ pub use device::{Device, DeviceEvent, Port};
 use keelgram_sys::fd::{self, ForeignFd};
 pub use library::Library;
 pub use memory::{Mailbox, RemoteMailbox};
+pub use multicast::{Arrival, GroupAddress, GroupQueuePair, ROUTE_HEADER_BYTES};
 pub use queue_pair::{MAX_DEPTH, Path, QueuePair, Shape, Work};
 pub use queues::{Completion, CompletionChannel, CompletionQueue};
 

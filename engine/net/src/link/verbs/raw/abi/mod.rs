@@ -4,7 +4,6 @@
 //! size, offset and constant against the headers. Fields that start with `_` only keep places. An
 //! object that only rdma-core allocates stops after its last field of interest.
 
-// Those for unreliable datagrams and multicast are here for completeness.
 #![allow(non_camel_case_types, dead_code)]
 
 #[cfg(test)]
@@ -33,6 +32,7 @@ constants! {
     IBV_EVENT_GID_CHANGE: u32 = 18;
     IBV_LINK_LAYER_ETHERNET: u8 = 2;
     IBV_PORT_ACTIVE: u32 = 4;
+    IBV_QP_SQ_PSN: c_int = 1 << 16;
     IBV_QP_STATE: c_int = 1;
     IBV_QPS_RESET: u32 = 0;
     IBV_QPS_INIT: u32 = 1;
@@ -199,8 +199,9 @@ pub struct ibv_qp_init_attr {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ibv_global_route {
-    _dgid: [u64; 2],
-    _middle: [u8; 6],
+    pub dgid: [u64; 2],
+    _middle: [u8; 5],
+    pub hop_limit: u8,
     pub traffic_class: u8,
 }
 
@@ -208,7 +209,8 @@ pub struct ibv_global_route {
 #[derive(Clone, Copy)]
 pub struct ibv_ah_attr {
     pub grh: ibv_global_route,
-    _last: [u8; 7],
+    pub dlid: u16,
+    _last: [u8; 5],
 }
 
 #[repr(C)]

@@ -43,7 +43,7 @@ fn every_size_offset_and_constant_is_the_headers() {
         ibv_qp >= { context, qp_num }
         ibv_qp_cap == { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
         ibv_qp_init_attr == { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all }
-        ibv_ah_attr == { grh, grh.traffic_class }
+        ibv_ah_attr == { grh, grh.dgid, grh.hop_limit, grh.traffic_class, dlid }
         ibv_qp_attr == {
             qp_state, path_mtu, qkey, sq_psn, qp_access_flags, ah_attr, max_rd_atomic,
             max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry
