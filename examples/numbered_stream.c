@@ -28,6 +28,7 @@ static const char usage[] =
     "  --rate N             datagrams a second (default: flat out)\n"
     "  --min-size BYTES     (default 64)\n"
     "  --max-size BYTES     up to 65507, or 1048576 for RDS (default: --min-size)\n"
+    "  --pause-ms N         stop once, as a receiver can\n"
     "  --first N            the first number (default 0)\n"
     "Receiver, which prints `ready` once bound and `flowing` at the first datagram:\n"
     "  --pause-ms N         stop reading the first port once, for this long\n"
@@ -130,6 +131,16 @@ static void open_socket(struct stream *stream, int buffer_option, int forced_opt
         err(1, "bind");
 }
 
+static void pause_if_due(struct stream *stream)
+{
+    if (stream->pause_ms && stream->count >= pause_after) {
+        paused = true;
+        sleep_until(now() + stream->pause_ms * MS);
+        paused = false;
+        stream->pause_ms = 0;
+    }
+}
+
 static bool transmit(struct stream *stream, const void *datagram, long size)
 {
     long start = now(), sent;
@@ -162,6 +173,7 @@ static void *send_stream(void *argument)
             stream->count++;
             stream->bytes += header.size;
         }
+        pause_if_due(stream);
     }
     stopping = true;
     struct ending ending = { { END, sizeof ending }, stream->next_number, stream->count, stream->bytes };
@@ -232,12 +244,7 @@ static void *receive_stream(void *argument)
         if ((stream->ended = check_ending(stream, size)))
             return NULL;
         check_datagram(stream, size);
-        if (stream->pause_ms && stream->count >= pause_after) {
-            paused = true;
-            sleep_until(now() + stream->pause_ms * MS);
-            paused = false;
-            stream->pause_ms = 0;
-        }
+        pause_if_due(stream);
     }
 }
 

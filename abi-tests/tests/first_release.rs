@@ -43,7 +43,8 @@ fn exchange(way: Way, hosts: &(Host, Host), builds: [&Path; 2], family: &str) ->
     let receiver = stream(&hosts.1, builds[1], family, receive).spawn().ready();
     // Only root can force a send buffer of 1 MiB.
     let sizes = if family.is_empty() || way == Way::Door { SMALL } else { LARGE };
-    let send = format!("send --bind {from}:0 --to {to}:5000 --rate 20000 {sizes}");
+    // The first release keeps to the door for as long as it is ahead of the receiver there.
+    let send = format!("send --bind {from}:0 --to {to}:5000 --pause-ms 500 {sizes}");
     let sender = stream(&hosts.0, builds[0], family, send);
     let sender = if way == Way::Door { sender.user(NOBODY) } else { sender }.spawn();
     let mut most_inboxes = 0;
