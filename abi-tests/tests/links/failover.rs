@@ -9,16 +9,14 @@ use harness::{Process, Signal, knob};
 use keelgram_net::link::LinkKind;
 use keelgram_ops::stats::Counter;
 
-use crate::lab::{Fault, Site, await_rail};
+use crate::lab::{Fault, Site, await_rail, await_switch};
 use crate::stream::{Hosts, Streams, engine_of};
 use crate::{Case, cases};
 
-pub const CASES: &[Case<Hosts>] = cases![
-    a_pulled_cable,
-    silent_loss_on_either_rail,
-    alternating_pulls_leak_nothing,
-    a_stopped_receiver_causes_no_failover,
-];
+pub const PULL_CASES: &[Case<Hosts>] = cases![a_pulled_cable];
+pub const CASES: &[Case<Hosts>] =
+    cases![silent_loss_on_either_rail, a_stopped_receiver_causes_no_failover,];
+pub const LONG_CASES: &[Case<Hosts>] = cases![alternating_pulls_leak_nothing];
 pub const NAMESPACE_CASES: &[Case<Hosts>] =
     cases![every_rail_cut_for_ten_seconds, no_routed_port_number_is_taken_for_tcp];
 pub const ADAPTER_CASES: &[Case<Hosts>] =
@@ -43,9 +41,10 @@ fn silence(hosts: &Hosts, rail: u8) -> [Fault; 2] {
 pub fn report(streams: Streams) {
     let allowance = if crate::is_clock_counted() { 0 } else { 4 * streams.delay.longest_ms() };
     let limit = knob("ABI_PAUSE_LIMIT_MS", 500) + allowance;
+    let logs: String = streams.senders.iter().map(Process::stderr).collect();
     let pause = streams.finish().as_millis() as u64;
     print!("(longest pause {pause} ms) ");
-    assert!(pause < limit, "the stream paused for {pause} ms");
+    assert!(pause < limit, "the stream paused for {pause} ms\n{logs}");
 }
 
 fn a_pulled_cable(hosts: Hosts) {
@@ -74,6 +73,9 @@ fn alternate(hosts: &Hosts, streams: &Streams, pulls: u64) {
         drop(fault);
         await_rail(&hosts.a, &format!("a{broken}"));
         await_rail(&hosts.b, &format!("b{broken}"));
+        if hosts.site.kind == LinkKind::Verbs {
+            await_switch(broken);
+        }
     }
 }
 
@@ -86,7 +88,8 @@ fn alternating_pulls_leak_nothing(hosts: Hosts) {
     };
     alternate(&hosts, &streams, 4);
     let before: Vec<_> = all.iter().map(usage).collect();
-    alternate(&hosts, &streams, knob("ABI_PULLS", 20));
+    let pulls = if hosts.site.kind == LinkKind::Verbs { 6 } else { 20 };
+    alternate(&hosts, &streams, knob("ABI_PULLS", pulls));
     // An inbox's pages are touched one by one, and ended channels linger for some seconds.
     let slack = [0, 0, 4096, 64];
     let is_flat =

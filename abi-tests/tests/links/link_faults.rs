@@ -7,7 +7,7 @@ use harness::{Host, knob};
 use keelgram_net::link::{ChannelId, Ending};
 
 use crate::conformance::fill;
-use crate::lab::{Fault, Site};
+use crate::lab::{Fault, Site, await_rail, await_switch};
 use crate::side::Pair;
 use crate::{Case, cases};
 
@@ -68,10 +68,8 @@ fn a_pulled_cable_ends_the_channel_and_a_new_one_works(site: Site) {
 }
 
 fn wait_for_rail() {
-    let route = || Host::current().sh("ip route show table 111; ip link show a1");
-    harness::wait_until("the rail is up", || {
-        route().contains("10.77.1.2 dev a1") && route().contains("state UP")
-    });
+    await_rail(&Host::current(), "a1");
+    await_switch(1);
 }
 
 fn a_port_that_is_down_is_not_listed(site: Site) {

@@ -60,7 +60,9 @@ fn tcp_trials() -> Vec<Trial> {
     let groups = [
         trials("tcp", conformance::CASES, loopback),
         trials("tcp", tcp_strangers::CASES, loopback),
+        trials("tcp::failover", failover::PULL_CASES, Hosts::namespaces),
         trials("tcp::failover", failover::CASES, Hosts::namespaces),
+        trials("tcp::failover", failover::LONG_CASES, Hosts::namespaces),
         trials("tcp::failover", failover::NAMESPACE_CASES, Hosts::namespaces),
     ];
     groups.into_iter().flatten().collect()
@@ -90,12 +92,12 @@ fn is_clock_counted() -> bool {
 
 fn profile_trials(profile: &'static str) -> Vec<Trial> {
     let hosts = move || Ok(Hosts::guest().with_profile(profile));
-    let mut groups = vec![profiles::CASES];
+    let mut groups = vec![profiles::CASES, failover::PULL_CASES];
     if profile == "connectx" {
         groups.push(profiles::RESET_CASES);
     }
     if knob("ABI_GUEST_PROFILES", 0) != 0 {
-        groups.extend([failover::CASES, failover::ADAPTER_CASES]);
+        groups.extend([failover::CASES, failover::LONG_CASES, failover::ADAPTER_CASES]);
     }
     groups
         .into_iter()
@@ -107,7 +109,9 @@ fn guest_trials() -> Vec<Trial> {
     let [verbs, tcp] = [LinkKind::Verbs, LinkKind::Tcp].map(|kind| move || Ok(Site::rail(kind, 1)));
     let groups = [
         // First: once this process has opened a link, librdmacm keeps its devices from being removed.
+        trials("guest::failover", failover::PULL_CASES, || Ok(Hosts::guest())),
         trials("guest::failover", failover::CASES, || Ok(Hosts::guest())),
+        trials("guest::failover", failover::LONG_CASES, || Ok(Hosts::guest())),
         trials("guest::failover", failover::ADAPTER_CASES, || Ok(Hosts::guest())),
         profiles::NAMES.into_iter().flat_map(profile_trials).collect(),
         trials("guest::fabric", fabric::CASES, verbs),

@@ -129,10 +129,11 @@ impl Streams {
     const FAMILIES: [&str; 2] = ["", "--rds"];
 
     pub fn start(hosts: &Hosts) -> Self {
-        let receivers = Self::FAMILIES.map(|family| hosts.receiver(family).spawn());
+        let start = |command: Command| command.env("KEELGRAM_LOG", "info").spawn();
+        let receivers = Self::FAMILIES.map(|family| start(hosts.receiver(family)));
         let receivers = receivers.map(Process::ready).into();
         let steady = "--rate 100 --min-size 0 --max-size 20000";
-        let senders = Self::FAMILIES.map(|family| hosts.sender(family).words(steady).spawn());
+        let senders = Self::FAMILIES.map(|family| start(hosts.sender(family).words(steady)));
         let streams = Self { senders: senders.into(), receivers, delay: MachineDelay::watch() };
         streams.await_path(hosts.site);
         streams

@@ -158,7 +158,8 @@ impl Adapters {
             _ => return Ok(None),
         };
         let port = probe.device_port();
-        if let Some(known) = self.open.iter().find(|it| it.device.owns(&probe)) {
+        if let Some(known) = self.open.iter_mut().find(|it| it.device.owns(&probe)) {
+            known.context.follow(probe, known.token)?;
             return Ok(Some(Attachment { address, adapter: known.token, port }));
         }
         let context = SharedContext::new(probe)?;

@@ -417,23 +417,40 @@ impl SharedContext {
         self.id.migrate(channel)
     }
 
-    /// Lets go of a device that is being removed. Its other ids must be gone.
-    ///
-    /// librdmacm closes a context only while listing devices. That opens all the others, and closes
-    /// nothing if none is left, so it is used only when the descriptors are not ours to close.
-    pub fn release(self) {
+    /// Moves to the context of `id`, an id of the same device, if that is another. When any device is
+    /// added, librdmacm before version 52 can take the others for new too, and opens them again.
+    pub fn follow(&mut self, mut id: Id, token: u64) -> io::Result<()> {
+        if id.fields().verbs != self.id.fields().verbs {
+            id.set_token(token);
+            mem::replace(self, Self::new(id)?).close();
+        }
+        Ok(())
+    }
+
+    /// Says whether the descriptors were ours to close. Ids that still name the context need neither.
+    fn close(self) -> bool {
         let Self { protection, id } = self;
-        let (context, library) = (id.fields().verbs, id.library());
-        if protection.is_some() {
-            drop(protection);
+        let (context, is_ours) = (id.fields().verbs, protection.is_some());
+        drop(protection);
+        if is_ours {
             // SAFETY: `id` keeps the context alive. librdmacm's later close of -1 does nothing.
             unsafe {
                 libc::close(mem::replace(&mut (*context).cmd_fd, -1));
                 libc::close(mem::replace(&mut (*context).async_fd, -1));
             }
+        }
+        is_ours
+    }
+
+    /// Lets go of a device that is being removed. Its other ids must be gone.
+    ///
+    /// librdmacm closes a context only while listing devices. That opens all the others, and closes
+    /// nothing if none is left, so it is used only when the descriptors are not ours to close.
+    pub fn release(self) {
+        let library = self.id.library();
+        if self.close() {
             return;
         }
-        drop(id);
         // SAFETY: the list is freed once, and not used.
         without_forks(|| unsafe {
             let list = (library.rdma_get_devices)(ptr::null_mut());
