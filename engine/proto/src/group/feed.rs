@@ -340,6 +340,7 @@ impl Feed {
         self.fabric =
             self.has_subscribers().then(|| cx.host.fabric(local, &self.channel, true)).flatten();
         let status = Status {
+            next: self.queue.first(),
             first: self.queue.first(),
             end: self.queue.end(),
             origin: self.fabric.map_or(0, |(origin, _)| origin),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::feed::{HISTORY_BYTES, WINDOW_BYTES};
 use super::host::{Channel, Context, GroupHost, GroupMetric, MemberId, Peer, Verdict, Way};
 use super::queue::{Assembler, Datagram, OVERHEAD_BYTES};
+use super::subscriber::IDLE_STATUS;
 use super::wire::{Message, Piece, Report, Status};
 use super::{FABRIC_WINDOW, LEASE};
 use crate::datagram::FlowSeq;
@@ -41,8 +42,10 @@ pub struct ReceptionSummary {
 enum State {
     Joining,
     Offered,
-    /// The token is live. A sender that writes to the socket itself says no more.
+    /// The token is live.
     Switched,
+    /// The same, and the sender writes to the socket itself, so it says no more.
+    Local,
     Receiving {
         next: u64,
     },
@@ -64,6 +67,12 @@ impl Member {
             State::Receiving { next } => Some(next),
             _ => None,
         }
+    }
+
+    /// A holder that the sender no longer speaks to may be needed again.
+    fn is_served(&self, now: Instant) -> bool {
+        self.state == State::Local
+            || self.has_switched() && now - self.heard_at < IDLE_STATUS * 5 / 4
     }
 
     fn has_switched(&self) -> bool {
@@ -129,7 +138,7 @@ impl Reception {
         self.drop_unsubscribed(cx);
         for &id in members {
             match self.members.iter().find(|member| member.id == id) {
-                Some(member) if member.has_switched() => continue,
+                Some(member) if member.is_served(cx.now) => continue,
                 Some(_) => {}
                 None => self.members.push(Member {
                     id,
@@ -206,22 +215,30 @@ impl Reception {
             Message::Data { piece } => self.on_piece(piece, payload, false, cx),
             // Only a session shows that a peer on another host is admitted.
             Message::Offer { secret, token, .. } if way != Way::Kernel => {
-                let is_meant = |it: &&mut Member| it.id.secret == secret && !it.has_switched();
+                let is_meant = |it: &&mut Member| {
+                    it.id.secret == secret && (it.token == token || !it.is_served(cx.now))
+                };
                 if let Some(member) = self.members.iter_mut().find(is_meant) {
-                    (member.token, member.state, member.heard_at) = (token, State::Offered, cx.now);
+                    if member.has_switched() && member.token != token {
+                        cx.host.unsubscribe(member.id.cookie, member.token);
+                    }
+                    if !member.has_switched() || member.token != token {
+                        (member.token, member.state) = (token, State::Offered);
+                    }
+                    member.heard_at = cx.now;
                     self.sender = from;
                     cx.send(from, way, Message::Accept { feed, token });
                 }
             }
             Message::Switch { token, .. } => {
                 let way = if way == Way::Kernel { Way::Session } else { way };
-                let is_ready = find(token).is_some_and(|index| self.switch(index, cx));
+                let is_ready = find(token).is_some_and(|index| self.switch(index, way, cx));
                 let (ready, leave) =
                     (Message::Ready { feed, token }, Message::Leave { feed, token });
                 cx.send(from, way, if is_ready { ready } else { leave });
             }
             Message::Status { token, status, .. }
-                if status.first.max(status.end) < MAX_SEQUENCE =>
+                if status.next.max(status.first).max(status.end) < MAX_SEQUENCE =>
             {
                 find(token).into_iter().for_each(|index| self.on_status(index, status, cx));
             }
@@ -234,12 +251,12 @@ impl Reception {
         }
     }
 
-    fn switch<H: GroupHost>(&mut self, index: usize, cx: &mut Context<H>) -> bool {
+    fn switch<H: GroupHost>(&mut self, index: usize, way: Way, cx: &mut Context<H>) -> bool {
         let member = &mut self.members[index];
         if !member.has_switched()
             && cx.host.subscribe(member.id.cookie, &self.channel, member.token)
         {
-            member.state = State::Switched;
+            member.state = if way == Way::Loopback { State::Local } else { State::Switched };
         }
         member.has_switched()
     }
@@ -248,9 +265,7 @@ impl Reception {
         let member = &mut self.members[index];
         member.heard_at = cx.now;
         let is_new = member.next().is_none();
-        if is_new {
-            member.state = State::Receiving { next: status.first };
-        }
+        member.state = State::Receiving { next: member.next().unwrap_or(0).max(status.next) };
         if !cx.host.is_subscribed(member.id.cookie, member.token, true) {
             return self.leave(index, cx);
         }
@@ -402,7 +417,9 @@ impl Reception {
         if from >= to {
             return;
         }
-        let receiving = self.members.iter().filter_map(|it| Some((it.next()?, it.token)));
+        // Repairs for a member that another holder has taken over would go to that holder.
+        let served = self.members.iter().filter(|it| it.is_served(cx.now));
+        let receiving = served.filter_map(|it| Some((it.next()?, it.token)));
         let Some((slowest, token)) = receiving.min() else { return };
         let (mut first, mut requests) = (from.max(slowest).min(to), 0);
         for end in self.held.range(first..to).map(|(sequence, _)| *sequence).chain([to]) {
@@ -433,7 +450,7 @@ impl Reception {
         if cx.is_due(&mut review_at, REVIEW) {
             self.drop_unsubscribed(cx);
             // The token is left alone: another holder may be renewing it.
-            self.members.retain(|it| it.state == State::Switched || cx.now - it.heard_at < LEASE);
+            self.members.retain(|it| it.state == State::Local || cx.now - it.heard_at < LEASE);
         }
         self.review_at = Some(review_at);
     }

@@ -9,7 +9,7 @@ use super::{LEASE, SUCCESSION};
 /// How soon a member that lacks something is asked. This bounds the delay of a lost last datagram.
 const FIRST_STATUS: Duration = Duration::from_millis(5);
 const LONGEST_STATUS: Duration = Duration::from_millis(100);
-const IDLE_STATUS: Duration = Duration::from_millis(500);
+pub(super) const IDLE_STATUS: Duration = Duration::from_millis(500);
 
 pub(super) struct Subscriber {
     member: MemberId,
@@ -123,7 +123,7 @@ impl Subscriber {
         if cx.is_due(&mut self.status_at, pause) {
             let settled_end = std::mem::replace(&mut self.settled_end, feed_status.end);
             let status = Status {
-                first: feed_status.first.max(self.report.next),
+                next: self.report.next,
                 end: if self.report.hears_fabric { settled_end } else { feed_status.end },
                 ..feed_status
             };

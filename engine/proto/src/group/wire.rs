@@ -23,7 +23,9 @@ record! {
 record! {
     #[derive(Copy)]
     Status {
-        /// The member needs nothing below this, or can no longer have it.
+        /// The member has dealt with all below this, perhaps through another holder.
+        next: u64,
+        /// The sender has nothing below this any more.
         first: u64,
         /// All below this should have arrived by now.
         end: u64,

@@ -3,7 +3,7 @@
 //! A seed decides everything, so a failure replays:
 //!
 //! ```sh
-//! SIMULATOR_FIRST_SEED=1234 SIMULATOR_SEEDS=1 cargo test -p keelgram-proto group_seeds
+//! SIMULATOR_FIRST_SEED=1234 SIMULATOR_SEEDS=1 SIMULATOR_TRACE=1 cargo test -p keelgram-proto group_seeds
 //! ```
 
 mod network;
@@ -14,7 +14,7 @@ mod world;
 
 use std::time::Duration;
 
-use self::network::{Packet, channel};
+use self::network::channel;
 use self::world::{FEED, World};
 
 /// Feeds arbitrary bytes to engines in mid-feed, which must survive them.
@@ -37,8 +37,7 @@ pub fn fuzz(mut input: &[u8]) {
     while let [pick, length, rest @ ..] = input {
         let (noise, later) = rest.split_at(rest.len().min(usize::from(*length)));
         let (engine, mut packet) = genuine[usize::from(*pick) * genuine.len() / 256].clone();
-        let (Packet::Announcement(bytes) | Packet::Message(_, _, bytes) | Packet::Fabric(_, bytes)) =
-            &mut packet;
+        let bytes = packet.bytes();
         bytes.resize(bytes.len().max(noise.len()), 0);
         bytes.iter_mut().zip(noise).for_each(|(byte, noise)| *byte ^= noise);
         world.hand(engine, packet);

@@ -44,6 +44,14 @@ pub enum Packet {
     Fabric(u32, Vec<u8>),
 }
 
+impl Packet {
+    pub fn bytes(&mut self) -> &mut Vec<u8> {
+        let (Self::Announcement(bytes) | Self::Message(_, _, bytes) | Self::Fabric(_, bytes)) =
+            self;
+        bytes
+    }
+}
+
 pub struct Socket {
     pub host: u8,
     pub holders: Vec<usize>,
@@ -63,7 +71,7 @@ pub struct Socket {
 impl Socket {
     pub fn take(&mut self, bytes: &[u8], is_routed: bool) {
         let number = u64::from_le_bytes(*bytes.first_chunk().expect("a datagram was cut short"));
-        assert!(bytes[8..].iter().all(|&it| it == number as u8), "a datagram was damaged");
+        assert!(bytes == payload(number, bytes.len()), "a datagram was damaged");
         if let Some(last) = self.last_number.replace(number) {
             assert!(number > last, "{number} arrived twice or out of order");
             self.missed += if self.has_been_routed || is_routed { number - last - 1 } else { 0 };

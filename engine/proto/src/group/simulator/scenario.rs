@@ -59,7 +59,9 @@ pub fn run(seed: u64, meddle: fn(&mut Packet) -> bool) -> u64 {
 fn begin_fault(world: &mut World, random: &mut fastrand::Rng) {
     let (engine, now) = (random.usize(1..world.engines.len()), world.now());
     let cookie = random.usize(..world.network().sockets.len());
-    match random.u8(..10) {
+    let fault = random.u8(..10);
+    world.trace(|| format!("fault {fault}, for engine {engine} or socket {cookie}"));
+    match fault {
         0 => world.network().loss = [0.02, 0.1, 0.25][random.usize(..3)],
         1 => world.network().jitter_micros = random.u64(..3000),
         2 => {

@@ -25,6 +25,7 @@ pub struct World {
     /// `None` once dead.
     pub engines: Vec<Option<Engine>>,
     pub sent: u64,
+    traces_since: Option<Instant>,
     /// What a test does to each packet before it arrives. False drops it.
     pub meddle: fn(&mut Packet) -> bool,
 }
@@ -61,7 +62,13 @@ impl World {
             let process = Process { engine, network: Rc::clone(&network) };
             Some(Engine { groups: Groups::new(config, process, now), backlog: None })
         };
-        Self { engines: engines.map(start).collect(), network, sent: 0, meddle: |_| true }
+        Self {
+            engines: engines.map(start).collect(),
+            network,
+            sent: 0,
+            traces_since: std::env::var_os("SIMULATOR_TRACE").map(|_| now),
+            meddle: |_| true,
+        }
     }
 
     pub fn network(&self) -> RefMut<'_, Network> {
@@ -70,6 +77,12 @@ impl World {
 
     pub fn now(&self) -> Instant {
         self.network.borrow().now
+    }
+
+    pub fn trace(&self, line: impl FnOnce() -> String) {
+        if let Some(began) = self.traces_since {
+            println!("{:?}: {}", self.now() - began, line());
+        }
     }
 
     pub fn add_socket(&mut self, holders: Vec<usize>, has_joined: bool) {
@@ -166,6 +179,12 @@ impl World {
             if arrival == Some(at) {
                 let first = self.network().in_flight.pop_first();
                 let (_, (engine, mut packet)) = first.expect("it was just seen");
+                self.trace(|| {
+                    format!(
+                        "{engine} gets {:?}",
+                        Message::from_bytes(packet.bytes()).map(|it| it.0)
+                    )
+                });
                 if (self.meddle)(&mut packet) {
                     self.hand(engine, packet);
                 }
