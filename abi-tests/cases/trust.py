@@ -1,6 +1,6 @@
 """No new doors: what another user can and cannot do to a routed socket.
 
-The letters here are written by hand, in the format of engine/socket/src/door/letter.rs. Each
+The letters here are written by hand, in the format of engine/socket/src/door/message.rs. Each
 refusal is paired with an honest letter that is accepted, so that a stale format cannot pass.
 """
 

@@ -6,7 +6,8 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelgram_socket::{Opt, Socket, lifecycle};
+use keelgram_socket::rds::Rds;
+use keelgram_socket::{Runtime, Socket, lifecycle};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{Incoming, Outgoing};
 use keelgram_sys::{Errno, sockaddr};
@@ -37,9 +38,10 @@ pub struct RdsSocket {
 impl RdsSocket {
     /// Binds one of this host's addresses, which cannot be the wildcard. Port 0 picks a free port.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let (socket, fd) = Socket::create_rds(false, true)?;
+        let (socket, fd) = Rds::create(Runtime::get(), false, true)?;
         let socket = Self { socket, fd };
-        with_name(address, |name| socket.socket.bind_rds(fd, name))?;
+        let rds = socket.socket.rds().ok_or(Errno::NOTSOCK)?;
+        with_name(address, |name| rds.bind(fd, name))?;
         Ok(socket)
     }
 
@@ -53,14 +55,15 @@ impl RdsSocket {
     /// A message may be half of `net.core.wmem_default` long, usually 104 KiB. One for port 0 is a
     /// ping, which the host answers with an empty message from port 0.
     pub fn send_to(&self, message: &[u8], destination: SocketAddr) -> io::Result<usize> {
-        Ok(with_name(destination, |name| {
+        with_name(destination, |name| {
             let message = Outgoing {
                 name: Some(name),
                 parts: &[IoSlice::new(message)],
                 ..Default::default()
             };
-            self.socket.send_rds(&message, Tick::now())
-        })?)
+            self.socket.send(self.fd, &message, Tick::now())
+        })?;
+        Ok(message.len())
     }
 
     /// Waits for one message, and returns how much of it fitted and where it came from.
@@ -74,12 +77,10 @@ impl RdsSocket {
 
     /// Makes `recv_from` fail with [`io::ErrorKind::TimedOut`] after this long. `None` waits for ever.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        let nanoseconds = match timeout {
-            Some(Duration::ZERO) => return Err(Errno::INVAL.into()),
-            Some(timeout) => timeout.as_nanos().try_into().unwrap_or(u64::MAX),
-            None => 0,
-        };
-        self.socket.set_option(Opt::ReceiveTimeout, nanoseconds);
+        if timeout == Some(Duration::ZERO) {
+            return Err(Errno::INVAL.into());
+        }
+        self.socket.options().set_receive_timeout(timeout);
         Ok(())
     }
 }
@@ -87,7 +88,9 @@ impl RdsSocket {
 impl Drop for RdsSocket {
     fn drop(&mut self) {
         // SAFETY: the descriptor is this value's alone.
-        self.socket.release(self.fd, || drop(unsafe { OwnedFd::from_raw_fd(self.fd) }));
+        self.socket
+            .descriptors()
+            .release(self.fd, || drop(unsafe { OwnedFd::from_raw_fd(self.fd) }));
     }
 }
 
@@ -100,8 +103,8 @@ impl std::fmt::Debug for RdsSocket {
 /// Waits until other hosts have acknowledged every message sent, or have made no progress for
 /// `KEELGRAM_LINGER`. Call it before the program exits.
 pub fn flush() {
-    lifecycle::finish();
-    lifecycle::set_leaving(false);
+    lifecycle::finish(Runtime::get());
+    lifecycle::set_leaving(Runtime::get(), false);
 }
 
 fn with_name<R>(address: SocketAddr, work: impl FnOnce(&[u8]) -> R) -> R {

@@ -10,10 +10,10 @@ use keelgram_sys::{Errno, Result};
 use libc::{iovec, msghdr, sigset_t, socklen_t, timespec};
 use smallvec::SmallVec;
 
-pub const MOST_PARTS: usize = 1024;
-pub const MOST_NAME_BYTES: usize = size_of::<libc::sockaddr_storage>();
+pub const MAX_PARTS: usize = 1024;
+pub const MAX_NAME_BYTES: usize = size_of::<libc::sockaddr_storage>();
 /// The kernel's `MAX_RW_COUNT`.
-const MOST_BYTES: usize = 0x7fff_f000;
+const MAX_BYTES: usize = 0x7fff_f000;
 
 /// The first page and the kernel's half are never the program's.
 #[inline(always)]
@@ -29,7 +29,7 @@ pub unsafe fn slice<'a, T>(start: *const T, count: usize) -> Result<&'a [T]> {
         0 => Ok(&[]),
         _ if is_bad(start) => Err(Errno::FAULT),
         // SAFETY: the caller's contract.
-        _ => Ok(unsafe { std::slice::from_raw_parts(start, count.min(MOST_BYTES)) }),
+        _ => Ok(unsafe { std::slice::from_raw_parts(start, count.min(MAX_BYTES)) }),
     }
 }
 
@@ -39,7 +39,7 @@ pub unsafe fn slice_mut<'a, T>(start: *mut T, count: usize) -> Result<&'a mut [T
         0 => Ok(&mut []),
         _ if is_bad(start) => Err(Errno::FAULT),
         // SAFETY: the caller's contract.
-        _ => Ok(unsafe { std::slice::from_raw_parts_mut(start, count.min(MOST_BYTES)) }),
+        _ => Ok(unsafe { std::slice::from_raw_parts_mut(start, count.min(MAX_BYTES)) }),
     }
 }
 
@@ -79,7 +79,7 @@ pub unsafe fn vector<'a>(
     count: usize,
     too_many: Errno,
 ) -> Result<&'a [iovec]> {
-    if count > MOST_PARTS {
+    if count > MAX_PARTS {
         return Err(too_many);
     }
     // SAFETY: the caller's contract.
@@ -165,7 +165,7 @@ pub unsafe fn name_of<'a>(header: &msghdr) -> Result<Option<&'a [u8]>> {
 #[inline(always)]
 pub fn name_length(header: &msghdr) -> Result<usize> {
     let length = if header.msg_name.is_null() { 0 } else { header.msg_namelen as c_int };
-    Ok(usize::try_from(length).or(Err(Errno::INVAL))?.min(MOST_NAME_BYTES))
+    Ok(usize::try_from(length).or(Err(Errno::INVAL))?.min(MAX_NAME_BYTES))
 }
 
 /// The descriptors that a message passes with `SCM_RIGHTS`.

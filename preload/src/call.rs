@@ -9,9 +9,10 @@ use keelgram_sys::clock::Tick;
 use keelgram_sys::section::{Recall, Section, uncancellable};
 use keelgram_sys::{Errno, Result, background, process, sandbox, spare_stack};
 
+use crate::fd::{files, table};
+use crate::process::lifecycle;
 use crate::sandbox::leftovers;
 use crate::sanitizers::Opaque;
-use crate::{files, life, table};
 
 /// `Ok(None)` leaves the call to the real function.
 pub type Answer<T> = Result<Option<T>>;
@@ -78,8 +79,8 @@ fn with_care<R>(section: &Section, reader: Option<RawFd>, work: impl FnOnce() ->
 }
 
 /// For work on the descriptor table, which a `vfork` child must leave as its parent has it.
-pub fn restructure<R>(work: impl FnOnce() -> R) -> Option<R> {
-    let if_own = || (life::start() && !process::is_borrowing_memory()).then(work);
+pub fn with_table<R>(work: impl FnOnce() -> R) -> Option<R> {
+    let if_own = || (lifecycle::start() && !process::is_borrowing_memory()).then(work);
     inside(|| uncancellable(if_own)).flatten()
 }
 

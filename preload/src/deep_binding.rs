@@ -31,7 +31,7 @@ pub unsafe extern "C" fn dlopen() {
 extern "C" fn prepare(_file: *const c_void, flags: c_int) -> *const u8 {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if flags & libc::RTLD_DEEPBIND != 0 && !IS_DONE.load(Relaxed) {
-        IS_DONE.store(call::restructure(redirect_libc).is_some(), Relaxed);
+        IS_DONE.store(call::with_table(redirect_libc).is_some(), Relaxed);
     }
     real::dlopen_address()
 }

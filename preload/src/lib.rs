@@ -8,24 +8,15 @@
 compile_error!("Keelgram needs x86-64 Linux with glibc");
 
 mod abi;
-mod allocator;
 mod call;
 mod clock;
 mod deep_binding;
-mod epoll;
-mod files;
+mod fd;
 mod go;
 mod hooks;
-mod inherit;
-mod life;
-mod plain;
-mod poll;
-mod reach;
+mod process;
 mod real;
-mod recall;
 mod sandbox;
 mod sanitizers;
-mod signals;
-mod streak;
-mod table;
 mod uring;
+mod wait;

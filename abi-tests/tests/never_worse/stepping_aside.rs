@@ -87,6 +87,16 @@ fn a_reader_that_is_behind_sees_no_change_of_path() {
 }
 
 #[test]
+fn a_first_read_after_senders_have_left_keeps_their_order() {
+    let unread =
+        |link| Setup { reader: Reader::Stuck, rate: 100, milliseconds: 2800, ..Setup::calm(link) };
+    assert_no_worse([Link::Inbox, Link::Door, Link::Tcp].map(unread), |run| {
+        all_arrived(run)?;
+        suspect(run.crowd.counter("fallback_unheard") > 0, "the sender did not leave")
+    });
+}
+
+#[test]
 fn a_black_hole_costs_no_datagram() {
     let behind = |mtu| Setup {
         fault: Some(Fault::BlackHole { mtu }),

@@ -61,13 +61,19 @@ pub enum Refusal {
     Reassembly,
 }
 
-/// Why a send does not take a datagram.
+/// Why a send does not take a datagram. An endpoint gives only the first three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SendError {
     /// The destination port is stalled.
     Stalled,
     /// Too much is unacknowledged.
     QueueFull,
-    /// No link can carry it.
+    /// No link can carry it. RDS, which has no kernel socket, fails or drops it instead.
     Kernel(Fallback),
+    /// The sender's own socket is full of this destination's replies.
+    HeldBack,
+    /// It is the kernel's to send or to refuse, as a broadcast is.
+    Unrouted,
+    /// The path takes the segments of a joined send only one by one.
+    Segmented,
 }

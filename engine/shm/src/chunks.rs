@@ -11,7 +11,7 @@ use keelgram_sys::memory::PAGE_BYTES;
 use keelgram_sys::process;
 
 use crate::backing::Claim;
-use crate::layout::{CHUNK_STATES_AT, ChunkState, ENTRIES_AT, MOST_CHUNKS};
+use crate::layout::{CHUNK_STATES_AT, ChunkState, ENTRIES_AT, MAX_CHUNKS};
 use crate::queue::Rejected;
 use crate::store::Store;
 
@@ -120,17 +120,12 @@ impl Store {
 
     #[inline(always)]
     fn writer_id(&self) -> u32 {
-        let namespace = self.header().notices.pid_namespace.load(Relaxed);
-        if namespace != 0 && namespace == process::pid_namespace() {
-            process::id()
-        } else {
-            STRANGER
-        }
+        if self.shares_pid_namespace() { process::id() } else { STRANGER }
     }
 
     #[inline(always)]
     fn chunk_state(&self, index: usize) -> &ChunkState {
-        &self.memory.slice(CHUNK_STATES_AT, MOST_CHUNKS)[index % MOST_CHUNKS]
+        &self.memory.slice(CHUNK_STATES_AT, MAX_CHUNKS)[index % MAX_CHUNKS]
     }
 
     pub(crate) fn chunk_states(&self) -> &[ChunkState] {

@@ -59,7 +59,7 @@ fn read(inbox: &Inbox, room: usize) {
 fn observe(store: &Store) {
     assert!(store.unread().count() <= ENTRIES);
     _ = (store.names(), store.confirm_stall(), store.has_room_for_door(false));
-    _ = (store.is_unheard(Tick::now()), store.is_in_doubt(Tick::now()));
+    _ = (store.is_reader_unseen(Tick::now()), store.is_in_doubt(Tick::now()));
 }
 
 #[test]

@@ -57,7 +57,7 @@ impl<'a> KernelQueue<'a> {
 
     /// `None` if the inbox has datagrams that must be read first.
     pub fn begin_reading(self) -> Option<Reading<'a>> {
-        if !self.inbox.has(super::Flag::Absorbs) {
+        if !self.inbox.has(super::Flags::ABSORBS) {
             return Some(Reading(None));
         }
         while !self.has_moved_datagrams() {

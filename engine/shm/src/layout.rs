@@ -15,13 +15,14 @@ use keelgram_sys::memory::Atomics;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::kernel_queue::KernelQueueState;
+use crate::{RecordFlags, SocketState};
 
 pub const FILE_NAME: &CStr = c"keelgram-inbox";
 /// Records start on cache lines.
 pub const PLACE_BYTES: usize = 64;
 pub const CHUNK_STATES_AT: usize = 1024;
-pub const MOST_CHUNKS: usize = 128;
-pub const ENTRIES_AT: usize = CHUNK_STATES_AT + MOST_CHUNKS * size_of::<ChunkState>();
+pub const MAX_CHUNKS: usize = 128;
+pub const ENTRIES_AT: usize = CHUNK_STATES_AT + MAX_CHUNKS * size_of::<ChunkState>();
 pub const ENTRIES: usize = 1 << 16;
 pub const FLOWS_AT: usize = ENTRIES_AT + ENTRIES * size_of::<AtomicU64>();
 pub const FLOWS: usize = 8192;
@@ -36,7 +37,7 @@ pub struct Shape {
     pub chunks: usize,
     pub chunk_bytes: usize,
     /// The highest stall mark. The chunks hold about four times as much, for what is under way.
-    pub most_quota_bytes: usize,
+    pub max_quota_bytes: usize,
 }
 
 impl Shape {
@@ -45,16 +46,16 @@ impl Shape {
             Kind::Udp => Self {
                 kind,
                 format: u64::from_le_bytes(*b"KGudp\0\0\x01"),
-                chunks: MOST_CHUNKS,
+                chunks: MAX_CHUNKS,
                 chunk_bytes: 256 << 10,
-                most_quota_bytes: 8 << 20,
+                max_quota_bytes: 8 << 20,
             },
             Kind::Rds => Self {
                 kind,
                 format: u64::from_le_bytes(*b"KGrds\0\0\x01"),
                 chunks: 63,
                 chunk_bytes: MAX_MESSAGE_BYTES + 4096,
-                most_quota_bytes: 16 << 20,
+                max_quota_bytes: 16 << 20,
             },
         }
     }
@@ -66,6 +67,7 @@ impl Shape {
 
 const _: () = {
     assert!(size_of::<Header>() <= CHUNK_STATES_AT);
+    assert!(std::mem::offset_of!(Header, socket) == 384);
     assert!(size_of::<Record>() == PLACE_BYTES);
     let rds = Shape::of(Kind::Rds);
     assert!(rds.chunks * rds.chunk_bytes <= super::queue::PLACES * PLACE_BYTES);
@@ -74,7 +76,7 @@ const _: () = {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Header {
-    pub notices: Notices,
+    pub control: Control,
     pub writers: Writers,
     pub readers: Readers,
     pub socket: SocketState,
@@ -86,9 +88,9 @@ unsafe impl Atomics for Header {}
 /// Read for every datagram, written rarely.
 #[derive(FromBytes)]
 #[repr(C, align(128))]
-pub struct Notices {
+pub struct Control {
     pub format: AtomicU64,
-    pub bell: AtomicU64,
+    pub doorbell: AtomicU64,
     /// The tick at which the port stalled or, if later, its reader last took a datagram. Else 0.
     pub stalled_since: AtomicU64,
     pub quota_bytes: AtomicU64,
@@ -103,7 +105,7 @@ pub struct Notices {
     /// Until this tick a holder is exiting, and no route may be kept.
     pub in_doubt_until: AtomicU64,
     /// The tick of the first datagram since a hook last read the socket, or 0.
-    pub unheard_since: AtomicU64,
+    pub unread_since: AtomicU64,
     pub cookie: AtomicU64,
     pub inode: AtomicU64,
     /// Taken off `QUOTA_DATAGRAMS` while the socket serves several peers.
@@ -121,7 +123,7 @@ pub struct Writers {
     /// What the kernel last said of its own queue's.
     pub kernel_drops: AtomicU32,
     pub high_water_bytes: AtomicU64,
-    /// When `Flag::Captured` lapses, in nanoseconds since 1970.
+    /// When `Flags::CAPTURED` lapses, in nanoseconds since 1970.
     pub captured_until: AtomicU64,
 }
 
@@ -138,16 +140,6 @@ pub struct Readers {
     /// The kernel's queue is read only once the head has reached this position.
     pub kernel_fence: AtomicU64,
     pub kernel_queue: KernelQueueState,
-}
-
-/// What every holder of the socket must agree on. The socket layer gives the words their meaning.
-#[derive(FromBytes)]
-#[repr(C, align(128))]
-pub struct SocketState {
-    /// Which copy of `names` is current. The other is written first, so a reader never waits.
-    pub names_version: AtomicU64,
-    pub names: [[AtomicU64; 6]; 2],
-    pub options: [AtomicU64; 51],
 }
 
 #[derive(FromBytes)]
@@ -192,7 +184,7 @@ pub struct Record {
     pub segment_bytes: u16,
     pub tos: u8,
     pub ttl: u8,
-    pub flags: u8,
+    pub flags: RecordFlags,
     pub reserved: [u8; 3],
     /// In an inbox, what `SO_RXQ_OVFL` reports. At the door, what the sender has dropped since its
     /// last datagram.

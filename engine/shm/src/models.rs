@@ -1,11 +1,11 @@
-//! The queue and the bell under `loom`, which tries the interleavings and the stale reads.
+//! The queue and the doorbell under `loom`, which tries the interleavings and the stale reads.
 
 use loom::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::sync::{Arc, Mutex};
 use loom::thread::{JoinHandle, spawn};
 
-use crate::bell::{Bell, Gong};
+use crate::doorbell::{Doorbell, EventFd};
 use crate::queue::{Queue, Rejected};
 use crate::word::Word;
 
@@ -27,12 +27,12 @@ impl Word for AtomicU64 {
 }
 
 /// An eventfd, whose calls the kernel orders.
-impl Gong for Mutex<bool> {
-    fn ring(&self) {
+impl EventFd for Mutex<bool> {
+    fn notify(&self) {
         *self.lock().unwrap() = true;
     }
 
-    fn silence(&self) {
+    fn clear(&self) {
         *self.lock().unwrap() = false;
     }
 }
@@ -43,8 +43,8 @@ struct Model {
     tail_hint: AtomicU64,
     head_seen: AtomicU64,
     records: [AtomicU64; 4],
-    bell: AtomicU64,
-    gong: Mutex<bool>,
+    doorbell: AtomicU64,
+    eventfd: Mutex<bool>,
 }
 
 impl Model {
@@ -53,8 +53,8 @@ impl Model {
         Queue { entries, head, tail_hint, head_seen }
     }
 
-    fn bell(&self) -> Bell<'_, AtomicU64, Mutex<bool>> {
-        Bell { state: &self.bell, gong: &self.gong }
+    fn doorbell(&self) -> Doorbell<'_, AtomicU64, Mutex<bool>> {
+        Doorbell { state: &self.doorbell, eventfd: &self.eventfd }
     }
 
     /// Datagram `number` has that place, that length and that content.
@@ -63,9 +63,9 @@ impl Model {
         self.queue().publish(number, number, |_| true).map(drop)
     }
 
-    fn write_and_ring(&self, number: usize) {
+    fn write_and_notify(&self, number: usize) {
         self.write(number).unwrap();
-        self.bell().ring_if_armed();
+        self.doorbell().notify_if_armed();
     }
 
     fn read(&self) -> Option<usize> {
@@ -86,11 +86,11 @@ impl Model {
     }
 
     fn may_sleep(&self) -> bool {
-        self.bell().silence_and_arm(|| self.has_data())
+        self.doorbell().clear_and_arm(|| self.has_data())
     }
 
-    fn is_sounding(&self) -> bool {
-        *self.gong.lock().unwrap()
+    fn is_readable(&self) -> bool {
+        *self.eventfd.lock().unwrap()
     }
 }
 
@@ -105,8 +105,8 @@ fn check(entries: usize, test: fn(&Arc<Model>)) {
             tail_hint: word(),
             head_seen: word(),
             records: [(); 4].map(|()| word()),
-            bell: word(),
-            gong: Mutex::new(false),
+            doorbell: word(),
+            eventfd: Mutex::new(false),
         }));
     });
 }
@@ -156,22 +156,23 @@ fn a_writer_that_laps_the_ring_overwrites_nothing_unread() {
 #[test]
 fn a_reader_never_sleeps_through_a_datagram() {
     check(4, |model| {
-        let writer = beside(model, |model| (1..=2).for_each(|number| model.write_and_ring(number)));
+        let writer =
+            beside(model, |model| (1..=2).for_each(|number| model.write_and_notify(number)));
         model.may_sleep();
         let (taken, sleeps) = (model.read_all().len(), model.may_sleep());
         writer.join().unwrap();
-        assert!(!sleeps || taken == 2 || model.is_sounding());
+        assert!(!sleeps || taken == 2 || model.is_readable());
     });
 }
 
 #[test]
-fn one_reader_never_silences_the_bell_on_another() {
+fn one_reader_never_clears_the_doorbell_on_another() {
     check(4, |model| {
-        let writer = beside(model, |model| model.write_and_ring(1));
+        let writer = beside(model, |model| model.write_and_notify(1));
         let other = beside(model, Model::may_sleep);
         let sleeps = model.may_sleep() | other.join().unwrap();
         writer.join().unwrap();
-        assert!(!sleeps || model.is_sounding());
+        assert!(!sleeps || model.is_readable());
     });
 }
 
@@ -179,10 +180,10 @@ fn one_reader_never_silences_the_bell_on_another() {
 fn a_slow_writer_never_disarms_a_newer_sleep() {
     check(4, |model| {
         assert!(model.may_sleep());
-        let writer = beside(model, |model| model.write_and_ring(1));
+        let writer = beside(model, |model| model.write_and_notify(1));
         let sleeps = model.read().is_some() && model.may_sleep();
         writer.join().unwrap();
-        model.write_and_ring(2);
-        assert!(!sleeps || model.is_sounding());
+        model.write_and_notify(2);
+        assert!(!sleeps || model.is_readable());
     });
 }

@@ -7,7 +7,7 @@ use rustix::fs::OFlags;
 use rustix::mm::MapFlags;
 
 use crate::store::Store;
-use crate::{FILE_NAME, Flag};
+use crate::{FILE_NAME, Flags};
 
 /// A lower mark is only sampled: to keep it exact, writers would have to watch the readers' cache line.
 const EXACT_ABOVE_BYTES: u64 = 16 << 10;
@@ -18,7 +18,7 @@ pub fn stamp_until(file: &MemoryFile, time: u64) {
     let file = file.open_if(FILE_NAME, OFlags::RDWR);
     if let Some(inbox) = file.and_then(|file| Store::open(file, MapFlags::SHARED).ok()) {
         inbox.header().writers.captured_until.store(time, Relaxed);
-        inbox.set(Flag::Captured, true);
+        inbox.set(Flags::CAPTURED, true);
     }
 }
 
@@ -45,7 +45,7 @@ impl Store {
 
     pub(crate) fn stop_stamping_if_due(&self, now: u64) {
         if now > self.header().writers.captured_until.load(Relaxed) {
-            self.set(Flag::Captured, false);
+            self.set(Flags::CAPTURED, false);
         }
     }
 }

@@ -5,23 +5,15 @@ use std::net::{Ipv6Addr, SocketAddr};
 use keelgram_proto::Envelope;
 use keelgram_sys::sockaddr;
 
+use crate::RecordFlags;
 use crate::layout::Record;
 use crate::queue::Slot;
 
 impl Record {
-    /// The sender's previous datagram went through the kernel, and must be read first.
-    pub const AFTER_KERNEL: u8 = 1;
-    /// Counted when it arrived over a link.
-    pub const REMOTE: u8 = 2;
-    /// The socket had asked for packet info when it arrived.
-    pub const LOCATED: u8 = 4;
-    /// It was moved here from the kernel socket.
-    pub const ABSORBED: u8 = 128;
-
     /// This record's slot, without the control messages.
     #[inline(always)]
     pub fn payload(&self, slot: Slot) -> Slot {
-        if self.flags & Self::ABSORBED == 0 {
+        if !self.flags.contains(RecordFlags::ABSORBED) {
             return slot;
         }
         Slot { bytes: slot.bytes.saturating_sub(self.control_bytes.into()), ..slot }

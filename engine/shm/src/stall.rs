@@ -12,7 +12,7 @@ use keelgram_proto::Kind;
 use keelgram_sys::clock::Tick;
 use keelgram_sys::sleep;
 
-use crate::Flag;
+use crate::Flags;
 use crate::layout::{ENTRIES, QUOTA_DATAGRAMS};
 use crate::queue::Depth;
 use crate::store::Store;
@@ -20,7 +20,7 @@ use crate::store::Store;
 /// What the door and the links may add to a stalled port.
 const UNDER_WAY_BYTES: usize = 4 << 20;
 /// What the chunks are sure to hold, whatever the size of the datagrams.
-const MOST_OVERDRAWN_BYTES: usize = 22 << 20;
+const MAX_OVERDRAWN_BYTES: usize = 22 << 20;
 /// How long a server keeps its queue short after it last turned from one peer to another.
 const SHORT_QUEUE_LIFE: Duration = Duration::from_secs(1);
 /// A reader that has paused for this long gets its whole quota back: nobody is answered meanwhile.
@@ -40,30 +40,30 @@ pub enum Level {
 impl Store {
     /// Returns the quota that the inbox can honour.
     pub fn set_quota(&self, bytes: usize) -> usize {
-        let bytes = bytes.min(self.shape.most_quota_bytes);
-        self.header().notices.quota_bytes.store(bytes as u64, Relaxed);
+        let bytes = bytes.min(self.shape.max_quota_bytes);
+        self.header().control.quota_bytes.store(bytes as u64, Relaxed);
         bytes
     }
 
     #[inline(always)]
     pub fn quota_bytes(&self) -> usize {
-        (self.header().notices.quota_bytes.load(Relaxed) as usize).min(self.shape.most_quota_bytes)
+        (self.header().control.quota_bytes.load(Relaxed) as usize).min(self.shape.max_quota_bytes)
     }
 
     #[inline(always)]
     pub fn stalled_since(&self) -> Option<Tick> {
-        let since = self.header().notices.stalled_since.load(SeqCst);
+        let since = self.header().control.stalled_since.load(SeqCst);
         (since != 0).then_some(Tick(since))
     }
 
     /// Like `stalled_since`, but right even if a reader died before it could end the stall.
     pub fn confirm_stall(&self) -> Option<Tick> {
         let (since, now) = (self.stalled_since()?, Tick::now());
-        let notices = &self.header().notices;
+        let control = &self.header().control;
         if self.is_kept_short()
-            && (now.since(since) >= PAUSE || now.0 >= notices.withheld_until.load(Relaxed))
+            && (now.since(since) >= PAUSE || now.0 >= control.withheld_until.load(Relaxed))
         {
-            notices.withheld_datagrams.store(0, Relaxed);
+            control.withheld_datagrams.store(0, Relaxed);
         }
         self.end_stall_if_drained(now != since);
         self.stalled_since()
@@ -72,7 +72,7 @@ impl Store {
     pub fn level(&self) -> Level {
         let (depth, quota) = (self.queue().depth(), self.quota_bytes());
         let exceeds = |bytes, datagrams| depth.bytes > bytes || depth.datagrams > datagrams;
-        if exceeds(MOST_OVERDRAWN_BYTES, ENTRIES / 8 * 7) {
+        if exceeds(MAX_OVERDRAWN_BYTES, ENTRIES / 8 * 7) {
             Level::Spent
         } else if exceeds(quota + UNDER_WAY_BYTES / 2, ENTRIES / 8 * 5) {
             Level::Overdrawn
@@ -86,14 +86,14 @@ impl Store {
     /// Makes the inbox stall at `datagrams` for a while, so that one peer's flood does not become
     /// every other peer's delay.
     pub fn keep_short(&self, datagrams: usize, now: Tick) {
-        let notices = &self.header().notices;
+        let control = &self.header().control;
         let withheld = QUOTA_DATAGRAMS.saturating_sub(datagrams) as u64;
         // Every writer reads this cache line, so it is written only a few times a second.
-        if notices.withheld_until.load(Relaxed) < now.after(SHORT_QUEUE_LIFE / 2).0
-            || notices.withheld_datagrams.load(Relaxed) != withheld
+        if control.withheld_until.load(Relaxed) < now.after(SHORT_QUEUE_LIFE / 2).0
+            || control.withheld_datagrams.load(Relaxed) != withheld
         {
-            notices.withheld_until.store(now.after(SHORT_QUEUE_LIFE).0, Relaxed);
-            notices.withheld_datagrams.store(withheld, Relaxed);
+            control.withheld_until.store(now.after(SHORT_QUEUE_LIFE).0, Relaxed);
+            control.withheld_datagrams.store(withheld, Relaxed);
         }
     }
 
@@ -109,7 +109,7 @@ impl Store {
     #[inline(always)]
     fn quota_datagrams(&self) -> usize {
         QUOTA_DATAGRAMS
-            - self.header().notices.withheld_datagrams.load(Relaxed) as usize % QUOTA_DATAGRAMS
+            - self.header().control.withheld_datagrams.load(Relaxed) as usize % QUOTA_DATAGRAMS
     }
 
     /// Whether a whole door connection's datagrams are sure to fit, and would not keep a stall from
@@ -142,7 +142,7 @@ impl Store {
 
     #[cold]
     fn stall_if_really_full(&self) {
-        let since = &self.header().notices.stalled_since;
+        let since = &self.header().control.stalled_since;
         if self.is_over_quota(self.queue().depth())
             && since.compare_exchange(0, Tick::now().0.max(1), SeqCst, Relaxed).is_ok()
         {
@@ -167,11 +167,11 @@ impl Store {
             depth.bytes < (self.quota_bytes() / 2).max(1)
                 && depth.datagrams < self.quota_datagrams().div_ceil(2)
         };
-        let ended = is_drained && self.header().notices.stalled_since.swap(0, SeqCst) != 0;
+        let ended = is_drained && self.header().control.stalled_since.swap(0, SeqCst) != 0;
         if ended {
             self.header().readers.door_bytes.store(0, Relaxed);
-            if self.has(Flag::Sheds) {
-                self.set(Flag::Sheds, false);
+            if self.has(Flags::SHEDS) {
+                self.set(Flags::SHEDS, false);
             }
             stats::add(Counter::UnstallsTriggered, 1);
             self.wake_senders(1);
@@ -196,7 +196,7 @@ impl Store {
     pub(crate) fn note_progress(&self, since: Tick, now: Tick) -> bool {
         let has_ended = self.end_stall_if_drained(now != since);
         if !has_ended && now != since {
-            let clock = &self.header().notices.stalled_since;
+            let clock = &self.header().control.stalled_since;
             let _ = clock.compare_exchange(since.0, now.0.max(1), SeqCst, Relaxed);
         }
         has_ended
@@ -204,27 +204,27 @@ impl Store {
 
     #[inline(always)]
     pub fn has_sleeping_senders(&self) -> bool {
-        self.header().notices.has_sleepers.load(SeqCst) != 0
+        self.header().control.has_sleepers.load(SeqCst) != 0
     }
 
     #[cold]
     pub(crate) fn wake_senders(&self, most: u32) {
-        let notices = &self.header().notices;
+        let control = &self.header().control;
         if self.has_sleeping_senders() {
-            notices.has_sleepers.store(0, SeqCst);
-            if sleep::wake(&notices.reliefs, most) {
-                notices.has_sleepers.store(1, SeqCst);
+            control.has_sleepers.store(0, SeqCst);
+            if sleep::wake(&control.reliefs, most) {
+                control.has_sleepers.store(1, SeqCst);
             }
         }
     }
 
     /// Sleeps until the stall may have ended.
     pub fn await_relief(&self, longest: Duration) {
-        let notices = &self.header().notices;
-        let seen = notices.reliefs.load(SeqCst);
-        notices.has_sleepers.store(1, SeqCst);
+        let control = &self.header().control;
+        let seen = control.reliefs.load(SeqCst);
+        control.has_sleepers.store(1, SeqCst);
         if self.stalled_since().is_some() {
-            sleep::on_word(&notices.reliefs, seen, longest);
+            sleep::on_word(&control.reliefs, seen, longest);
         }
     }
 }

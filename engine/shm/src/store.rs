@@ -17,7 +17,7 @@ use crate::layout::{
     CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, FLOWS_AT, Header, PLACE_BYTES,
     RECORDS_AT, Record, Shape,
 };
-use crate::lines::{Foresight, entry_at};
+use crate::prefetch::{PrefetchHints, entry_at};
 use crate::queue::{Queue, Rejected, Slot};
 
 /// What a sender maps at first. Only a backlog, or a crowd of writers, takes it further.
@@ -37,7 +37,7 @@ pub struct Store {
     pub(crate) shape: Shape,
     pub(crate) last_chunk: AtomicUsize,
     head_seen: AtomicU64,
-    pub(crate) foresight: Foresight,
+    pub(crate) hints: PrefetchHints,
 }
 
 /// The memory holds something that no well-behaved writer leaves.
@@ -91,29 +91,29 @@ impl Store {
             shape,
             last_chunk: AtomicUsize::new(0),
             head_seen: AtomicU64::new(0),
-            foresight: Foresight::default(),
+            hints: PrefetchHints::default(),
         }
     }
 
     pub fn format(&self) {
-        let notices = &self.header().notices;
-        notices.format.store(self.shape.format, Relaxed);
-        notices.pid_namespace.store(process::pid_namespace(), Relaxed);
+        let control = &self.header().control;
+        control.format.store(self.shape.format, Relaxed);
+        control.pid_namespace.store(process::pid_namespace(), Relaxed);
     }
 
     /// Makes the inbox as it was when new, but for its format, if it has had so little use that this
     /// is quick. Nobody else may have it.
     pub fn wipe(&self) -> bool {
-        const MOST_ENTRIES: usize = 64;
+        const MAX_ENTRIES: usize = 64;
         const ZEROS: [u8; CHUNK_STATES_AT + size_of::<ChunkState>()] = [0; _];
-        let is_light = self.queue().end_from(0) <= MOST_ENTRIES as u64
+        let is_light = self.queue().end_from(0) <= MAX_ENTRIES as u64
             && self.chunk_states()[0].used_bytes.load(Relaxed) <= 16 << 10
             && self.last_chunk.load(Relaxed) == 0;
         if is_light {
             self.memory.write(0, &ZEROS);
-            self.memory.write(ENTRIES_AT, &ZEROS[..MOST_ENTRIES * size_of::<AtomicU64>()]);
+            self.memory.write(ENTRIES_AT, &ZEROS[..MAX_ENTRIES * size_of::<AtomicU64>()]);
             self.head_seen.store(0, Relaxed);
-            self.foresight.forget();
+            self.hints.forget();
         }
         is_light
     }
@@ -125,11 +125,11 @@ impl Store {
 
     #[inline]
     pub fn is_intact(&self) -> bool {
-        self.header().notices.format.load(Relaxed) == self.shape.format
+        self.header().control.format.load(Relaxed) == self.shape.format
     }
 
     #[inline(always)]
-    pub fn header(&self) -> &Header {
+    pub(crate) fn header(&self) -> &Header {
         &self.memory.slice(0, 1)[0]
     }
 

@@ -15,7 +15,7 @@ use crate::{Inbox, Level, Record, Rejected, Share};
 fn pair(kind: Kind, quota_bytes: usize) -> (Inbox, Inbox) {
     let (holder, file) = Inbox::create(kind).unwrap();
     holder.set_quota(quota_bytes);
-    let sender = Inbox::open(file.as_fd(), holder.bell_fd()).unwrap();
+    let sender = Inbox::open(file.as_fd(), holder.doorbell_fd()).unwrap();
     (holder, sender)
 }
 

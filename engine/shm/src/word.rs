@@ -1,4 +1,4 @@
-//! The one kind of atomic that the queue and the bell are built from, so that loom can stand in.
+//! The one kind of atomic that the queue and the doorbell are built from, so that loom can stand in.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};

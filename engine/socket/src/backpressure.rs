@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use keelgram_ops::settings;
 use keelgram_proto::Loss;
-use keelgram_shm::{Flag, Level, Share, Store};
+use keelgram_shm::{Flags, Level, Share, Store};
 use keelgram_sys::clock::Tick;
 use smallvec::SmallVec;
 
-use crate::role::Role;
+use crate::send::role::Role;
 
 /// What a request is charged beyond its payload, so that empty ones are bounded too.
 const REQUEST_OVERHEAD_BYTES: usize = 64;
-const MOST_SHARES: usize = 32;
+const MAX_SHARES: usize = 32;
 
 /// What becomes of a datagram for a stalled socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +77,7 @@ impl Terms {
         has_share: bool,
         reader: impl FnOnce() -> Reader,
     ) -> Admission {
-        let receivers_wish = inbox.has(Flag::NoWait).then_some(Loss::NoWait);
+        let receivers_wish = inbox.has(Flags::NO_WAIT).then_some(Loss::NoWait);
         if let Some(reason) = receivers_wish.or(self.reason_to_drop(idle)) {
             return if level == Level::Busy { Admission::Write } else { Admission::Drop(reason) };
         }
@@ -93,7 +93,7 @@ impl Terms {
         }
         let reader = match self.stall_timeout {
             None => Reader::Another,
-            Some(_) if inbox.has(Flag::Sheds) => Reader::Sender,
+            Some(_) if inbox.has(Flags::SHEDS) => Reader::Sender,
             Some(_) => reader(),
         };
         match (reader, level) {
@@ -107,16 +107,16 @@ impl Terms {
 /// Why a holder drops, rather than leave waiting, what the door or a session brings now.
 pub(crate) fn reason_to_shed(inbox: &Store) -> Option<Loss> {
     inbox.stalled_since()?;
-    if inbox.has(Flag::NoWait) {
+    if inbox.has(Flags::NO_WAIT) {
         (inbox.level() > Level::Busy).then_some(Loss::NoWait)
     } else {
-        (inbox.has(Flag::Sheds) && inbox.level() == Level::Spent).then_some(Loss::OwnSocket)
+        (inbox.has(Flags::SHEDS) && inbox.level() == Level::Spent).then_some(Loss::OwnSocket)
     }
 }
 
 /// Whether the socket takes whatever comes, and sheds what has no room.
 pub(crate) fn is_shedding(inbox: &Store) -> bool {
-    inbox.has(Flag::NoWait) || inbox.has(Flag::Sheds)
+    inbox.has(Flags::NO_WAIT) || inbox.has(Flags::SHEDS)
 }
 
 /// One socket's shares of the stalled inboxes that it has met lately.
@@ -127,7 +127,7 @@ impl Shares {
     pub fn of(&mut self, destination: SocketAddr) -> &mut Share {
         let index = self.0.iter().position(|(known, _)| *known == destination);
         let index = index.unwrap_or_else(|| {
-            if self.0.len() == MOST_SHARES {
+            if self.0.len() == MAX_SHARES {
                 self.0.remove(0);
             }
             self.0.push((destination, Share::default()));

@@ -1,24 +1,31 @@
 //! Following a socket into another program.
 //!
 //! A kernel socket can carry no reference to its inbox. Across `exec`, a *parcel* does: a Unix socket
-//! left open, with the inbox, bell and door queued in it. After `SCM_RIGHTS` or a spawn, the new holder
+//! left open, with the inbox, doorbell and door queued in it. After `SCM_RIGHTS` or a spawn, the new holder
 //! *claims* them at the door by showing the socket, and the old holder keeps answering until it has.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use keelgram_shm::{Flag, Inbox, Record};
-use keelgram_sys::fd::{self, Fork, PrivateFd, borrow};
+use keelgram_ops::settings;
+use keelgram_shm::{Flags, Inbox, Record};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::fd::{Fork, PrivateFd, borrow};
 use keelgram_sys::section::uncancellable;
-use keelgram_sys::{Errno, Result, process, raw, sleep, users};
+use keelgram_sys::{Errno, Result, fd, process, raw, sleep, users};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use smallvec::SmallVec;
 
-use crate::door::{self, DoorName, Letter, Purpose, Sign, trust};
-use crate::spare::Housing;
-use crate::{Socket, rds, registry, udp};
+use crate::door::message::{DoorMessage, Purpose, receive_grant, send_grant};
+use crate::door::sign::Sign;
+use crate::door::{DoorName, trust};
+use crate::pool::InboxHandle;
+use crate::rds::Rds;
+use crate::{Runtime, Socket, door, rds, udp};
 
 /// Kept in a parcel's `SO_RCVLOWAT`.
 const PARCEL_MARK: i32 = 0x4b47_5041;
@@ -27,17 +34,17 @@ const LOWEST_PARCEL: RawFd = 512;
 /// How long a new holder waits for a busy or stopped one.
 const CLAIM_WAIT: Duration = Duration::from_secs(2);
 
-/// What belongs to one socket.
-pub struct Belongings {
+/// The library's descriptors for one socket, as they pass between processes.
+pub struct SocketFds {
     inbox: Inbox,
     file: PrivateFd,
     door: Option<PrivateFd>,
 }
 
-impl Belongings {
+impl SocketFds {
     /// Reads a parcel, leaving it whole for other children of a program that does not know it.
     pub fn unpack(parcel: RawFd) -> Option<Self> {
-        Self::from_files(&door::receive_grant(borrow(parcel), RecvFlags::PEEK).ok()?).ok()
+        Self::from_files(&receive_grant(borrow(parcel), RecvFlags::PEEK).ok()?).ok()
     }
 
     pub fn cookie(&self) -> u64 {
@@ -45,19 +52,18 @@ impl Belongings {
     }
 
     fn from_files(files: &[OwnedFd]) -> Result<Self> {
-        let [file, bell, door @ ..] = files else { return Err(Errno::AGAIN) };
+        let [file, doorbell, door @ ..] = files else { return Err(Errno::AGAIN) };
         let keep = |fd: &OwnedFd| PrivateFd::duplicate(fd.as_fd(), Fork::Keep);
-        let inbox = Inbox::open(file.as_fd(), bell.as_fd())?;
+        let inbox = Inbox::open(file.as_fd(), doorbell.as_fd())?;
         Ok(Self { inbox, file: keep(file)?, door: door.first().map(keep).transpose()? })
     }
 
     /// Makes `fd`, which has this cookie, a routed socket here.
-    pub fn settle(self, fd: RawFd) -> Arc<Socket> {
-        let cookie = self.cookie();
-        let housing = Housing::from_another_process(self.inbox, self.file);
-        let socket = Socket::assemble(fd, cookie, housing, self.door);
-        if socket.inbox.has(Flag::Coalesce) {
-            socket.post(Sign::Joins);
+    pub fn install(self, runtime: &'static Runtime, fd: RawFd) -> Arc<Socket> {
+        let handle = InboxHandle::from_another_process(self.inbox, self.file);
+        let socket = Socket::new(runtime, fd, handle, self.door);
+        if socket.inbox().has(Flags::COALESCE) {
+            socket.door().post(Sign::Joins);
         }
         udp::unseen::leave_if_expected(&socket);
         socket
@@ -101,11 +107,11 @@ pub fn has_door(fd: RawFd) -> bool {
 
 /// Takes up a UDP or RDS socket that came from another process. `Ok(None)` is a UDP socket that no
 /// holder routes.
-pub fn claim(fd: RawFd) -> Result<Option<Arc<Socket>>> {
+pub fn claim(runtime: &'static Runtime, fd: RawFd) -> Result<Option<Arc<Socket>>> {
     let cookie = raw::cookie(fd)?;
-    if let Some(socket) = registry::by_cookie(cookie) {
-        socket.add_descriptor(fd);
-        socket.note_claim();
+    if let Some(socket) = runtime.registry().by_cookie(cookie) {
+        socket.descriptors().add(fd);
+        socket.handover().end();
         return Ok(Some(socket));
     }
     let is_rds = rds::is_rds(fd);
@@ -115,18 +121,18 @@ pub fn claim(fd: RawFd) -> Result<Option<Arc<Socket>>> {
         Some(DoorName::Udp(cookie))
     };
     match name.map_or(Err(Errno::CONNREFUSED), |name| ask_at_door(name, fd)) {
-        Ok(belongings) if belongings.cookie() == cookie => Ok(Some(belongings.settle(fd))),
-        _ if is_rds => Socket::attach_rds(fd).map(Some),
+        Ok(fds) if fds.cookie() == cookie => Ok(Some(fds.install(runtime, fd))),
+        _ if is_rds => Rds::attach(runtime, fd).map(Some),
         Ok(_) => Err(Errno::PROTO),
         Err(Errno::CONNREFUSED) => Ok(None),
         Err(error) => Err(error),
     }
 }
 
-fn ask_at_door(name: DoorName, fd: RawFd) -> Result<Belongings> {
+fn ask_at_door(name: DoorName, fd: RawFd) -> Result<SocketFds> {
     let owner = rustix::fs::fstat(borrow(fd))?.st_uid;
     let mut result = Err(Errno::PIPE);
-    // A holder may end the connection before the letter is in it.
+    // A holder may end the connection before the message is in it.
     for _ in 0..8 {
         let (connection, user) = name.connect()?;
         // The proof is the socket itself, which a squatter must not get.
@@ -136,14 +142,14 @@ fn ask_at_door(name: DoorName, fd: RawFd) -> Result<Belongings> {
         {
             return Err(Errno::CONNREFUSED);
         }
-        result = Letter::send(
+        result = DoorMessage::send(
             connection.as_fd(),
             Purpose::Claim,
             &Record::default(),
             &[],
             Some(borrow(fd)),
         )
-        .and_then(|()| await_belongings(connection.as_fd()));
+        .and_then(|()| await_fds(connection.as_fd()));
         if !matches!(result, Err(Errno::PIPE | Errno::CONNRESET)) {
             break;
         }
@@ -151,46 +157,75 @@ fn ask_at_door(name: DoorName, fd: RawFd) -> Result<Belongings> {
     result
 }
 
-fn await_belongings(connection: BorrowedFd<'_>) -> Result<Belongings> {
+fn await_fds(connection: BorrowedFd<'_>) -> Result<SocketFds> {
     let mut entry = [raw::poll_entry(connection.as_raw_fd(), libc::POLLIN)];
     // A signal must not cut this short: the socket is already the program's.
     let start = std::time::Instant::now();
     while start.elapsed() < CLAIM_WAIT && raw::poll_now(&mut entry) == Ok(0) {
         let _ = uncancellable(|| sleep::poll(&mut entry, Some(CLAIM_WAIT), None));
     }
-    Belongings::from_files(&door::receive_grant(connection, RecvFlags::empty())?)
+    SocketFds::from_files(&receive_grant(connection, RecvFlags::empty())?)
 }
 
-impl Socket {
-    /// For passing to another process.
-    pub(crate) fn inbox_file(&self) -> BorrowedFd<'_> {
-        self.inbox_file.share().as_fd()
+/// New holders that may yet come to claim the inbox.
+#[derive(Default)]
+pub(crate) struct Loans {
+    count: AtomicU32,
+    /// The tick at which to stop waiting for them.
+    until: AtomicU64,
+}
+
+/// Passes one socket to other processes.
+#[derive(Clone, Copy)]
+pub struct Handover<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+    state: &'a Loans,
+}
+
+impl<'a> Handover<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>, state: &'a Loans) -> Self {
+        Self { socket, inbox: socket.inbox(), state }
     }
 
-    pub(crate) fn hand_over(&self, connection: BorrowedFd<'_>) -> Result<()> {
-        self.inbox.set(Flag::Shared, true);
+    pub(crate) fn hand_over(self, connection: BorrowedFd<'_>) -> Result<()> {
+        self.inbox.set(Flags::SHARED, true);
         let mut files: SmallVec<[_; 3]> =
-            [self.inbox_file(), self.inbox.bell_fd()].into_iter().collect();
-        files.extend(self.door.as_ref().map(AsFd::as_fd));
-        door::send_grant(connection, &files)
+            [self.socket.share_inbox_file(), self.inbox.doorbell_fd()].into_iter().collect();
+        files.extend(self.socket.door().own());
+        send_grant(connection, &files)
     }
 
     /// A parcel for the next program to unpack.
-    pub fn pack(&self) -> Result<OwnedFd> {
-        self.set_heard(false);
+    pub fn pack(self) -> Result<OwnedFd> {
+        self.socket.door().set_reader_seen(false);
         parcel(|inlet| self.hand_over(inlet))
     }
 
     /// The socket is on its way to a process that will claim it, if it has the library.
-    pub fn lend(self: &Arc<Self>) {
-        if self.is_open() {
-            self.duties.lend();
+    pub fn begin(self) {
+        if self.socket.door().is_open() {
+            if !self.is_pending() {
+                self.forget();
+            }
+            self.state.count.fetch_add(1, Relaxed);
+            self.state.until.store(Tick::now().after(settings::get().linger).0, Relaxed);
         }
-        self.set_heard(false);
-        self.serve();
+        self.socket.door().set_reader_seen(false);
+        self.socket.service().serve();
     }
 
-    pub(crate) fn note_claim(&self) {
-        self.duties.repay();
+    /// A new holder has claimed the socket.
+    pub(crate) fn end(self) {
+        let _ = self.state.count.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+    }
+
+    pub(crate) fn is_pending(self) -> bool {
+        self.state.count.load(Relaxed) != 0 && Tick::now().0 < self.state.until.load(Relaxed)
+    }
+
+    pub(crate) fn forget(self) {
+        self.state.count.store(0, Relaxed);
     }
 }

@@ -5,14 +5,16 @@ use std::sync::Arc;
 
 use keelgram_net::Sockets;
 use keelgram_proto::{
-    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, LinkKind, Located, SendPolicy,
+    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Kind, LinkKind, Located, SendPolicy,
 };
+use keelgram_sys::clock::Tick;
 
-use crate::remote::{self, Holder, InboundRoute};
+use crate::remote::{Holder, InboundRoute};
+use crate::runtime::order::Rank;
 use crate::udp::headroom;
-use crate::{Socket, registry};
+use crate::{Runtime, Socket, backpressure, remote};
 
-pub(crate) struct Inbound;
+pub(crate) struct Inbound(pub &'static Runtime);
 
 impl Sockets for Inbound {
     type Socket = Arc<Socket>;
@@ -24,45 +26,59 @@ impl Sockets for Inbound {
     }
 
     fn secret(socket: &Arc<Socket>, random: impl FnMut() -> u64) -> [u64; 2] {
-        socket.secret(random)
+        socket.inbox().state().secret(random)
     }
 
     #[inline]
     fn send_limit(socket: &Arc<Socket>) -> usize {
-        socket.send_limit()
+        socket.sender().limit()
     }
 
     fn send_policy(socket: &Arc<Socket>, addrs: FlowAddrs) -> SendPolicy {
-        socket.flow_terms(addrs)
+        let terms = socket.sender().terms_between(addrs.source.port(), addrs.destination.port());
+        SendPolicy { may_overdraw: terms.may_overdraw(), never_waits: terms.never_waits }
     }
 
     fn backlog(socket: &Arc<Socket>) -> Backlog {
-        socket.backlog()
+        let (_net, inbox) = (Rank::Net.enter(), socket.inbox());
+        // Nothing holds senders back once this process has closed the socket.
+        if socket.descriptors().is_closed() {
+            return Backlog::default();
+        }
+        Backlog {
+            is_stalled: inbox.confirm_stall().is_some() && !backpressure::is_shedding(inbox),
+            unread_bytes: inbox.queue().depth().bytes,
+            datagrams_read: inbox.queue().position(),
+        }
     }
 
     fn is_reader_unseen(socket: &Arc<Socket>) -> bool {
-        socket.is_unheard()
+        socket.kind() == Kind::Udp && socket.inbox().is_reader_unseen(Tick::now())
     }
 
     fn send_from(socket: &Arc<Socket>, envelope: &Envelope, bytes: &[u8]) -> io::Result<()> {
-        socket.send_through_kernel(envelope, bytes)
+        let _net = Rank::Net.enter();
+        socket.kernel().send(envelope, bytes)
     }
 
     fn unread_bytes(&self) -> usize {
-        remote::unread_bytes()
+        let sockets = self.0.registry().all().into_iter();
+        sockets.map(|socket| socket.inbox().queue().depth().bytes).fold(0, usize::saturating_add)
     }
 
     fn has_rds(&self) -> bool {
-        registry::has_rds()
+        self.0.registry().has_rds()
     }
 
     fn on_connected(&self) {
-        headroom::note_session();
+        let _net = Rank::Net.enter();
+        headroom::note_session(self.0);
     }
 
     fn locate(&self, addrs: FlowAddrs, query: &[u8], is_leaving: bool) -> Located<Arc<Socket>> {
+        let _net = Rank::Net.enter();
         let envelope = addrs.plain_envelope();
-        match remote::holder(&envelope) {
+        match remote::holder(self.0, &envelope) {
             Holder::Here(socket) if !is_leaving => Located::Here(socket),
             Holder::Nobody => Located::Nowhere,
             _ if remote::relay(&envelope, query) => Located::Relayed,
@@ -71,7 +87,8 @@ impl Sockets for Inbound {
     }
 
     fn open(&self, addrs: FlowAddrs) -> Option<(InboundRoute, Arc<Socket>)> {
-        let route = InboundRoute::open(&addrs.plain_envelope())?;
+        let _net = Rank::Net.enter();
+        let route = InboundRoute::open(self.0, &addrs.plain_envelope())?;
         let socket = Arc::clone(route.socket());
         Some((route, socket))
     }
@@ -84,10 +101,13 @@ impl Sockets for Inbound {
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
+        let _net = Rank::Net.enter();
         route.deliver(tos_and_ttl, place, link, payload)
     }
 
     fn hand_to_kernel(route: &InboundRoute, flow: u64) -> u64 {
+        let _net = Rank::Net.enter();
+        headroom::note_recall(route.socket().runtime());
         route.hand_to_kernel(flow)
     }
 }

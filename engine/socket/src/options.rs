@@ -2,119 +2,99 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
 
-use keelgram_ops::settings;
-use keelgram_ops::stats::{self, Counter};
+use bitflags::bitflags;
+use keelgram_ops::stats::Counter;
+use keelgram_ops::{settings, stats};
 use keelgram_proto::Kind;
-use keelgram_shm::{Flag, Opt};
+use keelgram_shm::{Flags, Inbox, Reports, SocketState};
 use keelgram_sys::raw;
 
-use crate::Socket;
+use crate::{Socket, rds};
 
-/// A control message that the program asked to receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Report {
-    Timestamp,
-    TimestampNew,
-    TimestampNs,
-    TimestampNsNew,
-    Timestamping,
-    Gro,
-    PacketInfo,
-    Ttl,
-    Tos,
-    OriginalDestination,
-    PacketInfo6,
-    HopLimit,
-    TrafficClass,
-    OldPacketInfo6,
-    OldHopLimit,
-    OriginalDestination6,
-    Drops,
-    TimestampingNew,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Where an option's value is kept.
+#[derive(Clone, Copy)]
 enum Mirror {
-    Number(Opt),
-    Timeout(Opt),
-    Report(Report),
+    Number(fn(&SocketState, u32)),
+    Timeout(fn(&SocketState, Option<Duration>)),
+    Report(Reports),
 }
 
-/// The reports of a datagram's time.
-const TIMESTAMPS: u64 = 0b1_1111;
-/// With any of these, Linux does not keep the time for `SIOCGSTAMP`.
-pub(crate) const INSTEAD_OF_STAMP: u64 = TIMESTAMPS | 1 << Report::Drops as u8;
-/// The first rows of `MIRRORED`.
-const TIMESTAMP_OPTIONS: u64 = 0b11_1111;
 const SO_RCVPRIORITY: c_int = 82;
 
 /// The kernel options that routed datagrams obey.
 const MIRRORED: [(c_int, c_int, Mirror); 36] = {
     use libc::*;
     [
-        (SOL_SOCKET, SO_TIMESTAMP, Mirror::Report(Report::Timestamp)),
-        (SOL_SOCKET, SO_TIMESTAMP_NEW, Mirror::Report(Report::TimestampNew)),
-        (SOL_SOCKET, SO_TIMESTAMPNS, Mirror::Report(Report::TimestampNs)),
-        (SOL_SOCKET, SO_TIMESTAMPNS_NEW, Mirror::Report(Report::TimestampNsNew)),
-        (SOL_SOCKET, SO_TIMESTAMPING, Mirror::Report(Report::Timestamping)),
-        (SOL_SOCKET, SO_TIMESTAMPING_NEW, Mirror::Report(Report::TimestampingNew)),
-        (SOL_SOCKET, SO_REUSEPORT, Mirror::Number(Opt::ReusesPort)),
-        (SOL_SOCKET, SO_RCVBUF, Mirror::Number(Opt::ReceiveBuffer)),
-        (SOL_SOCKET, SO_SNDBUF, Mirror::Number(Opt::SendBuffer)),
-        (SOL_SOCKET, SO_RCVTIMEO, Mirror::Timeout(Opt::ReceiveTimeout)),
-        (SOL_SOCKET, SO_SNDTIMEO, Mirror::Timeout(Opt::SendTimeout)),
-        (SOL_SOCKET, SO_BINDTOIFINDEX, Mirror::Number(Opt::Device)),
-        (SOL_UDP, UDP_CORK, Mirror::Number(Opt::Cork)),
-        (SOL_UDP, UDP_SEGMENT, Mirror::Number(Opt::Segment)),
-        (SOL_UDP, UDP_GRO, Mirror::Report(Report::Gro)),
-        (SOL_IP, IP_TOS, Mirror::Number(Opt::Tos)),
-        (SOL_IP, IP_TTL, Mirror::Number(Opt::Ttl)),
-        (SOL_IP, IP_MTU_DISCOVER, Mirror::Number(Opt::MtuDiscovery)),
-        (SOL_IP, IP_RECVERR, Mirror::Number(Opt::RecvErr)),
-        (SOL_IP, IP_PKTINFO, Mirror::Report(Report::PacketInfo)),
-        (SOL_IP, IP_RECVTTL, Mirror::Report(Report::Ttl)),
-        (SOL_IP, IP_RECVTOS, Mirror::Report(Report::Tos)),
-        (SOL_IP, IP_RECVORIGDSTADDR, Mirror::Report(Report::OriginalDestination)),
-        (SOL_IPV6, IPV6_V6ONLY, Mirror::Number(Opt::V6Only)),
-        (SOL_IPV6, IPV6_TCLASS, Mirror::Number(Opt::TrafficClass)),
-        (SOL_IPV6, IPV6_UNICAST_HOPS, Mirror::Number(Opt::Hops)),
-        (SOL_IPV6, IPV6_MTU_DISCOVER, Mirror::Number(Opt::MtuDiscovery6)),
-        (SOL_IPV6, IPV6_DONTFRAG, Mirror::Number(Opt::DontFragment)),
-        (SOL_IPV6, IPV6_RECVERR, Mirror::Number(Opt::RecvErr6)),
-        (SOL_IPV6, IPV6_RECVPKTINFO, Mirror::Report(Report::PacketInfo6)),
-        (SOL_IPV6, IPV6_RECVHOPLIMIT, Mirror::Report(Report::HopLimit)),
-        (SOL_IPV6, IPV6_RECVTCLASS, Mirror::Report(Report::TrafficClass)),
-        (SOL_IPV6, IPV6_2292PKTINFO, Mirror::Report(Report::OldPacketInfo6)),
-        (SOL_IPV6, IPV6_2292HOPLIMIT, Mirror::Report(Report::OldHopLimit)),
-        (SOL_IPV6, IPV6_RECVORIGDSTADDR, Mirror::Report(Report::OriginalDestination6)),
-        (SOL_SOCKET, SO_RXQ_OVFL, Mirror::Report(Report::Drops)),
+        (SOL_SOCKET, SO_TIMESTAMP, Mirror::Report(Reports::TIMESTAMP)),
+        (SOL_SOCKET, SO_TIMESTAMP_NEW, Mirror::Report(Reports::TIMESTAMP_NEW)),
+        (SOL_SOCKET, SO_TIMESTAMPNS, Mirror::Report(Reports::TIMESTAMP_NS)),
+        (SOL_SOCKET, SO_TIMESTAMPNS_NEW, Mirror::Report(Reports::TIMESTAMP_NS_NEW)),
+        (SOL_SOCKET, SO_TIMESTAMPING, Mirror::Report(Reports::TIMESTAMPING)),
+        (SOL_SOCKET, SO_TIMESTAMPING_NEW, Mirror::Report(Reports::TIMESTAMPING_NEW)),
+        (SOL_SOCKET, SO_REUSEPORT, Mirror::Number(|it, n| it.set_reuses_port(n != 0))),
+        (SOL_SOCKET, SO_RCVBUF, Mirror::Number(|it, n| it.set_receive_buffer_bytes(n as usize))),
+        (SOL_SOCKET, SO_SNDBUF, Mirror::Number(|it, n| it.set_send_buffer_bytes(n as usize))),
+        (SOL_SOCKET, SO_RCVTIMEO, Mirror::Timeout(SocketState::set_receive_timeout)),
+        (SOL_SOCKET, SO_SNDTIMEO, Mirror::Timeout(SocketState::set_send_timeout)),
+        (SOL_SOCKET, SO_BINDTOIFINDEX, Mirror::Number(SocketState::set_device)),
+        (SOL_UDP, UDP_CORK, Mirror::Number(|it, n| it.set_corking(n != 0))),
+        (SOL_UDP, UDP_SEGMENT, Mirror::Number(|it, n| it.set_segment_bytes(n as u16))),
+        (SOL_UDP, UDP_GRO, Mirror::Report(Reports::GRO)),
+        (SOL_IP, IP_TOS, Mirror::Number(|it, n| it.set_tos(n as u8))),
+        (SOL_IP, IP_TTL, Mirror::Number(|it, n| it.set_ttl(n as u8))),
+        (SOL_IP, IP_MTU_DISCOVER, Mirror::Number(SocketState::set_mtu_discovery)),
+        (SOL_IP, IP_RECVERR, Mirror::Number(|it, n| it.set_wants_errors(n != 0))),
+        (SOL_IP, IP_PKTINFO, Mirror::Report(Reports::PACKET_INFO)),
+        (SOL_IP, IP_RECVTTL, Mirror::Report(Reports::TTL)),
+        (SOL_IP, IP_RECVTOS, Mirror::Report(Reports::TOS)),
+        (SOL_IP, IP_RECVORIGDSTADDR, Mirror::Report(Reports::ORIGINAL_DESTINATION)),
+        (SOL_IPV6, IPV6_V6ONLY, Mirror::Number(|it, n| it.set_v6_only(n != 0))),
+        (SOL_IPV6, IPV6_TCLASS, Mirror::Number(|it, n| it.set_traffic_class(n as u8))),
+        (SOL_IPV6, IPV6_UNICAST_HOPS, Mirror::Number(|it, n| it.set_hops(n as u8))),
+        (SOL_IPV6, IPV6_MTU_DISCOVER, Mirror::Number(SocketState::set_v6_mtu_discovery)),
+        (SOL_IPV6, IPV6_DONTFRAG, Mirror::Number(|it, n| it.set_forbids_v6_fragments(n != 0))),
+        (SOL_IPV6, IPV6_RECVERR, Mirror::Number(|it, n| it.set_wants_v6_errors(n != 0))),
+        (SOL_IPV6, IPV6_RECVPKTINFO, Mirror::Report(Reports::PACKET_INFO6)),
+        (SOL_IPV6, IPV6_RECVHOPLIMIT, Mirror::Report(Reports::HOP_LIMIT)),
+        (SOL_IPV6, IPV6_RECVTCLASS, Mirror::Report(Reports::TRAFFIC_CLASS)),
+        (SOL_IPV6, IPV6_2292PKTINFO, Mirror::Report(Reports::OLD_PACKET_INFO6)),
+        (SOL_IPV6, IPV6_2292HOPLIMIT, Mirror::Report(Reports::OLD_HOP_LIMIT)),
+        (SOL_IPV6, IPV6_RECVORIGDSTADDR, Mirror::Report(Reports::ORIGINAL_DESTINATION6)),
+        (SOL_SOCKET, SO_RXQ_OVFL, Mirror::Report(Reports::DROPS)),
     ]
 };
 
-/// Options that may differ from their defaults, and so must be read from the kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Changes(pub u64);
+bitflags! {
+    /// Options that may differ from their defaults, and so must be read from the kernel. The low bits
+    /// stand for the rows of `MIRRORED`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Changes: u64 {
+        const UNKNOWN = (1 << MIRRORED.len()) - 1;
+        /// The first six rows.
+        const TIMESTAMP_OPTIONS = 0b11_1111;
+        const OWN_MTU = 1 << 56;
+        /// A timeout was negative, which Linux reads back as none and obeys as no wait at all.
+        const NO_RECEIVE_WAIT = 1 << 57;
+        const NO_SEND_WAIT = 1 << 58;
+        const STEERED = 1 << 59;
+        const UNSEEN_READER = 1 << 60;
+        const READ_SHUT = 1 << 61;
+        /// The socket has a filter or the like, which only the kernel can apply.
+        const KERNEL_RECEIVES = 1 << 62;
+        const KERNEL_SENDS = 1 << 63;
+    }
+}
 
 impl Changes {
-    pub const UNKNOWN: Self = Self((1 << MIRRORED.len()) - 1);
-    pub(crate) const OWN_MTU: Self = Self(1 << 56);
-    /// A timeout was negative, which Linux reads back as none and obeys as no wait at all.
-    const NO_RECEIVE_WAIT: Self = Self(1 << 57);
-    const NO_SEND_WAIT: Self = Self(1 << 58);
-    pub(crate) const STEERED: Self = Self(1 << 59);
-    pub const UNSEEN_READER: Self = Self(1 << 60);
-    pub const READ_SHUT: Self = Self(1 << 61);
-    /// The socket has a filter or the like, which only the kernel can apply.
-    pub const KERNEL_RECEIVES: Self = Self(1 << 62);
-    pub const KERNEL_SENDS: Self = Self(1 << 63);
-
     /// What a successful `setsockopt` changed.
     pub fn by_setting(level: c_int, name: c_int, value: &[u8]) -> Self {
         use libc::*;
         let is_on = value.iter().take(size_of::<c_int>()).any(|&byte| byte != 0);
         let is_negative = value.first_chunk().is_some_and(|&it| i64::from_ne_bytes(it) < 0);
-        Self::by_option(level, name).with(match (level, name) {
+        Self::by_option(level, name).union(match (level, name) {
             (SOL_SOCKET, SO_RCVTIMEO | SO_RCVTIMEO_NEW) if is_negative => Self::NO_RECEIVE_WAIT,
             (SOL_SOCKET, SO_SNDTIMEO | SO_SNDTIMEO_NEW) if is_negative => Self::NO_SEND_WAIT,
             (SOL_SOCKET, SO_RCVMARK | SO_RCVPRIORITY) | (SOL_IPV6, IPV6_FLOWINFO) if is_on => {
@@ -143,7 +123,7 @@ impl Changes {
         use libc::*;
         let name = match (level, name) {
             (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF) => {
-                return Self::KERNEL_RECEIVES.with(Self::STEERED);
+                return Self::KERNEL_RECEIVES.union(Self::STEERED);
             }
             (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_PEEK_OFF) | (SOL_UDP, UDP_ENCAP) => {
                 return Self::KERNEL_RECEIVES;
@@ -158,7 +138,7 @@ impl Changes {
                 SOL_SOCKET,
                 SO_TIMESTAMP | SO_TIMESTAMP_NEW | SO_TIMESTAMPNS | SO_TIMESTAMPNS_NEW
                 | SO_TIMESTAMPING | SO_TIMESTAMPING_NEW,
-            ) => return Self(TIMESTAMP_OPTIONS),
+            ) => return Self::TIMESTAMP_OPTIONS,
             (SOL_SOCKET, SO_RCVBUFFORCE) => SO_RCVBUF,
             (SOL_SOCKET, SO_SNDBUFFORCE) => SO_SNDBUF,
             (SOL_SOCKET, SO_RCVTIMEO_NEW) => SO_RCVTIMEO,
@@ -167,94 +147,97 @@ impl Changes {
             _ => name,
         };
         let index = MIRRORED.iter().position(|option| (option.0, option.1) == (level, name));
-        Self(index.map_or(0, |index| 1 << index))
-    }
-
-    pub fn with(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+        Self::from_bits_retain(index.map_or(0, |index| 1 << index))
     }
 
     /// These changes, and then `later` ones, whose timeouts replace the earlier.
     pub fn followed_by(self, later: Self) -> Self {
         let timeouts =
             [(libc::SO_RCVTIMEO, Self::NO_RECEIVE_WAIT), (libc::SO_SNDTIMEO, Self::NO_SEND_WAIT)];
-        let is_replaced = |it: &(c_int, Self)| later.has(Self::by_option(libc::SOL_SOCKET, it.0));
-        let kept = timeouts.into_iter().filter(is_replaced).fold(self.0, |bits, it| bits & !it.1.0);
-        Self(kept).with(later)
-    }
-
-    pub fn has(self, other: Self) -> bool {
-        self.0 & other.0 != 0
+        let is_replaced =
+            |it: &(c_int, Self)| later.contains(Self::by_option(libc::SOL_SOCKET, it.0));
+        timeouts.into_iter().filter(is_replaced).fold(self, |kept, it| kept - it.1) | later
     }
 }
 
-impl Socket {
+/// Keeps a socket's shared options in step with the kernel's.
+#[derive(Clone, Copy)]
+pub struct Options<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+}
+
+impl<'a> Options<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
+        Self { socket, inbox: socket.inbox() }
+    }
+
     /// Reads from the kernel the options that the program has set.
-    pub fn refresh_options(self: &std::sync::Arc<Self>, fd: RawFd, changes: Changes) {
-        let before = self.inbox.option(Opt::Device);
+    pub fn refresh(self, fd: RawFd, changes: Changes) {
+        let before = self.inbox.state().device();
         for (index, &(level, name, mirror)) in MIRRORED.iter().enumerate() {
-            if changes.0 & 1 << index != 0 {
-                self.mirror(fd, level, name, mirror);
+            if changes.bits() & 1 << index != 0 {
+                self.copy(fd, level, name, mirror);
             }
         }
-        for (change, timeout) in [
-            (Changes::NO_RECEIVE_WAIT, Opt::ReceiveTimeout),
-            (Changes::NO_SEND_WAIT, Opt::SendTimeout),
-        ] {
-            if changes.has(change) {
-                self.inbox.set_option(timeout, 1u64);
-            }
+        let state = self.inbox.state();
+        if changes.contains(Changes::NO_RECEIVE_WAIT) {
+            state.set_receive_timeout(Some(Duration::from_nanos(1)));
         }
-        let reports = self.inbox.option(Opt::Reports);
-        self.inbox.set(Flag::Stamp, reports & TIMESTAMPS != 0 || self.inbox.is(Opt::AsksForStamps));
-        let wants = |report: Report| reports & 1 << report as u8 != 0;
-        self.inbox.set(Flag::Coalesce, wants(Report::Gro));
-        self.inbox.set(Flag::Locate, wants(Report::PacketInfo) || wants(Report::PacketInfo6));
-        self.inbox.set(Flag::CountDrops, wants(Report::Drops));
+        if changes.contains(Changes::NO_SEND_WAIT) {
+            state.set_send_timeout(Some(Duration::from_nanos(1)));
+        }
+        let wants = |reports| state.reports().intersects(reports);
+        self.inbox.set(Flags::STAMP, wants(Reports::TIMESTAMPS) || state.asks_for_stamps());
+        self.inbox.set(Flags::COALESCE, wants(Reports::GRO));
+        self.inbox.set(Flags::LOCATE, wants(Reports::PACKET_INFO | Reports::PACKET_INFO6));
+        self.inbox.set(Flags::COUNT_DROPS, wants(Reports::DROPS));
         self.update_quota();
-        if self.inbox.option(Opt::Device) != before {
-            self.inbox.unsettle_routes();
+        if self.inbox.state().device() != before {
+            self.inbox.invalidate_routes();
         }
-        if self.kind() == Kind::Udp {
-            self.follow_udp_options(fd, changes);
+        if let Some(udp) = self.socket.udp() {
+            udp.follow_options(fd, changes);
         }
     }
 
-    fn mirror(&self, fd: RawFd, level: c_int, name: c_int, mirror: Mirror) {
+    fn copy(self, fd: RawFd, level: c_int, name: c_int, mirror: Mirror) {
         const TRANSMIT_TIMESTAMPS: u32 = 0b11_0000_0011;
         const SOFTWARE_TIMESTAMPS: u32 = libc::SOF_TIMESTAMPING_SOFTWARE;
         const RECEIVE_SOFTWARE: u32 = libc::SOF_TIMESTAMPING_RX_SOFTWARE;
         const RECEIVE_FILTER: u32 = 1 << 17;
         let number = || raw::get_option::<u32>(fd, level, name).unwrap_or(0);
         match mirror {
-            Mirror::Number(option) => self.inbox.set_option(option, number()),
-            Mirror::Timeout(option) => {
+            Mirror::Number(set) => set(self.inbox.state(), number()),
+            Mirror::Timeout(set) => {
                 let [seconds, micros]: [u64; 2] =
                     raw::get_option(fd, level, name).unwrap_or([0; 2]);
                 let nanoseconds =
                     seconds.saturating_mul(1_000_000_000).saturating_add(micros * 1000);
-                self.inbox.set_option(option, nanoseconds);
+                set(self.inbox.state(), Some(Duration::from_nanos(nanoseconds)));
             }
             Mirror::Report(report) => {
                 let mut value = number();
-                if matches!(report, Report::Timestamping | Report::TimestampingNew) {
+                if report.intersects(Reports::TIMESTAMPING | Reports::TIMESTAMPING_NEW) {
                     if value & TRANSMIT_TIMESTAMPS != 0 {
-                        self.inbox.set_option(Opt::KernelSends, true);
+                        self.inbox.state().set_kernel_sends(true);
                     }
                     let is_withheld = value & (RECEIVE_FILTER | RECEIVE_SOFTWARE) == RECEIVE_FILTER;
                     value &= if is_withheld { 0 } else { SOFTWARE_TIMESTAMPS };
                 }
-                let others = self.inbox.option(Opt::Reports) & !(1 << report as u8);
-                self.inbox.set_option(Opt::Reports, others | u64::from(value != 0) << report as u8);
+                let mut reports = self.inbox.state().reports();
+                reports.set(report, value != 0);
+                self.inbox.state().set_reports(reports);
             }
         }
     }
 
-    pub(crate) fn update_quota(&self) {
-        let buffer = self.inbox.option(Opt::ReceiveBuffer) as usize;
-        let wanted = match self.kind() {
+    pub(crate) fn update_quota(self) {
+        let buffer = self.inbox.state().receive_buffer_bytes();
+        let wanted = match self.socket.kind() {
             Kind::Udp => buffer.max(settings::get().inbox_bytes),
-            Kind::Rds if self.inbox.transport() == Some(super::rds::LOOPBACK) => usize::MAX,
+            Kind::Rds if self.inbox.state().transport() == Some(rds::LOOPBACK) => usize::MAX,
             Kind::Rds => buffer / 2,
         };
         let before = self.inbox.quota_bytes();
@@ -265,17 +248,24 @@ impl Socket {
         }
     }
 
-    pub fn set_option(&self, option: Opt, value: u64) {
-        self.inbox.set_option(option, value);
+    /// For a program with no kernel option to set.
+    pub fn set_receive_timeout(self, timeout: Option<Duration>) {
+        self.inbox.state().set_receive_timeout(timeout);
     }
 
     /// The file status flags are shared by all holders too.
-    pub fn set_nonblocking(&self, on: bool) {
-        self.inbox.set_option(Opt::Nonblocking, on);
+    pub fn set_nonblocking(self, on: bool) {
+        self.inbox.state().set_nonblocking(on);
     }
 
-    #[inline]
-    pub fn is_nonblocking(&self) -> bool {
-        self.inbox.is(Opt::Nonblocking)
+    /// `O_ASYNC` was set or cleared.
+    pub fn set_async(self, on: bool) {
+        if on && self.socket.kind() == Kind::Udp {
+            self.inbox.state().set_async(true);
+            self.socket.service().serve();
+        } else if self.inbox.state().is_async() {
+            self.inbox.state().set_async(false);
+            self.socket.service().stop_signaller();
+        }
     }
 }

@@ -1,18 +1,18 @@
 //! How sessions reach this process's sockets.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use keelgram_net::link::LinkKind;
-use keelgram_ops::stats::{self, Counter};
-use keelgram_proto::{Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Kind, SendPolicy};
-use keelgram_shm::{Flag, Level, Record, Rejected, Share};
+use keelgram_ops::stats;
+use keelgram_ops::stats::Counter;
+use keelgram_proto::{Delivery, Envelope, FlowSeq, Kind};
+use keelgram_shm::{Flags, Level, Record, RecordFlags, Rejected, Share};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::{diag, route, sockaddr};
 
 use crate::door::DoorName;
-use crate::door::approach::Door;
-use crate::{Opt, Socket, backpressure, registry, routes, sightings};
+use crate::door::client::DoorAddress;
+use crate::{Runtime, Socket, backpressure, capture};
 
 /// Who would receive a datagram.
 pub enum Holder {
@@ -27,29 +27,29 @@ fn find_interface(Envelope { destination, .. }: &Envelope) -> Option<u32> {
     route::local_interface(destination.ip(), sockaddr::scope(*destination))
 }
 
-fn find_door(envelope: &Envelope) -> Option<Door> {
+fn find_door(envelope: &Envelope) -> Option<DoorAddress> {
     door_on(find_interface(envelope)?, envelope)
 }
 
 /// The kernel's own demultiplexing.
-fn door_on(interface: u32, envelope: &Envelope) -> Option<Door> {
+fn door_on(interface: u32, envelope: &Envelope) -> Option<DoorAddress> {
     let Envelope { source, destination, .. } = *envelope;
     Some(match envelope.kind {
-        Kind::Rds => Door { name: DoorName::Rds(destination), owner: None },
+        Kind::Rds => DoorAddress { name: DoorName::Rds(destination), owner: None },
         Kind::Udp => {
             let found = diag::udp_receiver(source, destination, interface).ok()??;
-            Door { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
+            DoorAddress { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
         }
     })
 }
 
-fn held_here(door: Door) -> Option<Arc<Socket>> {
-    registry::by_door(door.name).filter(|socket| socket.is_open())
+fn held_here(runtime: &Runtime, door: DoorAddress) -> Option<Arc<Socket>> {
+    runtime.registry().by_door(door.name).filter(|socket| socket.door().is_open())
 }
 
-pub fn holder(envelope: &Envelope) -> Holder {
+pub fn holder(runtime: &Runtime, envelope: &Envelope) -> Holder {
     let Some(door) = find_door(envelope) else { return Holder::Nobody };
-    match held_here(door) {
+    match held_here(runtime, door) {
         Some(socket) => Holder::Here(socket),
         None if envelope.kind == Kind::Udp || door.name.connect().is_ok() => Holder::Elsewhere,
         None => Holder::Nobody,
@@ -60,12 +60,6 @@ pub fn holder(envelope: &Envelope) -> Holder {
 /// Returns false if that socket is not routed.
 pub fn relay(envelope: &Envelope, query: &[u8]) -> bool {
     find_door(envelope).is_some_and(|door| door.relay(query))
-}
-
-/// What all of this process's sockets hold unread.
-pub fn unread_bytes() -> usize {
-    let depths = registry::all().into_iter().map(|socket| socket.inbox.queue().depth().bytes);
-    depths.fold(0, usize::saturating_add)
 }
 
 /// The way from one remote source into one socket.
@@ -80,20 +74,25 @@ pub struct InboundRoute {
 }
 
 impl InboundRoute {
-    pub fn open(envelope: &Envelope) -> Option<Self> {
-        let inlet = Self::open_on(find_interface(envelope)?, Tick::now(), envelope)?;
-        let inbox = &inlet.socket.inbox;
-        if !inbox.has(Flag::Heard) && !inbox.has(Flag::Asks) {
-            inlet.socket.look_later();
+    pub fn open(runtime: &Runtime, envelope: &Envelope) -> Option<Self> {
+        let route = Self::open_on(runtime, find_interface(envelope)?, Tick::now(), envelope)?;
+        let inbox = &route.socket.inbox();
+        if !inbox.has(Flags::READER_SEEN) && !inbox.has(Flags::ASKS) {
+            route.socket.service().look_later();
         }
-        Some(inlet)
+        Some(route)
     }
 
-    fn open_on(interface: u32, found_interface_at: Tick, envelope: &Envelope) -> Option<Self> {
-        let (now, bindings) = (Tick::now(), routes::bindings());
-        let socket = held_here(door_on(interface, envelope)?)?;
+    fn open_on(
+        runtime: &Runtime,
+        interface: u32,
+        found_interface_at: Tick,
+        envelope: &Envelope,
+    ) -> Option<Self> {
+        let (now, bindings) = (Tick::now(), runtime.bindings());
+        let socket = held_here(runtime, door_on(interface, envelope)?)?;
         let record = Record::new(envelope, interface);
-        let checked = (now, bindings, socket.inbox.epoch());
+        let checked = (now, bindings, socket.inbox().epoch());
         let share = Share::default();
         Some(Self { socket, envelope: *envelope, record, checked, found_interface_at, share })
     }
@@ -101,13 +100,14 @@ impl InboundRoute {
     /// Whether the way still leads to the same socket.
     #[cold]
     fn reopen(&mut self) -> bool {
-        let inlet = if Tick::now().since(self.found_interface_at) < route::TABLE_LIFE {
-            Self::open_on(self.record.interface, self.found_interface_at, &self.envelope)
+        let runtime = self.socket.runtime();
+        let route = if Tick::now().since(self.found_interface_at) < route::TABLE_LIFE {
+            Self::open_on(runtime, self.record.interface, self.found_interface_at, &self.envelope)
         } else {
-            Self::open(&self.envelope)
+            Self::open(runtime, &self.envelope)
         };
-        let same = inlet.filter(|inlet| Arc::ptr_eq(&inlet.socket, &self.socket));
-        same.map(|inlet| *self = Self { share: self.share, ..inlet }).is_some()
+        let same = route.filter(|route| Arc::ptr_eq(&route.socket, &self.socket));
+        same.map(|route| *self = Self { share: self.share, ..route }).is_some()
     }
 
     pub fn socket(&self) -> &Arc<Socket> {
@@ -117,31 +117,34 @@ impl InboundRoute {
     pub fn deliver(
         &mut self,
         [tos, ttl]: [u8; 2],
-        mark: FlowSeq,
+        place: FlowSeq,
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
         let now = Tick::now();
-        if self.checked != (now, routes::bindings(), self.socket.inbox.epoch()) && !self.reopen() {
+        if self.checked != (now, self.socket.runtime().bindings(), self.socket.inbox().epoch())
+            && !self.reopen()
+        {
             return Delivery::Moved;
         }
-        if self.socket.inbox.stalled_since().is_some()
+        if self.socket.inbox().stalled_since().is_some()
             && let Some(refusal) = self.refusal(payload.len())
         {
             return refusal;
         }
-        let inbox = &self.socket.inbox;
+        let inbox = self.socket.inbox();
         // The peer may have used kernel UDP until it found this engine. A needless flag would let
         // what it sends that way later go first.
-        let may_follow = mark.sequence == 1 && self.socket.may_have_kernel_datagram();
-        let first = if may_follow { Record::AFTER_KERNEL } else { 0 };
-        (self.record.flags, self.record.tos, self.record.ttl) = (Record::REMOTE | first, tos, ttl);
-        let captured_at = sightings::time();
-        match inbox.push_once(mark, now, &self.record, payload) {
+        let may_follow = place.sequence == 1 && self.socket.kernel().may_have_datagram();
+        let first = if may_follow { RecordFlags::AFTER_KERNEL } else { RecordFlags::empty() };
+        (self.record.flags, self.record.tos, self.record.ttl) =
+            (RecordFlags::REMOTE | first, tos, ttl);
+        let captured_at = capture::time();
+        match inbox.push_once(place, now, &self.record, payload) {
             Err(Rejected::Unwanted) => Delivery::Duplicate,
             Err(Rejected::Full | Rejected::NoMemory) => Delivery::Full,
             Err(Rejected::Corrupt) => {
-                self.socket.abandon_inbox();
+                self.socket.receiver().abandon_inbox();
                 Delivery::Moved
             }
             Ok(()) => {
@@ -149,7 +152,7 @@ impl InboundRoute {
                     if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp };
                 stats::add_all([(by_link, 1), (Counter::RxBytes, payload.len() as u64)]);
                 if let Some(time) = captured_at {
-                    sightings::came_by_link(Envelope { tos, ttl, ..self.envelope }, payload, time);
+                    capture::came_by_link(Envelope { tos, ttl, ..self.envelope }, payload, time);
                 }
                 if self.envelope.kind == Kind::Rds {
                     stats::add(Counter::RdsRecvQueued, 1);
@@ -162,7 +165,7 @@ impl InboundRoute {
     /// Judges a datagram for the stalled socket, and charges it to this source's share.
     #[cold]
     fn refusal(&mut self, bytes: usize) -> Option<Delivery> {
-        let inbox = &self.socket.inbox;
+        let inbox = self.socket.inbox();
         if backpressure::is_shedding(inbox) {
             return backpressure::reason_to_shed(inbox).map(Delivery::Dropped);
         }
@@ -179,7 +182,7 @@ impl InboundRoute {
     /// Whether this source, and not only another, has had its fill of the stalled socket.
     #[cold]
     fn must_stall(&self) -> bool {
-        let inbox = &self.socket.inbox;
+        let inbox = self.socket.inbox();
         !backpressure::is_shedding(inbox)
             && (self.envelope.kind == Kind::Rds
                 || !self.share.has_room(inbox)
@@ -188,41 +191,7 @@ impl InboundRoute {
 
     /// The flow goes on through the kernel. Returns the last number that came by a link.
     pub fn hand_to_kernel(&self, flow: u64) -> u64 {
-        self.socket.inbox.fence_kernel();
-        self.socket.inbox.last_sequence(flow)
-    }
-}
-
-impl Socket {
-    /// Random words on which all holders of the inbox agree.
-    pub fn secret(&self, mut random: impl FnMut() -> u64) -> [u64; 2] {
-        [Opt::SecretHigh, Opt::SecretLow].map(|half| {
-            let word = &self.inbox.header().socket.options[half as usize];
-            let _ = word.fetch_update(Relaxed, Relaxed, |old| (old == 0).then(|| random().max(1)));
-            word.load(Relaxed)
-        })
-    }
-
-    /// Nothing holds senders back once this process has closed the socket.
-    pub fn backlog(&self) -> Backlog {
-        if self.holding.lock().is_empty() {
-            return Backlog::default();
-        }
-        Backlog {
-            is_stalled: self.inbox.confirm_stall().is_some()
-                && !backpressure::is_shedding(&self.inbox),
-            unread_bytes: self.inbox.queue().depth().bytes,
-            datagrams_read: self.inbox.queue().position(),
-        }
-    }
-
-    pub fn flow_terms(&self, addrs: FlowAddrs) -> SendPolicy {
-        let terms = self.terms_between(addrs.source.port(), addrs.destination.port());
-        SendPolicy { may_overdraw: terms.may_overdraw(), never_waits: terms.never_waits }
-    }
-
-    /// Whether senders should give up on the inbox, because no hook sees the socket being read.
-    pub fn is_unheard(&self) -> bool {
-        self.kind() == Kind::Udp && self.inbox.is_unheard(Tick::now())
+        self.socket.inbox().fence_kernel();
+        self.socket.inbox().last_sequence(flow)
     }
 }

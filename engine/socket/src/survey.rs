@@ -17,7 +17,7 @@ use keelgram_sys::process;
 use rustix::fs::OFlags;
 use rustix::mm::MapFlags;
 
-use crate::registry;
+use crate::Runtime;
 
 #[derive(Default)]
 pub struct Engine {
@@ -93,7 +93,11 @@ impl Engine {
     /// Needs no `/proc`.
     fn own() -> Option<Self> {
         let mut engine = Self { pid: process::id(), shares_network: true, ..Self::default() };
-        registry::all().iter().for_each(|socket| engine.add_inbox(socket.inbox_file()));
+        Runtime::get()
+            .registry()
+            .all()
+            .iter()
+            .for_each(|socket| engine.add_inbox(socket.share_inbox_file()));
         Snapshot::own().into_iter().for_each(|page| engine.add_page(page));
         engine.named(Path::new("/proc/self"))
     }

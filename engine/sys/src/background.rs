@@ -25,7 +25,7 @@ use crate::lock::Lock;
 use crate::memory::budget;
 use crate::process::{self, PerProcess};
 use crate::section::Section;
-use crate::{Result, Throttle, fork_lock, raw, sandbox, sleep};
+use crate::{Result, fork_lock, raw, sandbox, sleep, throttled};
 
 const ALARM: u64 = 0;
 /// A task could be waiting for the loader's lock, which whoever waits for the thread may hold.
@@ -112,10 +112,7 @@ pub fn start(task: Arc<dyn Task>, fd: Option<BorrowedFd<'_>>) -> io::Result<Hand
 }
 
 pub fn warn_of_absence(error: &io::Error) {
-    static WARNINGS: Throttle = Throttle::new();
-    if WARNINGS.allow() {
-        tracing::warn!("no background thread ({error}): sockets progress only during calls");
-    }
+    throttled!(warn, "no background thread ({error}): sockets progress only during calls");
 }
 
 impl Handle {

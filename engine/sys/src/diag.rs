@@ -183,9 +183,27 @@ pub fn unix_socket_exists(inode: u64, cookie: u64) -> bool {
 }
 
 fn find_unix_socket(inode: u64, cookie: u64) -> Result<()> {
-    let family = libc::AF_UNIX as u32;
-    let request = [family, u32::MAX, inode as u32, 0, cookie as u32, (cookie >> 32) as u32];
+    let (inode, cookie) = (inode as u32, zerocopy::transmute!(cookie));
+    let request = UnixRequest { inode, cookie, ..UnixRequest::for_states(u32::MAX) };
     SOCKETS.ask(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |_| Some(()))
+}
+
+/// `struct unix_diag_req`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct UnixRequest {
+    family_and_protocol: [u8; 4],
+    states: u32,
+    inode: u32,
+    show: u32,
+    cookie: [u32; 2],
+}
+
+impl UnixRequest {
+    fn for_states(states: u32) -> Self {
+        let family_and_protocol = [libc::AF_UNIX as u8, 0, 0, 0];
+        Self { family_and_protocol, states, inode: 0, show: 0, cookie: [0; 2] }
+    }
 }
 
 /// The receive buffer's size of the listener that has this abstract name.
@@ -195,7 +213,7 @@ pub fn unix_listener_buffer(name: &str) -> Option<u32> {
     const NAME: u16 = 0;
     const MEMORY: u16 = 5;
     const MESSAGE_BYTES: usize = 16;
-    let request = [libc::AF_UNIX as u32, LISTENING, 0, SHOW_NAME_AND_MEMORY, 0, 0];
+    let request = UnixRequest { show: SHOW_NAME_AND_MEMORY, ..UnixRequest::for_states(LISTENING) };
     let mut found = None;
     let visit = |entry: &[u8]| {
         let mut all = attributes(entry.get(MESSAGE_BYTES..).unwrap_or_default());

@@ -144,8 +144,8 @@ fn error_in(body: &[u8]) -> Option<Errno> {
 
 /// The network namespace of a socket, or 0 on kernels before 5.14.
 pub fn namespace_of(socket: std::os::fd::RawFd) -> u64 {
-    const SO_NETNS_COOKIE: i32 = 71;
-    raw::get_option(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).unwrap_or(0)
+    raw::get_option(socket, libc::SOL_SOCKET, linux_raw_sys::net::SO_NETNS_COOKIE as i32)
+        .unwrap_or(0)
 }
 
 /// The type and value of each attribute in `bytes`.

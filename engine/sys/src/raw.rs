@@ -228,13 +228,13 @@ pub fn mask_signals(how: c_int, signals: u64) -> u64 {
 
 /// Sends the signal that `O_ASYNC` would send for new input on `fd`.
 pub fn signal_owner(fd: RawFd) {
-    const F_GETSIG: usize = 11;
-    const F_GETOWN_EX: usize = 16;
-    const POLL_IN: i32 = 1;
-    let mut owner = [0i32; 2];
-    // SAFETY: `owner` is a `struct f_owner_ex`, and `info` a `siginfo_t` that the kernel only reads.
+    use linux_raw_sys::general::{
+        F_GETOWN_EX, F_GETSIG, F_OWNER_PID, F_OWNER_TID, POLL_IN, f_owner_ex,
+    };
+    let mut owner = f_owner_ex { type_: 0, pid: 0 };
+    // SAFETY: the kernel writes only `owner`, and `info` is a `siginfo_t` that it only reads.
     unsafe {
-        let query = |what, at| syscall(libc::SYS_fcntl, [fd as usize, what, at, 0, 0, 0]);
+        let query = |what, at| syscall(libc::SYS_fcntl, [fd as usize, what as usize, at, 0, 0, 0]);
         let _ = query(F_GETOWN_EX, &raw mut owner as usize);
         let signal = match query(F_GETSIG, 0) {
             Ok(0) | Err(_) => libc::SIGIO,
@@ -242,13 +242,17 @@ pub fn signal_owner(fd: RawFd) {
         };
         // Only the kernel may claim POLL_IN towards another thread; SI_SIGIO has the same layout.
         let mut info = [0i32; 32];
-        info[..7].copy_from_slice(&[signal, 0, libc::SI_SIGIO, 0, POLL_IN, 0, fd]);
+        info[..7].copy_from_slice(&[signal, 0, libc::SI_SIGIO, 0, POLL_IN as i32, 0, fd]);
         let (signal, info) = (signal as usize, info.as_ptr() as usize);
-        let _ = match owner {
-            [_, 0] => Ok(0),
-            [0, thread] => syscall(libc::SYS_tkill, [thread as usize, signal, 0, 0, 0, 0]),
-            [1, id] => syscall(libc::SYS_rt_sigqueueinfo, [id as usize, signal, info, 0, 0, 0]),
-            [_, group] => syscall(libc::SYS_kill, [-group as usize, signal, 0, 0, 0, 0]),
+        let _ = match (owner.type_ as u32, owner.pid) {
+            (_, 0) => Ok(0),
+            (F_OWNER_TID, thread) => {
+                syscall(libc::SYS_tkill, [thread as usize, signal, 0, 0, 0, 0])
+            }
+            (F_OWNER_PID, id) => {
+                syscall(libc::SYS_rt_sigqueueinfo, [id as usize, signal, info, 0, 0, 0])
+            }
+            (_, group) => syscall(libc::SYS_kill, [-group as usize, signal, 0, 0, 0, 0]),
         };
     }
 }

@@ -1,11 +1,14 @@
 //! Where the kernel would send a packet.
 
 use std::io;
+use std::mem::offset_of;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use linux_raw_sys::netlink::rtattr_type_t::{RTA_DPORT, RTA_IP_PROTO, RTA_SPORT, RTA_UID};
+use linux_raw_sys::netlink::{RTAX_MTU, RTM_F_FIB_MATCH, ifinfomsg, rtmsg};
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -14,15 +17,9 @@ use super::netlink::{Netlink, attributes};
 use super::sockaddr;
 
 pub const LOOPBACK_INTERFACE: u32 = 1;
-const RTMSG_BYTES: usize = 12;
-const IFINFOMSG_BYTES: usize = 16;
+const RTMSG_BYTES: usize = size_of::<rtmsg>();
+const IFINFOMSG_BYTES: usize = size_of::<ifinfomsg>();
 const LOOPBACK_BROADCAST: Ipv4Addr = Ipv4Addr::new(127, 255, 255, 255);
-const RTM_F_FIB_MATCH: u32 = 0x2000;
-const RTA_UID: u16 = 25;
-const RTA_IP_PROTO: u16 = 27;
-const RTA_SPORT: u16 = 28;
-const RTA_DPORT: u16 = 29;
-const RTAX_MTU: u16 = 2;
 /// Addresses and routing tables change far less often than sockets do.
 pub const TABLE_LIFE: Duration = Duration::from_millis(500);
 
@@ -104,18 +101,19 @@ impl Query {
 
 /// Whether no policy rule can come between a sender and the loopback addresses of this family.
 fn is_local_table_first(address: IpAddr) -> bool {
+    /// From `linux/fib_rules.h`, whose header is laid out as a route's is.
     const FRA_PRIORITY: u16 = 6;
     /// By family: the tick until which the answer holds, with the answer as its lowest bit.
     static ANSWERS: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
     let (kept, now) = (&ANSWERS[usize::from(address.is_ipv6())], Tick::now());
     if now.0 >= kept.load(Relaxed) {
         let (mut request, mut first) = ([0; RTMSG_BYTES], None);
-        request[0] = sockaddr::native(address).0;
+        request[offset_of!(rtmsg, rtm_family)] = sockaddr::native(address).0;
         let _ = ROUTES.list(libc::RTM_GETRULE, &request, |rule| {
             let mut details = attributes(rule.get(RTMSG_BYTES..).unwrap_or_default());
             // Priority 0, which is the kernel's own rule's, is left out.
             first.get_or_insert(
-                rule.get(4) == Some(&libc::RT_TABLE_LOCAL)
+                rule.get(offset_of!(rtmsg, rtm_table)) == Some(&libc::RT_TABLE_LOCAL)
                     && details.all(|(kind, _)| kind != FRA_PRIORITY),
             );
         });
@@ -137,8 +135,11 @@ pub struct Interface {
 }
 
 pub fn interface(index: u32) -> Option<Interface> {
-    let found = ROUTES.ask(libc::RTM_GETLINK, [0, index, 0, 0].as_bytes(), |answer| {
-        let ([_, _, flags], _) = <[u32; 3]>::read_from_prefix(answer).ok()?;
+    let mut request = [0; IFINFOMSG_BYTES];
+    index.write_to_prefix(&mut request[offset_of!(ifinfomsg, ifi_index)..]).ok()?;
+    let found = ROUTES.ask(libc::RTM_GETLINK, &request, |answer| {
+        let (flags, _) =
+            u32::read_from_prefix(answer.get(offset_of!(ifinfomsg, ifi_flags)..)?).ok()?;
         let (_, mtu) =
             attributes(answer.get(IFINFOMSG_BYTES..)?).find(|&(kind, _)| kind == libc::IFLA_MTU)?;
         let is_up = flags & libc::IFF_UP as u32 != 0;
@@ -151,10 +152,12 @@ fn ask(query: &Query, flags: u32) -> io::Result<Route> {
     let Query { source, destination, device, udp } = *query;
     let (family, octets, length) = sockaddr::native(destination);
     let bits = length as u8 * 8;
-    let mut request = SmallVec::<[u8; 128]>::new();
-    let tos = udp.map_or(0, |it| it.tos);
-    request.extend([family, bits, source.map_or(0, |_| bits), tos, 0, 0, 0, 0]);
-    request.extend(flags.to_ne_bytes());
+    let mut request = SmallVec::<[u8; 128]>::from_elem(0, RTMSG_BYTES);
+    request[offset_of!(rtmsg, rtm_family)] = family;
+    request[offset_of!(rtmsg, rtm_dst_len)] = bits;
+    request[offset_of!(rtmsg, rtm_src_len)] = source.map_or(0, |_| bits);
+    request[offset_of!(rtmsg, rtm_tos)] = udp.map_or(0, |it| it.tos);
+    request[offset_of!(rtmsg, rtm_flags)..].copy_from_slice(flags.as_bytes());
     let mut add = |kind: u16, value: &[u8]| {
         request.extend_from_slice([4 + value.len() as u16, kind].as_bytes());
         request.extend_from_slice(value);
@@ -168,13 +171,13 @@ fn ask(query: &Query, flags: u32) -> io::Result<Route> {
         add(libc::RTA_OIF, device.as_bytes());
     }
     if let Some(udp) = udp {
-        add(RTA_IP_PROTO, &[libc::IPPROTO_UDP as u8]);
-        add(RTA_SPORT, &udp.source_port.to_be_bytes());
-        add(RTA_DPORT, &udp.destination_port.to_be_bytes());
-        add(RTA_UID, udp.user.as_bytes());
+        add(RTA_IP_PROTO as u16, &[libc::IPPROTO_UDP as u8]);
+        add(RTA_SPORT as u16, &udp.source_port.to_be_bytes());
+        add(RTA_DPORT as u16, &udp.destination_port.to_be_bytes());
+        add(RTA_UID as u16, udp.user.as_bytes());
     }
     Ok(ROUTES.ask(libc::RTM_GETROUTE, &request, |answer| {
-        let kind = match *answer.get(7)? {
+        let kind = match *answer.get(offset_of!(rtmsg, rtm_type))? {
             libc::RTN_LOCAL => RouteKind::Local,
             libc::RTN_UNICAST => RouteKind::Unicast,
             _ => RouteKind::Other,
@@ -185,7 +188,7 @@ fn ask(query: &Query, flags: u32) -> io::Result<Route> {
             match kind {
                 libc::RTA_OIF => route.interface = u32::from_ne_bytes(value.try_into().ok()?),
                 libc::RTA_METRICS => {
-                    let mtu = attributes(value).find(|&(kind, _)| kind == RTAX_MTU);
+                    let mtu = attributes(value).find(|&(kind, _)| kind == RTAX_MTU as u16);
                     route.mtu = mtu.and_then(|(_, mtu)| u32::read_from_bytes(mtu).ok());
                 }
                 libc::RTA_PREFSRC if source.is_none() => {

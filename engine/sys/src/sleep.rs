@@ -71,7 +71,8 @@ pub fn wake(word: &AtomicU32, most: u32) -> bool {
         // The sleepers have a timeout.
         return false;
     }
-    // Moving one more to the word that it is on already counts it, and changes nothing.
+    // `FUTEX_CMP_REQUEUE` wakes `most`, moves one more sleeper, and returns the sum. Moving it to the
+    // word that it is on changes nothing, and the sum then shows whether anyone is left.
     let found = futex::cmp_requeue(word, futex::Flags::empty(), most, 1, word, value);
     found.map_or_else(
         |_| futex::wake(word, futex::Flags::empty(), most).is_ok(),

@@ -13,8 +13,8 @@ use keelgram_executable::{Executable, launcher};
 use libc::{pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 use rustix::process::{getegid, geteuid, getgid, getuid};
 
-use crate::abi;
-use crate::real::{self, Strings};
+use crate::real::Strings;
+use crate::{abi, real};
 
 /// For the variable that names the program. A longer path is started directly.
 const ENTRY_BYTES: usize = 1024;

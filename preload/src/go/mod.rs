@@ -22,7 +22,7 @@ use keelgram_executable::Image;
 use keelgram_executable::go::{self, Sites};
 use keelgram_ops::settings;
 
-use crate::life;
+use crate::process::lifecycle;
 
 static IS_DIVERTED: AtomicBool = AtomicBool::new(false);
 
@@ -42,13 +42,15 @@ pub fn load() {
     match go::inspect(&image) {
         None => {}
         Some(Err(why)) => warn_unrouted(why),
-        Some(Ok(_)) if !life::is_preloaded() => warn_unrouted("it has started without the library"),
+        Some(Ok(_)) if !lifecycle::is_preloaded() => {
+            warn_unrouted("it has started without the library")
+        }
         Some(Ok(sites)) => _ = divert(&image, &sites),
     }
 }
 
 fn is_wanted() -> bool {
-    life::start() && settings::get().go
+    lifecycle::start() && settings::get().go
 }
 
 /// Returns whether the program's calls now come here. If not, it is as it was.

@@ -3,18 +3,19 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::Arc;
 
-use keelgram_socket::rds::{self, SOL_RDS, Table};
+use keelgram_socket::rds::{Rds, SOL_RDS, Table};
 use keelgram_socket::udp::Changes;
-use keelgram_socket::{Kind, Socket};
+use keelgram_socket::{Runtime, Socket, rds};
 use keelgram_sys::{Errno, Result, fd as private, section, sockaddr};
 use libc::{O_ASYNC, O_NONBLOCK, SOL_SOCKET, socklen_t};
 
 use super::naming::on_rds;
-use crate::call::{self, Answer};
-use crate::real::{self, hooks};
+use crate::call::Answer;
+use crate::fd::table::Use;
+use crate::fd::{files, table};
+use crate::real::hooks;
 use crate::sandbox::leftovers;
-use crate::table::{self, Use};
-use crate::{abi, files};
+use crate::{abi, call, real};
 
 const SIOCGSTAMP: c_ulong = 0x8906;
 const SIOCGSTAMPNS: c_ulong = 0x8907;
@@ -27,8 +28,8 @@ hooks! {
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
-            let set_for_rds = |socket: &Arc<Socket>| match level {
-                SOL_RDS => socket.set_rds_option(name, abi::bytes(value, length as usize)?).map(|()| 0),
+            let set_for_rds = |rds: Rds<'_>| match level {
+                SOL_RDS => rds.options().set(name, abi::bytes(value, length as usize)?).map(|()| 0),
                 // RDS ignores the low-water mark, which here marks the descriptor.
                 SOL_SOCKET => Ok(0),
                 _ => Err(Errno::NOPROTOOPT),
@@ -89,7 +90,7 @@ pub fn note_changes(fd: c_int, changes: Changes) {
 /// Call inside a section.
 pub fn apply_changes(fd: c_int, changes: Changes) {
     files::note_option(fd, changes);
-    files::socket(fd).inspect(|socket| socket.refresh_options(fd, changes));
+    files::socket(fd).inspect(|socket| socket.options().refresh(fd, changes));
 }
 
 unsafe fn get_kernel_option(
@@ -104,10 +105,12 @@ unsafe fn get_kernel_option(
         let result = real::getsockopt(fd, level, name, value, length);
         if result == 0 && level == SOL_SOCKET && table::usage(fd) == Use::Routed {
             call::inside(|| {
-                let socket = files::socket(fd).filter(|socket| socket.kind() == Kind::Udp);
+                let socket = files::socket(fd);
                 socket
+                    .as_ref()
+                    .and_then(Socket::udp)
                     .zip(abi::room(value, length).ok())
-                    .map(|(it, value)| it.amend_udp_option(name, value))
+                    .map(|(it, value)| it.amend_option(name, value))
             });
         }
         result
@@ -115,21 +118,24 @@ unsafe fn get_kernel_option(
 }
 
 unsafe fn get_rds_option(
-    socket: &Socket,
+    socket: &Arc<Socket>,
     level: c_int,
     name: c_int,
     value: *mut c_void,
     length: *mut socklen_t,
 ) -> Answer<c_int> {
-    let number = socket.rds_option(level, name).map(c_int::to_ne_bytes);
-    if socket.kind() == Kind::Udp || level == SOL_SOCKET && number.is_none() {
+    let Some(rds) = socket.rds() else { return Ok(None) };
+    let number = rds.options().get(level, name).map(c_int::to_ne_bytes);
+    if level == SOL_SOCKET && number.is_none() {
         return Ok(None);
     }
     // SAFETY: the caller's contract.
     unsafe {
         let Some(number) = number else {
-            let table =
-                (level == SOL_RDS).then(|| Table::read(name)).flatten().ok_or(Errno::NOPROTOOPT)?;
+            let table = (level == SOL_RDS)
+                .then(|| Table::read(Runtime::get(), name))
+                .flatten()
+                .ok_or(Errno::NOPROTOOPT)?;
             let room = if value.is_null() { &mut [] } else { abi::room(value, length)? };
             abi::write(length, table.bytes.len() as socklen_t)?;
             room.get_mut(..table.bytes.len()).ok_or(Errno::NOSPC)?.copy_from_slice(&table.bytes);
@@ -170,9 +176,8 @@ unsafe fn control_known_file(fd: c_int, command: c_int, argument: usize) -> c_in
         }
         libc::F_GETFL => {
             let flags = in_kernel(argument);
-            let shown = |socket: &Arc<Socket>| {
-                Ok(if socket.is_nonblocking() { flags } else { flags & !O_NONBLOCK })
-            };
+            let shown =
+                |rds: Rds<'_>| Ok(if rds.is_nonblocking() { flags } else { flags & !O_NONBLOCK });
             on_rds(fd, shown).unwrap_or(flags)
         }
         libc::F_SETFL => {
@@ -180,8 +185,8 @@ unsafe fn control_known_file(fd: c_int, command: c_int, argument: usize) -> c_in
                 in_kernel(on_rds(fd, |_| Ok(flags | O_NONBLOCK)).unwrap_or(flags) as usize);
             if result == 0 && table::usage(fd) == Use::Routed {
                 call::on_socket::<c_int>(fd, |socket, _| {
-                    socket.set_nonblocking(flags & O_NONBLOCK != 0);
-                    socket.set_async(flags & O_ASYNC != 0);
+                    socket.options().set_nonblocking(flags & O_NONBLOCK != 0);
+                    socket.options().set_async(flags & O_ASYNC != 0);
                     Ok(None)
                 });
             }
@@ -197,36 +202,35 @@ unsafe fn control_socket(fd: c_int, request: c_ulong, argument: *mut c_void) -> 
     unsafe {
         let is_on = || abi::read(argument.cast::<c_int>()).map(|value| value != 0);
         let answered = call::on_socket(fd, |socket, _| {
-            let is_rds = socket.kind() == Kind::Rds;
-            let done = match (request as u32 as c_ulong, is_rds) {
-                (libc::FIONBIO, _) => {
-                    socket.set_nonblocking(is_on()?);
-                    return Ok(is_rds.then_some(0));
+            let done = match (request as u32 as c_ulong, socket.udp(), socket.rds()) {
+                (libc::FIONBIO, _, rds) => {
+                    socket.options().set_nonblocking(is_on()?);
+                    return Ok(rds.map(|_| 0));
                 }
-                (libc::FIOASYNC, _) => {
-                    socket.set_async(is_on()?);
+                (libc::FIOASYNC, ..) => {
+                    socket.options().set_async(is_on()?);
                     return Ok(None);
                 }
-                (libc::FIONREAD, false) => {
-                    abi::write(argument.cast(), socket.next_length(fd) as c_int)
+                (libc::FIONREAD, Some(udp), _) => {
+                    abi::write(argument.cast(), udp.next_length(fd) as c_int)
                 }
-                (SIOCGSTAMP | SIOCGSTAMPNS | SIOCGSTAMP_NEW | SIOCGSTAMPNS_NEW, false) => {
-                    let Some(time) = socket.last_arrival() else { return Ok(None) };
+                (SIOCGSTAMP | SIOCGSTAMPNS | SIOCGSTAMP_NEW | SIOCGSTAMPNS_NEW, Some(udp), _) => {
+                    let Some(time) = udp.last_arrival() else { return Ok(None) };
                     let unit = if request as u16 == SIOCGSTAMP as u16 { 1000 } else { 1 };
                     abi::write(argument.cast(), [time / 1_000_000_000, time % 1_000_000_000 / unit])
                 }
-                (libc::FIONREAD | libc::TIOCOUTQ, true) => Err(Errno::NOTTY),
-                (SIOCRDSSETTOS, true) => {
-                    abi::read(argument.cast::<u8>()).and_then(|_| socket.set_rds_tos())
+                (libc::FIONREAD | libc::TIOCOUTQ, _, Some(_)) => Err(Errno::NOTTY),
+                (SIOCRDSSETTOS, _, Some(rds)) => {
+                    abi::read(argument.cast::<u8>()).and_then(|_| rds.options().set_tos())
                 }
-                (SIOCRDSGETTOS, true) => abi::write(argument.cast(), 0u8),
-                (libc::SIOCGIFCONF, true) => list_rds_interfaces(fd, argument.cast()),
+                (SIOCRDSGETTOS, _, Some(_)) => abi::write(argument.cast(), 0u8),
+                (libc::SIOCGIFCONF, _, Some(_)) => list_rds_interfaces(fd, argument.cast()),
                 _ => return Ok(None),
             };
             done.map(|()| Some(0))
         });
         let of_leftover = || {
-            let length = files::socket(fd)?.leftover_length()?;
+            let length = files::socket(fd)?.leftovers().next_length()?;
             abi::write(argument.cast(), length as c_int).ok().map(|()| 0)
         };
         answered

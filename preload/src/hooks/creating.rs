@@ -3,13 +3,16 @@
 use std::ffi::c_int;
 
 use keelgram_ops::settings;
-use keelgram_socket::Socket;
+use keelgram_socket::Runtime;
+use keelgram_socket::rds::Rds;
 use keelgram_sys::{Errno, Result};
 use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK};
 
-use crate::real::{self, hooks};
-use crate::table::{self, Use};
-use crate::{call, files, life};
+use crate::fd::table::Use;
+use crate::fd::{files, table};
+use crate::process::lifecycle;
+use crate::real::hooks;
+use crate::{call, real};
 
 hooks! {
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
@@ -21,9 +24,9 @@ hooks! {
             && kind & !(SOCK_NONBLOCK | SOCK_CLOEXEC) == libc::SOCK_DGRAM
             && matches!(protocol, 0 | libc::IPPROTO_UDP);
         if fd >= 0 && is_udp && files::may_have_sockets() && !settings::get().udp_ports.is_empty() {
-            call::restructure(|| files::add_udp(fd));
+            call::with_table(|| files::add_udp(fd));
         } else if table::usage(fd) != Use::Foreign {
-            call::restructure(|| files::forget(fd));
+            call::with_table(|| files::forget(fd));
         }
         fd
     }
@@ -37,7 +40,7 @@ hooks! {
 }
 
 fn is_served(family: c_int) -> bool {
-    life::start() && settings::get().family == Some(family)
+    lifecycle::start() && settings::get().family == Some(family)
 }
 
 fn check_rds(kind: c_int, protocol: c_int) -> Result<()> {
@@ -50,7 +53,8 @@ fn check_rds(kind: c_int, protocol: c_int) -> Result<()> {
 
 fn create_rds(kind: c_int, protocol: c_int) -> Result<c_int> {
     check_rds(kind, protocol)?;
-    let (rds, fd) = Socket::create_rds(kind & SOCK_NONBLOCK != 0, kind & SOCK_CLOEXEC != 0)?;
+    let (rds, fd) =
+        Rds::create(Runtime::get(), kind & SOCK_NONBLOCK != 0, kind & SOCK_CLOEXEC != 0)?;
     files::forget(fd);
     files::add_routed(fd, rds);
     Ok(fd)

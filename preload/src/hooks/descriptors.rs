@@ -6,10 +6,12 @@ use keelgram_sys::fd::{self as private, borrow};
 use keelgram_sys::{Errno, Result, background, raw, renumber, sandbox, section};
 use libc::FILE;
 
-use crate::real::{self, hooks};
+use crate::fd::table::Use;
+use crate::fd::{files, select_limit, table};
+use crate::real::hooks;
 use crate::sandbox::leftovers;
-use crate::table::{self, Use};
-use crate::{call, files, reach, recall};
+use crate::wait::recall;
+use crate::{call, real};
 
 hooks! {
     fn close(fd: c_int) -> c_int {
@@ -90,7 +92,7 @@ fn close_foreign(fd: c_int) -> c_int {
     // SAFETY: the descriptor is the program's to close.
     let result = unsafe { real::close(fd) };
     if result == 0 {
-        reach::note(fd);
+        select_limit::note(fd);
     }
     result
 }
@@ -103,9 +105,9 @@ fn close_known(fd: c_int) -> c_int {
     let result = if private::is_private(fd) && !section::is_inside() {
         Err(Errno::BADF)
     } else {
-        let release = || files::release(fd, close).inspect(|_| reach::note(fd));
+        let release = || files::release(fd, close).inspect(|_| select_limit::note(fd));
         leftovers::inside(|| leftovers::forget(fd));
-        call::restructure(release).unwrap_or_else(close)
+        call::with_table(release).unwrap_or_else(close)
     };
     result.map_or_else(call::fail, |_| 0)
 }
@@ -122,12 +124,12 @@ fn close_many(first: c_uint, last: c_uint, flags: c_uint) -> Result<()> {
     let begin = || in_kernel(c_uint::MAX, c_uint::MAX);
     let is_shared_with_thread = flags != 0 && super::privileges::is_alone_with_background_thread();
     is_shared_with_thread
-        .then(|| call::restructure(|| background::pause(begin)))
+        .then(|| call::with_table(|| background::pause(begin)))
         .flatten()
         .unwrap_or_else(begin)?;
     // The table is the caller's own by now, or is shared with the background thread alone.
     let in_kernel = |first, last| close_range_in_kernel(first, last, 0);
-    reach::note_all();
+    select_limit::note_all();
     if let Ok(first) = c_int::try_from(first) {
         table::known(first, last.try_into().unwrap_or(c_int::MAX))
             .for_each(|fd| _ = close_known(fd));
@@ -158,7 +160,7 @@ unsafe fn around_stream<R: Copy>(stream: *mut FILE, close: impl Fn() -> R) -> R 
         // SAFETY: the caller's contract. A stream with no descriptor sets `errno`, which is restored.
         call::inside(|| unsafe { libc::fileno(stream) }).unwrap_or(-1)
     };
-    reach::note(fd);
+    select_limit::note(fd);
     if table::usage(fd) == Use::Foreign {
         return close();
     }
@@ -172,7 +174,7 @@ fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
         Use::Foreign => background::between_tasks(with_errno),
         _ => files::release(fd, with_errno),
     };
-    match call::restructure(release) {
+    match call::with_table(release) {
         Some((result, error)) => {
             if let Some(error) = Errno::from_io_error(&error) {
                 call::fail::<c_int>(error);
@@ -189,7 +191,7 @@ fn replace<R: Copy>(fd: c_int, function: impl Fn() -> R) -> R {
 /// Passes on the result of duplicating `old`.
 #[inline(always)]
 pub fn note_duplicate(old: c_int, new: c_int) -> c_int {
-    reach::note(new);
+    select_limit::note(new);
     if new >= 0 && (table::usage(old) != Use::Foreign || table::usage(new) != Use::Foreign) {
         add_duplicate(old, new);
     }
@@ -198,7 +200,7 @@ pub fn note_duplicate(old: c_int, new: c_int) -> c_int {
 
 #[inline(never)]
 fn add_duplicate(old: c_int, new: c_int) {
-    call::restructure(|| files::add_duplicate(old, new));
+    call::with_table(|| files::add_duplicate(old, new));
     leftovers::inside(|| leftovers::add_duplicate(old, new));
 }
 
@@ -226,7 +228,7 @@ fn duplicate_onto(old: c_int, new: c_int, duplicate: impl Fn() -> c_int) -> c_in
         return note_duplicate(old, duplicate());
     }
     if private::is_private(new)
-        && let Some(Err(error)) = call::restructure(|| vacate(new))
+        && let Some(Err(error)) = call::with_table(|| vacate(new))
     {
         return call::fail(error);
     }

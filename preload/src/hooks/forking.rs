@@ -4,10 +4,12 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::{FILE, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
-use crate::go::exec::{self, Search};
-use crate::inherit::before_spawn;
-use crate::real::{self, CloneEntry, Strings, hooks};
-use crate::{abi, call, life};
+use crate::go::exec;
+use crate::go::exec::Search;
+use crate::process::inherit::before_spawn;
+use crate::process::lifecycle;
+use crate::real::{CloneEntry, Strings, hooks};
+use crate::{abi, call, real};
 
 hooks! {
     fn _Fork() -> pid_t {
@@ -82,28 +84,28 @@ type Start = (unsafe extern "C" fn(*mut c_void) -> c_int, *mut c_void);
 
 /// Its child ends inside libc, where no hook sees.
 unsafe extern "C" fn begin_clone(start: *mut c_void) -> c_int {
-    life::in_child();
+    lifecycle::in_child();
     // SAFETY: `clone` passes its `Start`, of which the child has a copy.
     let status = unsafe {
         let (entry, argument) = *start.cast::<Start>();
         entry(argument)
     };
-    life::before_exit();
+    lifecycle::before_exit();
     // libc would end this thread alone, and the background one would keep the child alive.
     real::_exit(status);
     status
 }
 
 pub fn around_fork(fork: impl FnOnce() -> i64) -> i64 {
-    if call::inside(life::start) != Some(true) {
+    if call::inside(lifecycle::start) != Some(true) {
         return fork();
     }
-    life::before_fork();
+    lifecycle::before_fork();
     let child = fork();
     if child == 0 {
-        life::in_child()
+        lifecycle::in_child()
     } else {
-        life::in_parent()
+        lifecycle::in_parent()
     }
     child
 }

@@ -8,8 +8,8 @@ use super::{
     control, creating, descriptors, forking, memory, naming, privileges, process, receive, select,
     send, signals, transfer, waiting,
 };
-use crate::real::{self, hooks};
-use crate::{call, uring};
+use crate::real::hooks;
+use crate::{call, real, uring};
 
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
@@ -99,7 +99,7 @@ pub unsafe fn by_hook(number: c_long, arguments: [usize; 6]) -> Option<c_long> {
                 None
             }
             SYS_exit_group => {
-                crate::life::before_exit();
+                crate::process::lifecycle::before_exit();
                 None
             }
             SYS_exit => {

@@ -5,8 +5,8 @@ use std::ffi::c_int;
 use keelgram_sys::memory::locking;
 use rustix::mm::MlockAllFlags;
 
-use crate::call;
-use crate::real::{self, hooks};
+use crate::real::hooks;
+use crate::{call, real};
 
 unsafe extern "C" {
     /// The linker's names for the two ends of this library in memory.
@@ -18,7 +18,7 @@ hooks! {
     fn mlockall(flags: c_int) -> c_int {
         let image = (&raw const __ehdr_start).addr()..(&raw const _end).addr();
         let lock = || locking::lock_program(MlockAllFlags::from_bits_retain(flags as u32), image);
-        match call::restructure(lock) {
+        match call::with_table(lock) {
             Some(result) => result.map_or_else(call::fail, |()| 0),
             None => real::mlockall(flags),
         }

@@ -3,19 +3,21 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use keelgram_socket::{Kind, Socket, udp};
+use keelgram_socket::rds::Rds;
+use keelgram_socket::{Runtime, Socket, udp};
 use keelgram_sys::{Errno, Result, sockaddr as address};
 use libc::{sockaddr, socklen_t};
 
-use crate::call::{self, Answer};
-use crate::real::{self, hooks};
-use crate::table::{self, Use};
-use crate::{abi, files};
+use crate::call::Answer;
+use crate::fd::table::Use;
+use crate::fd::{files, table};
+use crate::real::hooks;
+use crate::{abi, call, real};
 
 hooks! {
     fn bind(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
-        unsafe { rename(fd, name, length, Socket::bind_rds, true, || real::bind(fd, name, length)) }
+        unsafe { bind_or_connect(fd, name, length, |rds, fd, name| rds.bind(fd, name), true, || real::bind(fd, name, length)) }
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {
@@ -25,7 +27,7 @@ hooks! {
     fn shutdown(fd: c_int, how: c_int) -> c_int {
         refuse_rds(fd).unwrap_or_else(|| {
             let ends_sending = matches!(how, libc::SHUT_WR | libc::SHUT_RDWR);
-            if ends_sending && keelgram_socket::wait::has_sessions() && table::usage(fd) != Use::Foreign {
+            if ends_sending && Runtime::get().has_sessions() && table::usage(fd) != Use::Foreign {
                 call::inside(|| {
                     files::socket(fd).inspect(|socket| socket.finish_discovery());
                 });
@@ -45,7 +47,7 @@ hooks! {
     fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
-            on_rds(fd, |socket| abi::write(length, socket.rds_name(abi::room(name, length)?) as socklen_t).map(|()| 0))
+            on_rds(fd, |rds| abi::write(length, rds.name(abi::room(name, length)?) as socklen_t).map(|()| 0))
                 .unwrap_or_else(|| real::getsockname(fd, name, length))
         }
     }
@@ -53,8 +55,8 @@ hooks! {
     fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
         // SAFETY: the program's own arguments.
         unsafe {
-            on_rds(fd, |socket| {
-                let peer = socket.names().peer.ok_or(Errno::NOTCONN)?;
+            on_rds(fd, |rds| {
+                let peer = rds.peer().ok_or(Errno::NOTCONN)?;
                 abi::write(length, address::encode(peer, abi::room(name, length)?) as socklen_t).map(|()| 0)
             })
             .unwrap_or_else(|| real::getpeername(fd, name, length))
@@ -62,9 +64,8 @@ hooks! {
     }
 
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
-        let connect_rds = |socket: &Arc<Socket>, _, name: &[u8]| socket.connect_rds(name);
         // SAFETY: the program's own arguments.
-        unsafe { rename(fd, name, length, connect_rds, false, || real::connect(fd, name, length)) }
+        unsafe { bind_or_connect(fd, name, length, |rds, _, name| rds.connect(name), false, || real::connect(fd, name, length)) }
     }
 
     fn __connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int {
@@ -85,10 +86,9 @@ hooks! {
 
 /// Runs `work` if `fd` is an RDS socket.
 #[inline(always)]
-pub fn on_rds(fd: c_int, mut work: impl FnMut(&Arc<Socket>) -> Result<c_int>) -> Option<c_int> {
-    let if_rds = |socket: &Arc<Socket>, _| -> Answer<c_int> {
-        (socket.kind() == Kind::Rds).then(|| work(socket)).transpose()
-    };
+pub fn on_rds(fd: c_int, mut work: impl FnMut(Rds<'_>) -> Result<c_int>) -> Option<c_int> {
+    let if_rds =
+        |socket: &Arc<Socket>, _| -> Answer<c_int> { socket.rds().map(&mut work).transpose() };
     (table::usage(fd) == Use::Routed).then(|| call::on_socket(fd, if_rds)).flatten()
 }
 
@@ -99,11 +99,11 @@ fn refuse_rds(fd: c_int) -> Option<c_int> {
 
 /// `bind` or `connect`. The kernel names a UDP socket, and then has the last word on what that did.
 #[inline(always)]
-unsafe fn rename(
+unsafe fn bind_or_connect(
     fd: c_int,
     name: *const sockaddr,
     length: socklen_t,
-    for_rds: fn(&Arc<Socket>, c_int, &[u8]) -> Result<()>,
+    for_rds: fn(Rds<'_>, c_int, &[u8]) -> Result<()>,
     is_bind: bool,
     in_kernel: impl FnOnce() -> c_int,
 ) -> c_int {
@@ -111,28 +111,23 @@ unsafe fn rename(
         return in_kernel();
     }
     // SAFETY: the caller's contract.
-    let name = unsafe { abi::bytes(name, (length as usize).min(abi::MOST_NAME_BYTES + 1)) };
-    if let Some(result) = on_rds(fd, |socket| for_rds(socket, fd, name?).map(|()| 0)) {
+    let name = unsafe { abi::bytes(name, (length as usize).min(abi::MAX_NAME_BYTES + 1)) };
+    if let Some(result) = on_rds(fd, |rds| for_rds(rds, fd, name?).map(|()| 0)) {
         return result;
     }
     if name.ok().and_then(address::port).is_some_and(files::is_listed) {
         // Before the kernel can deliver anything to it.
-        call::restructure(|| files::route(fd).map(drop));
+        call::with_table(|| files::route(fd).map(drop));
     }
     if !is_bind && table::usage(fd) == Use::Routed {
-        // What was sent before the socket had this peer is still the socket's.
-        call::inside(|| {
-            files::socket(fd)
-                .filter(|socket| socket.has_callers(fd))
-                .map(|socket| socket.answer_door())
-        });
+        call::inside(|| files::socket(fd).map(|socket| socket.before_connect(fd)));
     }
     let result = in_kernel();
-    call::restructure(|| {
-        udp::note_binding();
-        match files::socket(fd) {
-            Some(socket) if is_bind && result == 0 => socket.note_bind(fd),
-            Some(socket) => socket.refresh_names(fd),
+    call::with_table(|| {
+        Runtime::get().note_binding();
+        match files::socket(fd).as_ref().and_then(Socket::udp) {
+            Some(udp) if is_bind && result == 0 => udp.note_bind(fd),
+            Some(udp) => udp.refresh_names(fd),
             None => files::classify(fd, is_bind),
         }
     });

@@ -8,8 +8,9 @@ use keelgram_sys::{Errno, background, raw};
 use libc::{CLONE_NEWNET, CLONE_NEWPID};
 
 use super::process::becoming;
-use crate::real::{self, hooks};
-use crate::{abi, call, go, life, sandbox};
+use crate::process::lifecycle;
+use crate::real::hooks;
+use crate::{abi, call, go, real, sandbox};
 
 hooks! {
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
@@ -125,7 +126,7 @@ unsafe fn follow(number: c_long, mut arguments: [usize; 6], result: c_long) -> c
     if result != 0 || !background::is_running() {
         return result;
     }
-    call::restructure(|| {
+    call::with_table(|| {
         // SAFETY: the kernel has just read the same memory.
         let mut copy = unsafe { copy_memory(number, arguments) }.ok()?;
         // A goroutine speaks for its process on whichever thread it happens to run.
@@ -169,7 +170,7 @@ pub fn without_background_thread(make: impl Fn() -> c_long) -> c_long {
         -1 => Err(call::last_error()),
         result => Ok(result),
     };
-    match call::restructure(|| background::pause(with_errno)) {
+    match call::with_table(|| background::pause(with_errno)) {
         Some(result) => result.unwrap_or_else(call::fail),
         None => make(),
     }
@@ -178,13 +179,13 @@ pub fn without_background_thread(make: impl Fn() -> c_long) -> c_long {
 /// A thread that ends by the bare system call leaves glibc's count of threads as it was.
 pub fn before_thread_exit() {
     if is_alone_with_background_thread() {
-        life::before_exit();
-        call::restructure(background::end);
+        lifecycle::before_exit();
+        call::with_table(background::end);
     }
 }
 
 pub fn is_alone_with_background_thread() -> bool {
-    background::is_running() && call::restructure(background::is_alone_with_caller) == Some(true)
+    background::is_running() && call::with_table(background::is_alone_with_caller) == Some(true)
 }
 
 /// The background thread stays in the network namespace of its sockets if it can.

@@ -3,15 +3,17 @@
 use std::arch::naked_asm;
 use std::ffi::{c_char, c_int};
 
-use keelgram_socket::lifecycle;
+use keelgram_socket::{Runtime, lifecycle as engine};
 use keelgram_sys::process;
 use libc::uid_t;
 
+use crate::fd::table::Use;
+use crate::fd::{files, table};
 use crate::go::exec;
-use crate::inherit::around_exec;
-use crate::real::{self, Strings, hooks};
-use crate::table::{self, Use};
-use crate::{call, files, life};
+use crate::process::inherit::around_exec;
+use crate::process::lifecycle;
+use crate::real::{Strings, hooks};
+use crate::{call, real};
 
 unsafe extern "C" {
     static environ: Strings;
@@ -20,15 +22,15 @@ unsafe extern "C" {
 hooks! {
     /// Its parent ends inside libc, where no hook sees.
     fn daemon(keeps_directory: c_int, keeps_streams: c_int) -> c_int {
-        life::before_exit();
+        lifecycle::before_exit();
         // SAFETY: takes no pointer.
         let result = unsafe { real::daemon(keeps_directory, keeps_streams) };
-        life::stay();
+        lifecycle::stay();
         result
     }
 
     fn _exit(status: c_int) {
-        life::before_exit();
+        lifecycle::before_exit();
         real::_exit(status)
     }
 
@@ -70,12 +72,12 @@ hooks! {
     fn chroot(path: *const c_char) -> c_int {
         if files::may_have_sockets() {
             // The last chance to read it from /proc.
-            call::restructure(process::pid_namespace);
+            call::with_table(process::pid_namespace);
         }
         // SAFETY: the program's own arguments.
         let result = unsafe { real::chroot(path) };
         if result == 0 {
-            call::restructure(process::confine);
+            call::with_table(process::confine);
         }
         result
     }
@@ -141,14 +143,14 @@ pub fn becoming(user: uid_t, change: impl FnOnce() -> c_int) -> c_int {
     if !files::may_have_sockets() || user == uid_t::MAX || user == process::user() {
         return change();
     }
-    call::restructure(|| {
+    call::with_table(|| {
         // Senders trust a door only if the socket's creator opened it, so it must be opened now.
         for fd in table::known(0, c_int::MAX).filter(|&fd| table::usage(fd) == Use::Unbound) {
             files::route(fd);
         }
-        lifecycle::before_becoming(user);
+        engine::before_becoming(Runtime::get(), user);
     });
     let result = change();
-    call::restructure(lifecycle::after_changing_user);
+    call::with_table(|| engine::after_changing_user(Runtime::get()));
     result
 }

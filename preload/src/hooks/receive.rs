@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelgram_socket::{Kind, Socket};
+use keelgram_socket::Socket;
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{Incoming, Received};
 use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
@@ -14,11 +14,12 @@ use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
 use super::check_fits;
 use super::send::socket_flags;
-use crate::abi::{self, Scatter};
-use crate::plain::{PlainWait, wait_alone};
-use crate::real::{self, hooks};
-use crate::table::{self, Lookup, Use};
-use crate::{call, files};
+use crate::abi::Scatter;
+use crate::fd::plain::{PlainWait, wait_alone};
+use crate::fd::table::{Lookup, Use};
+use crate::fd::{files, table};
+use crate::real::hooks;
+use crate::{abi, call, real};
 
 hooks! {
     fn read(fd: c_int, room: *mut c_void, length: usize) -> isize {
@@ -140,7 +141,7 @@ hooks! {
 unsafe fn adopt_passed(header: &msghdr) {
     // SAFETY: the kernel has just filled the message in.
     for fd in unsafe { abi::passed_descriptors(header) } {
-        call::restructure(|| files::adopt(fd));
+        call::with_table(|| files::adopt(fd));
     }
 }
 
@@ -167,7 +168,7 @@ pub fn receive<T>(
 /// Another thread's first send may route the socket while this one waits.
 #[cold]
 fn route_unbound(fd: c_int) {
-    call::restructure(|| files::route(fd).map(drop));
+    call::with_table(|| files::route(fd).map(drop));
 }
 
 /// Runs `work` unless the socket's shared state is lost.
@@ -178,7 +179,7 @@ fn on_receiver<T: From<i8>>(
 ) -> Option<T> {
     call::cancellation_point();
     call::on_reader(fd, move |socket, now| {
-        (socket.kind() == Kind::Rds || !socket.is_damaged()).then(|| work(socket, now)).transpose()
+        (!socket.is_damaged()).then(|| work(socket, now)).transpose()
     })
 }
 
@@ -229,7 +230,7 @@ fn take_into(
     now: Tick,
 ) -> Result<Received> {
     if sandbox::is_shut_out() {
-        return socket.receive_leftover(fd, room);
+        return socket.leftovers().receive(fd, room);
     }
     socket.receive(fd, room, now)
 }
@@ -357,7 +358,7 @@ unsafe fn receive_batch(
         let limit = abi::timeout(timeout)?.map(|limit| (Instant::now(), limit));
         let mut each = flags & !libc::MSG_WAITFORONE;
         let mut taken = 0;
-        for message in abi::slice_mut(messages, (count as usize).min(abi::MOST_PARTS))? {
+        for message in abi::slice_mut(messages, (count as usize).min(abi::MAX_PARTS))? {
             match take_message(socket, fd, &raw mut message.msg_hdr, each, now) {
                 Ok(bytes) => message.msg_len = bytes as c_uint,
                 Err(error) if taken == 0 => return Err(error),

@@ -3,17 +3,19 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
+use keelgram_socket::Runtime;
 use keelgram_socket::wait::Entries;
 use keelgram_sys::{Errno, raw};
 use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
 
 use super::waiting::{Terms, terms};
-use crate::plain::wait_alone;
-use crate::reach::{self, within_sets};
-use crate::real::{self, hooks};
+use crate::fd::plain::wait_alone;
+use crate::fd::select_limit::within_sets;
+use crate::fd::table::Use;
+use crate::fd::{files, plain, select_limit, table};
+use crate::real::hooks;
 use crate::sandbox::leftovers;
-use crate::table::{self, Use};
-use crate::{abi, call, files, plain};
+use crate::{abi, call, real};
 
 hooks! {
     fn select(end: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
@@ -114,7 +116,7 @@ unsafe fn wait_on_known(
             .or_else(|| routed(&sets))
             .unwrap_or_else(in_kernel);
         let has_met_closed = result < 0 && call::last_error() == Errno::BADF;
-        match has_met_closed.then(|| reach::short_of(sets.end)).flatten() {
+        match has_met_closed.then(|| select_limit::short_of(sets.end)).flatten() {
             Some(end) => sets.end = end,
             None => return result,
         }
@@ -207,13 +209,13 @@ impl Sets {
         call::answer(|| {
             let (timeout, mask) = terms?;
             let mut entries: Entries = self.entries().collect();
-            let wait = keelgram_socket::wait::Wait::new(timeout);
-            while crate::poll::wait(&mut entries, wait.remaining(), mask)? > 0 {
+            let wait = keelgram_socket::wait::Wait::new(Runtime::get(), timeout);
+            while crate::wait::poll::wait(&mut entries, wait.remaining(), mask)? > 0 {
                 if entries.iter().any(|entry| entry.revents & libc::POLLNVAL != 0) {
                     let readable = entries.iter().filter(|entry| entry.revents & libc::POLLIN != 0);
                     readable
                         .filter_map(|entry| files::socket(entry.fd))
-                        .for_each(|it| it.return_news());
+                        .for_each(|it| it.waiter().return_news());
                     return Err(Errno::BADF);
                 }
                 if entries.iter().any(|entry| Self::answers(entry).next().is_some()) {

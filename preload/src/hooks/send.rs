@@ -5,17 +5,18 @@ use std::io::IoSlice;
 use std::sync::Arc;
 
 use keelgram_ops::stats::{self, Counter};
-use keelgram_socket::udp::{self, Sent};
-use keelgram_socket::{Kind, Socket};
+use keelgram_socket::{Kind, Sent, Socket, udp};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{self, Outgoing};
 use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
-use crate::call::{self, Answer};
-use crate::real::{self, hooks};
-use crate::table::{self, Use};
-use crate::{abi, files, inherit};
+use crate::call::Answer;
+use crate::fd::table::Use;
+use crate::fd::{files, table};
+use crate::process::inherit;
+use crate::real::hooks;
+use crate::{abi, call, real};
 
 hooks! {
     fn write(fd: c_int, data: *const c_void, length: usize) -> isize {
@@ -92,7 +93,7 @@ hooks! {
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
-        let count = (count as usize).min(abi::MOST_PARTS);
+        let count = (count as usize).min(abi::MAX_PARTS);
         let is_known = files::may_have_sockets() && !sandbox::is_shut_out();
         // SAFETY: the program's own arguments.
         let Some(batch) = unsafe { abi::slice_mut(messages, count) }.ok().filter(|_| is_known) else {
@@ -151,7 +152,7 @@ pub fn prepare(fd: c_int, name: Option<&[u8]>) -> bool {
 
 #[cold]
 fn route_for_send(fd: c_int, is_for_listed: bool) -> bool {
-    call::restructure(|| {
+    call::with_table(|| {
         if !is_for_listed {
             udp::autobind(fd);
             files::classify(fd, false);
@@ -171,7 +172,7 @@ unsafe fn prepare_message(fd: c_int, header: &msghdr) {
         }
         for passed in abi::passed_descriptors(header).filter(|&fd| table::usage(fd) != Use::Foreign)
         {
-            call::restructure(|| inherit::lend(passed));
+            call::with_table(|| inherit::lend(passed));
         }
     }
 }
@@ -184,15 +185,13 @@ pub fn transmit(
     message: Result<Outgoing<'_>>,
     now: Tick,
 ) -> Answer<isize> {
-    match (socket.kind(), message) {
-        (Kind::Rds, message) => socket.send_rds(&message?, now).map(|bytes| Some(bytes as isize)),
-        (Kind::Udp, Ok(message)) if !socket.is_damaged() => {
-            match socket.send_udp(fd, &message, now)? {
-                Sent::Routed(bytes) => Ok(Some(bytes as isize)),
-                Sent::LeftToKernel => Ok(None),
-            }
-        }
-        (Kind::Udp, _) => Ok(None),
+    match message {
+        Ok(message) => match socket.send(fd, &message, now)? {
+            Sent::Routed(bytes) => Ok(Some(bytes as isize)),
+            Sent::LeftToKernel => Ok(None),
+        },
+        Err(error) if socket.kind() == Kind::Rds => Err(error),
+        Err(_) => Ok(None),
     }
 }
 
@@ -219,7 +218,7 @@ unsafe fn send_known(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        let name_bytes = (name_length as usize).min(abi::MOST_NAME_BYTES + 1);
+        let name_bytes = (name_length as usize).min(abi::MAX_NAME_BYTES + 1);
         let destination = (!name.is_null()).then(|| abi::bytes(name, name_bytes)).transpose();
         send_one(fd, data, length, flags, destination)
             .unwrap_or_else(|| real::sendto(fd, data, length, flags, name, name_length))

@@ -5,9 +5,9 @@ use std::ffi::c_int;
 use keelgram_sys::section;
 use libc::{sighandler_t, stack_t};
 
-use crate::abi;
-use crate::real::{self, hooks};
-use crate::signals::{set_action, set_handler};
+use crate::process::signals::{set_action, set_handler};
+use crate::real::hooks;
+use crate::{abi, real};
 
 hooks! {
     fn sigaltstack(new: *const stack_t, old: *mut stack_t) -> c_int {

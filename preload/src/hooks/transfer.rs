@@ -14,9 +14,10 @@ use libc::off_t;
 use rustix::fs::{FileType, OFlags, SeekFrom};
 
 use super::{receive, send};
-use crate::real::{self, hooks};
-use crate::table::{self, Use};
-use crate::{abi, call};
+use crate::fd::table;
+use crate::fd::table::Use;
+use crate::real::hooks;
+use crate::{abi, call, real};
 
 /// A pipe's usual capacity, and more than any datagram.
 const BUFFER_BYTES: usize = 1 << 16;

@@ -10,13 +10,14 @@ use rustix::process::{Resource, getrlimit};
 
 use super::check_fits;
 use crate::call::Answer;
-use crate::epoll::Epoll;
-use crate::plain::wait_alone;
-use crate::real::{self, hooks};
+use crate::fd::plain::wait_alone;
+use crate::fd::table::{Lookup, Use};
+use crate::fd::{files, plain, table};
+use crate::real::hooks;
 use crate::sandbox::leftovers;
-use crate::table::{self, Lookup, Use};
 use crate::uring::Ring;
-use crate::{abi, call, files, plain};
+use crate::wait::epoll::Epoll;
+use crate::{abi, call, real};
 
 /// The timeout and signal mask of a wait, or what is wrong with them.
 pub type Terms = Result<(Option<Duration>, Option<u64>)>;
@@ -180,7 +181,7 @@ unsafe fn poll_routed(entries: *mut pollfd, count: nfds_t, terms: Terms) -> Opti
         let (timeout, mask) = terms?;
         // SAFETY: the caller's contract.
         let entries = unsafe { abi::slice_mut(entries, count as usize) }?;
-        crate::poll::wait(entries, timeout, mask).map(|ready| Some(ready as c_int))
+        crate::wait::poll::wait(entries, timeout, mask).map(|ready| Some(ready as c_int))
     })
     .or_else(|| {
         // SAFETY: the caller's contract.
@@ -191,7 +192,7 @@ unsafe fn poll_routed(entries: *mut pollfd, count: nfds_t, terms: Terms) -> Opti
 
 fn note_epoll(fd: c_int) -> c_int {
     if fd >= 0 {
-        call::restructure(|| files::add_epoll(fd));
+        call::with_table(|| files::add_epoll(fd));
     }
     fd
 }

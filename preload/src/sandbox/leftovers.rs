@@ -12,7 +12,8 @@ use keelgram_sys::section::Section;
 use keelgram_sys::{raw, sandbox};
 use libc::{POLLIN, POLLRDNORM, epoll_event, pollfd};
 
-use crate::table::{self, Use};
+use crate::fd::table;
+use crate::fd::table::Use;
 
 const READABLE: i16 = POLLIN | POLLRDNORM;
 const ONCE: u32 = (libc::EPOLLET | libc::EPOLLONESHOT) as u32;
@@ -40,7 +41,7 @@ pub fn inside<R>(work: impl FnOnce() -> R) -> Option<R> {
 }
 
 pub fn has_any(fd: RawFd) -> bool {
-    table::file(fd).is_some_and(|file| file.socket.get().is_some_and(|it| it.has_leftovers()))
+    table::file(fd).is_some_and(|file| file.socket.get().is_some_and(|it| it.leftovers().has_any()))
 }
 
 pub fn watch(epoll: RawFd, fd: RawFd, event: epoll_event) {

@@ -7,13 +7,16 @@ pub mod leftovers;
 use std::ffi::{c_int, c_long};
 
 use keelgram_socket::lifecycle::aside;
-use keelgram_socket::{Kind, registry};
+use keelgram_socket::{Kind, Runtime};
 use keelgram_sys::sandbox::{self, Verdict, mark};
 use keelgram_sys::section::uncancellable;
 use keelgram_sys::{background, process};
 use libc::sock_fprog;
 
-use crate::{abi, call, files, life, recall, signals, table};
+use crate::fd::{files, table};
+use crate::process::{lifecycle, signals};
+use crate::wait::recall;
+use crate::{abi, call};
 
 /// Whether the filters that the program started under leave the library room to work.
 pub fn admits_library() -> bool {
@@ -54,7 +57,7 @@ pub unsafe fn install_filter(
     let install = || in_kernel(program, flags);
     // Installed apart, the same filter would be another one, which `ALL_THREADS` later refuses.
     let is_for_thread = || flags & ALL_THREADS == 0 && background::follows_caller();
-    match call::restructure(is_for_thread) {
+    match call::with_table(is_for_thread) {
         Some(true) => crate::hooks::without_background_thread(install),
         _ => install(),
     }
@@ -66,7 +69,7 @@ pub fn prepare_for(verdict: &Verdict) {
         if process::is_borrowing_memory() {
             return;
         }
-        match verdict.obstacle().filter(|_| life::start()) {
+        match verdict.obstacle().filter(|_| lifecycle::start()) {
             Some(call) => uncancellable(|| step_aside(call)),
             None => sandbox::shut_out(),
         }
@@ -75,20 +78,20 @@ pub fn prepare_for(verdict: &Verdict) {
 }
 
 fn step_aside(call: &str) {
-    if registry::all().iter().any(|socket| socket.kind() == Kind::Rds) {
+    if Runtime::get().registry().all().iter().any(|socket| socket.kind() == Kind::Rds) {
         return tracing::warn!("a seccomp filter refuses {call}, which AF_RDS sockets need");
     }
     warn_unrouted(call);
-    aside::turn_senders_away();
+    aside::turn_senders_away(Runtime::get());
     recall::with_no_waiters(|| {
-        life::become_idle();
-        aside::collect_stragglers();
-        life::write_report();
+        lifecycle::become_idle();
+        aside::collect_stragglers(Runtime::get());
+        lifecycle::write_report();
         sandbox::shut_out();
         for (fd, file) in files::all() {
             hand_back(fd, &file);
         }
-        aside::close_down();
+        aside::close_down(Runtime::get());
         signals::unwrap_handlers();
     });
 }

@@ -10,15 +10,17 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
 
-use keelgram_socket::udp::{self, Changes};
+use keelgram_socket::udp::{Changes, Udp};
+use keelgram_socket::{Runtime, udp};
 use libc::epoll_event;
 pub use submissions::Setup;
 use submissions::{Request, Submissions};
 
-use crate::epoll::Epoll;
+use crate::call;
+use crate::fd::table::Use;
+use crate::fd::{files, table};
 use crate::hooks::{control, waiting};
-use crate::table::{self, Use};
-use crate::{call, files};
+use crate::wait::epoll::Epoll;
 
 const ENTER_REGISTERED_RING: u32 = 1 << 4;
 const REGISTER_RESIZE_RINGS: u32 = 33;
@@ -78,9 +80,9 @@ impl Ring {
 
 /// Call when `io_uring_setup` has returned `fd`.
 pub fn after_setup(fd: RawFd, setup: Setup) {
-    call::restructure(|| {
+    call::with_table(|| {
         if !setup.is_legible() {
-            return udp::note_opaque_ring();
+            return udp::note_opaque_ring(Runtime::get());
         }
         let ring = Ring { setup, submissions: OnceLock::new() };
         if !setup.is_polled() {
@@ -92,7 +94,7 @@ pub fn after_setup(fd: RawFd, setup: Setup) {
 
 pub fn before_register(operation: u32) {
     if operation & !REGISTER_USE_REGISTERED_RING == REGISTER_RESIZE_RINGS {
-        call::restructure(udp::note_opaque_ring);
+        call::with_table(|| udp::note_opaque_ring(Runtime::get()));
     }
 }
 
@@ -107,7 +109,7 @@ pub unsafe fn before_enter(fd: RawFd, count: u32, flags: u32) {
         let ring = file.as_ref().and_then(|file| file.ring.as_ref());
         let Some((ring, queue)) = ring.and_then(|ring| Some((ring, ring.submissions.get()?)))
         else {
-            return udp::note_opaque_ring();
+            return udp::note_opaque_ring(Runtime::get());
         };
         let is_polled = ring.setup.is_polled();
         for (place, request) in queue.queued(queue.head(), if is_polled { u32::MAX } else { count })
@@ -144,15 +146,16 @@ fn heed(request: &Request) {
         _ => (request.fd, request.flags & FIXED_FILE != 0),
     };
     match (operation, table::usage(fd)) {
-        _ if is_fixed => udp::note_opaque_ring(),
-        (Operation::WaitsOnEpoll, _) => udp::note_opaque_ring(),
+        _ if is_fixed => udp::note_opaque_ring(Runtime::get()),
+        (Operation::WaitsOnEpoll, _) => udp::note_opaque_ring(Runtime::get()),
         (Operation::Closes, _) => files::forget(fd),
         (_, Use::Epoll | Use::RoutedEpoll) => Epoll::note_nested(fd),
         (_, Use::Foreign | Use::Ring) => {}
         (Operation::Alters, _) => {
-            control::apply_changes(fd, Changes::UNSEEN_READER.with(Changes::KERNEL_SENDS));
+            control::apply_changes(fd, Changes::UNSEEN_READER.union(Changes::KERNEL_SENDS));
         }
-        _ if files::socket(fd).is_some_and(|socket| socket.has_unseen_reader()) => {}
+        _ if files::socket(fd)
+            .is_some_and(|socket| socket.udp().is_some_and(Udp::has_unseen_reader)) => {}
         _ => control::apply_changes(fd, Changes::UNSEEN_READER),
     }
 }

@@ -3,12 +3,12 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use keelgram_sys::Result;
-use keelgram_sys::fd::{self, Fork, PrivateFd};
+use keelgram_sys::fd::{Fork, PrivateFd};
+use keelgram_sys::{Result, fd};
 use once_cell::race::OnceBox;
 use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::DoorName;
+use crate::door::DoorName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sign {

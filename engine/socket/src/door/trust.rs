@@ -5,35 +5,35 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use keelgram_proto::Kind;
-use keelgram_shm::Record;
+use keelgram_shm::{Inbox, Record};
 use keelgram_sys::fd::{Fork, PrivateFd};
-use keelgram_sys::lock::Lock;
-use keelgram_sys::{Errno, diag, memory, process, procfs, route, sockaddr, users};
+use keelgram_sys::{Errno, Result, diag, memory, process, procfs, route, sockaddr, users};
 
-use super::DoorName;
-use crate::{Opt, Socket, registry};
+use crate::door::DoorName;
+use crate::{Runtime, Socket};
 
 const ROOT: u32 = 0;
 const WARRANT_BYTES: usize = 1 << 20;
 
 /// A sealed file, owned by root, that says which of root's sockets a user now holds: a title line
 /// that names the user, then one door a line.
-pub(crate) static WARRANT: Lock<Option<Arc<PrivateFd>>> = Lock::new(None);
+pub(crate) type Warrant = Arc<PrivateFd>;
 
 fn title(user: u32) -> String {
     format!("keelgram warrant 1 for {user}")
 }
 
 /// Call as root, just before becoming `user`.
-pub(crate) fn issue_warrant(user: u32) {
-    let doors: Vec<_> = registry::all().iter().filter_map(|socket| socket.door_name()).collect();
+pub(crate) fn issue_warrant(runtime: &Runtime, user: u32) {
+    let doors: Vec<_> =
+        runtime.registry().all().iter().filter_map(|socket| socket.door().name()).collect();
     if doors.is_empty() {
         return;
     }
     let text = doors.iter().fold(title(user), |text, door| format!("{text}\n{door}"));
     let file = memory::create_sealed(c"keelgram-warrant", &[IoSlice::new(text.as_bytes())]);
     let file = file.and_then(|file| PrivateFd::duplicate(file.as_fd(), Fork::Keep));
-    *WARRANT.lock() = file.ok().map(Arc::new);
+    *runtime.warrant() = file.ok().map(Arc::new);
 }
 
 fn is_warranted(warrant: Option<BorrowedFd<'_>>, user: u32, door: DoorName) -> bool {
@@ -58,33 +58,47 @@ fn first_unprivileged_port() -> u16 {
 }
 
 /// The sender cannot show that the source is its own.
-pub(super) struct Unprovable;
+pub(crate) struct Unprovable;
 
-impl Socket {
+/// What one socket asks of other users, and must show to them.
+#[derive(Clone, Copy)]
+pub(crate) struct Trust<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+}
+
+impl<'a> Trust<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
+        Self { socket, inbox: socket.inbox() }
+    }
+
     /// Whether `user` may write into the inbox, and so also read it.
-    pub(super) fn trusts(&self, user: u32) -> bool {
-        may_keep_door(user, self.inbox.option(Opt::Owner) as u32)
-            || users::are_same(user, process::user())
+    pub(crate) fn trusts(self, user: u32) -> bool {
+        may_keep_door(user, self.inbox.state().owner()) || users::are_same(user, process::user())
     }
 
     /// What this socket must show at a door of `receiver`'s.
-    pub(super) fn proof_for(&self, receiver: u32) -> Result<Option<Arc<PrivateFd>>, Unprovable> {
+    pub(crate) fn proof_for(self, receiver: u32) -> Result<Option<Arc<PrivateFd>>, Unprovable> {
         let user = process::user();
-        if user == self.inbox.option(Opt::Owner) as u32 || user == ROOT {
+        if user == self.inbox.state().owner() || user == ROOT {
             return Ok(None);
         }
         let covers = |file: &Arc<PrivateFd>| {
-            self.door_name().is_some_and(|door| is_warranted(Some(file.as_fd()), user, door))
+            self.socket
+                .door()
+                .name()
+                .is_some_and(|door| is_warranted(Some(file.as_fd()), user, door))
         };
-        let warrant = WARRANT.lock().clone().filter(covers);
+        let warrant = self.socket.runtime().warrant().clone().filter(covers);
         // An RDS door belongs to whoever bound it, and RDS has no other way to go.
-        let needs_none = user == receiver || self.kind() == Kind::Rds;
+        let needs_none = user == receiver || self.socket.kind() == Kind::Rds;
         if warrant.is_some() || needs_none { Ok(warrant) } else { Err(Unprovable) }
     }
 
     /// Checks a record from a user who is not trusted, and returns the interface it arrived on.
-    pub(super) fn vet(
-        &self,
+    pub(crate) fn vet(
+        self,
         record: &Record,
         user: u32,
         proof: Option<BorrowedFd<'_>>,
@@ -95,16 +109,16 @@ impl Socket {
         let is_for_us = destination.port() == local.port()
             && (destination.ip() == local.ip() || local.ip().is_unspecified())
             && source.is_ipv4() == destination.is_ipv4()
-            && (source.is_ipv4() && !self.inbox.is(Opt::V6Only)
+            && (source.is_ipv4() && !self.inbox.state().is_v6_only()
                 || source.is_ipv6() && local.is_ipv6())
-            && (self.kind() == Kind::Rds || names.peer.is_none_or(|peer| peer == source));
+            && (self.socket.kind() == Kind::Rds || names.peer.is_none_or(|peer| peer == source));
         let interface_of = |end: std::net::SocketAddr| {
             route::local_interface(end.ip(), sockaddr::scope(end))
                 .filter(|_| sockaddr::is_unicast(end.ip()))
         };
         let (source_interface, interface) = (interface_of(source)?, interface_of(destination)?);
         let is_holder = |owner, door| owner == user || is_warranted(proof, user, door);
-        let is_theirs = match self.kind() {
+        let is_theirs = match self.socket.kind() {
             Kind::Udp => {
                 // Only a socket that is connected elsewhere, or closed, needs the slower question.
                 let holders = match diag::udp_receiver(destination, source, source_interface) {

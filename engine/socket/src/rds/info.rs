@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use keelgram_net::link::LinkKind;
 use keelgram_ops::stats::Counter;
 use keelgram_proto::Kind;
 use keelgram_shm::Store;
-use keelgram_sys::sockaddr;
+use zerocopy::{Immutable, IntoBytes};
 
-use crate::Opt;
-use crate::runtime::net;
+use crate::Runtime;
+use crate::rds::records::{
+    ConnectionRecord, CounterRecord, Family, MessageRecord, SocketRecord, TcpRecord, V4, V6,
+};
 use crate::survey::Engine;
 
 const CONNECTING: u8 = 2;
@@ -44,61 +46,57 @@ fn counterpart(name: &str) -> Option<Counter> {
     })
 }
 
-/// Packed records, with addresses and ports in network order.
+/// Packed records.
 pub struct Table {
     pub record_bytes: usize,
     pub bytes: Vec<u8>,
-    is_v6: bool,
 }
-
-type Fill = fn(&mut Table, &[Engine]);
 
 impl Table {
     /// `None` if there is no such table.
-    pub fn read(name: c_int) -> Option<Self> {
-        let unsent: Fill = |table, engines| table.outgoing(engines, false);
-        let unacknowledged: Fill = |table, engines| table.outgoing(engines, true);
-        let (record_bytes, fill): (usize, Fill) = match name {
-            10000 => (40, Self::counters),
-            10001 => (42, Self::connections),
-            10011 => (65, Self::connections),
-            10003 => (26, unsent),
-            10012 => (50, unsent),
-            10004 => (26, unacknowledged),
-            10013 => (50, unacknowledged),
-            10005 => (26, Self::unread),
-            10014 => (50, Self::unread),
-            10006 => (28, Self::sockets),
-            10015 => (52, Self::sockets),
-            10007 => (41, Self::tcp_connections),
-            10016 => (64, Self::tcp_connections),
+    pub fn read(runtime: &'static Runtime, name: c_int) -> Option<Self> {
+        let make: fn(&[Engine]) -> Self = match name {
+            10000 => Self::counters,
+            10001 => Self::connections::<V4>,
+            10011 => Self::connections::<V6>,
+            10003 => |engines| Self::outgoing::<V4>(engines, false),
+            10012 => |engines| Self::outgoing::<V6>(engines, false),
+            10004 => |engines| Self::outgoing::<V4>(engines, true),
+            10013 => |engines| Self::outgoing::<V6>(engines, true),
+            10005 => Self::unread::<V4>,
+            10014 => Self::unread::<V6>,
+            10006 => Self::sockets::<V4>,
+            10015 => Self::sockets::<V6>,
+            10007 => Self::tcp_connections::<V4>,
+            10016 => Self::tcp_connections::<V6>,
             _ => return None,
         };
-        let mut table = Self { record_bytes, bytes: Vec::new(), is_v6: name > 10010 };
-        net().publish_rows();
+        runtime.net().publish_rows();
         let mut engines = crate::survey::survey();
         engines.retain(|engine| engine.shares_network);
-        fill(&mut table, &engines);
-        Some(table)
+        Some(make(&engines))
     }
 
-    fn counters(&mut self, engines: &[Engine]) {
-        for name in COUNTERS.split_whitespace() {
-            let total = |counter| {
-                engines.iter().fold(0u64, |sum, it| sum.wrapping_add(it.counter(counter)))
-            };
-            self.text(name, 32);
-            self.bytes.extend(counterpart(name).map_or(0, total).to_ne_bytes());
+    fn of<R: IntoBytes + Immutable>(records: impl Iterator<Item = R>) -> Self {
+        Self {
+            record_bytes: size_of::<R>(),
+            bytes: records.collect::<Vec<_>>().as_bytes().to_vec(),
         }
     }
 
+    fn counters(engines: &[Engine]) -> Self {
+        let total =
+            |counter| engines.iter().fold(0u64, |sum, it| sum.wrapping_add(it.counter(counter)));
+        let record =
+            |name| CounterRecord { name: padded(name), value: counterpart(name).map_or(0, total) };
+        Self::of(COUNTERS.split_whitespace().map(record))
+    }
+
     /// One record for each pair of addresses, as on Linux, however many engines have a session there.
-    fn connections(&mut self, engines: &[Engine]) {
+    fn connections<F: Family>(engines: &[Engine]) -> Self {
         let mut rows = BTreeMap::new();
         for (inbox, local) in bound_sockets(engines) {
-            let peer = [Opt::LastPeerHigh, Opt::LastPeerLow].map(|word| inbox.option(word));
-            if peer != [0; 2] {
-                let peer = sockaddr::ip_from_words(peer);
+            if let Some(peer) = inbox.state().last_peer() {
                 rows.insert([local.ip(), peer], ([1u64; 2], "shm", CONNECTED));
             }
         }
@@ -115,97 +113,88 @@ impl Table {
                 None => {}
             }
         }
-        for ([local, peer], (next, transport, flags)) in rows {
-            if self.shows(local) {
-                self.bytes.extend(next.map(u64::to_ne_bytes).as_flattened());
-                self.addresses(local, Some(peer));
-                self.text(if local.is_loopback() { "loopback" } else { transport }, 16);
-                self.bytes.push(flags);
-                self.bytes.extend((!self.is_v6).then_some(0));
-            }
-        }
+        rows.retain(|[local, _], _| F::shows(*local));
+        Self::of(rows.into_iter().map(|(hosts, (next, transport, flags))| ConnectionRecord::<F> {
+            next_sent: next[0],
+            next_received: next[1],
+            addresses: hosts.map(Some).map(F::address),
+            transport: padded(if hosts[0].is_loopback() { "loopback" } else { transport }),
+            flags,
+            tos: F::Tos::default(),
+        }))
     }
 
     /// Positions count datagrams, where Linux counts bytes.
-    fn tcp_connections(&mut self, engines: &[Engine]) {
-        for session in engines.iter().flat_map(|engine| &engine.sessions) {
-            if session.link == Some(LinkKind::Tcp) && self.shows(session.local) {
-                for (address, port) in [session.local, session.peer].into_iter().zip(session.ports)
-                {
-                    self.address(Some(address));
-                    self.bytes.extend(port.to_be_bytes());
-                }
-                // The bytes still due of a header and of a payload.
-                self.bytes.extend([0; 16]);
-                let next = session.sent.wrapping_add(session.unacknowledged);
-                let positions = [next, next, session.sent].map(|it| (it as u32).to_ne_bytes());
-                self.bytes.extend(positions.as_flattened());
-                self.bytes.extend((!self.is_v6).then_some(0));
+    fn tcp_connections<F: Family>(engines: &[Engine]) -> Self {
+        let sessions = engines.iter().flat_map(|engine| &engine.sessions);
+        let shown = sessions.filter(|it| it.link == Some(LinkKind::Tcp) && F::shows(it.local));
+        Self::of(shown.map(|session| {
+            let next = session.sent.wrapping_add(session.unacknowledged) as u32;
+            TcpRecord::<F> {
+                local: F::address(Some(session.local)),
+                local_port: session.ports[0].to_be_bytes(),
+                peer: F::address(Some(session.peer)),
+                peer_port: session.ports[1].to_be_bytes(),
+                header_bytes_due: 0,
+                payload_bytes_due: 0,
+                last_sent: next,
+                last_expected_ack: next,
+                last_seen_ack: session.sent as u32,
+                tos: F::Tos::default(),
             }
-        }
+        }))
     }
 
-    fn outgoing(&mut self, engines: &[Engine], was_sent: bool) {
+    fn outgoing<F: Family>(engines: &[Engine], was_sent: bool) -> Self {
         let messages = engines.iter().flat_map(|engine| &engine.messages);
-        for message in messages.filter(|message| message.was_sent == was_sent) {
-            self.message(message.sequence, message.bytes, message.source, message.destination);
-        }
+        let shown = messages.filter(|it| it.was_sent == was_sent);
+        Self::of(
+            shown.filter_map(|it| message::<F>(it.sequence, it.bytes, [it.source, it.destination])),
+        )
     }
 
-    fn unread(&mut self, engines: &[Engine]) {
-        for (slot, record) in bound_sockets(engines).flat_map(|(inbox, _)| inbox.unread()) {
-            let sequence = slot.position.wrapping_add(1);
-            self.message(sequence, slot.bytes as u32, record.destination(), record.source());
-        }
+    fn unread<F: Family>(engines: &[Engine]) -> Self {
+        let unread = bound_sockets(engines).flat_map(|(inbox, _)| inbox.unread());
+        Self::of(unread.filter_map(|(slot, record)| {
+            let ends = [record.destination(), record.source()];
+            message::<F>(slot.position.wrapping_add(1), slot.bytes as u32, ends)
+        }))
     }
 
-    fn message(&mut self, sequence: u64, bytes: u32, local: SocketAddr, remote: SocketAddr) {
-        if self.shows(local.ip()) {
-            self.bytes.extend(sequence.to_ne_bytes());
-            self.bytes.extend(bytes.to_ne_bytes());
-            self.ends(local, Some(remote));
-            // Flags and TOS.
-            self.bytes.extend([0; 2]);
-        }
-    }
-
-    fn sockets(&mut self, engines: &[Engine]) {
-        for inbox in rds_inboxes(engines) {
-            let names = inbox.names();
+    fn sockets<F: Family>(engines: &[Engine]) -> Self {
+        Self::of(rds_inboxes(engines).filter_map(|inbox| {
+            let (names, state) = (inbox.names(), inbox.state());
             let local = names.local.unwrap_or(SocketAddr::from(([0; 4], 0)));
-            if self.shows(local.ip()) {
-                let limit = |buffer| ((inbox.option(buffer) / 2) as u32).to_ne_bytes();
-                self.bytes.extend(limit(Opt::SendBuffer));
-                self.ends(local, names.peer);
-                self.bytes.extend(limit(Opt::ReceiveBuffer));
-                self.bytes.extend(inbox.identity().1.to_ne_bytes());
-            }
-        }
+            let ends = [Some(local), names.peer];
+            F::shows(local.ip()).then(|| SocketRecord::<F> {
+                send_bytes: (state.send_buffer_bytes() / 2) as u32,
+                addresses: ends.map(|end| F::address(end.map(|it| it.ip()))),
+                ports: ends.map(|end| end.map_or(0, |it| it.port()).to_be_bytes()),
+                receive_bytes: (state.receive_buffer_bytes() / 2) as u32,
+                inode: inbox.identity().1,
+            })
+        }))
     }
+}
 
-    fn shows(&self, address: IpAddr) -> bool {
-        self.is_v6 || address.is_ipv4()
-    }
+/// `ends` are the local one and the remote one.
+fn message<F: Family>(
+    sequence: u64,
+    bytes: u32,
+    ends: [SocketAddr; 2],
+) -> Option<MessageRecord<F>> {
+    F::shows(ends[0].ip()).then(|| MessageRecord {
+        sequence,
+        bytes,
+        addresses: ends.map(|end| F::address(Some(end.ip()))),
+        ports: ends.map(|end| end.port().to_be_bytes()),
+        flags: 0,
+        tos: 0,
+    })
+}
 
-    fn ends(&mut self, local: SocketAddr, remote: Option<SocketAddr>) {
-        self.addresses(local.ip(), remote.map(|it| it.ip()));
-        let ports = [local.port(), remote.map_or(0, |it| it.port())];
-        self.bytes.extend(ports.map(u16::to_be_bytes).as_flattened());
-    }
-
-    fn addresses(&mut self, local: IpAddr, remote: Option<IpAddr>) {
-        self.address(Some(local));
-        self.address(remote);
-    }
-
-    fn address(&mut self, address: Option<IpAddr>) {
-        let octets = address.map_or([0; 16], sockaddr::octets);
-        self.bytes.extend(&octets[if self.is_v6 { 0 } else { 12 }..]);
-    }
-
-    fn text(&mut self, text: &str, width: usize) {
-        self.bytes.extend(text.bytes().chain(std::iter::repeat(0)).take(width));
-    }
+fn padded<const BYTES: usize>(text: &str) -> [u8; BYTES] {
+    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
 /// Each socket once, however many processes hold it.

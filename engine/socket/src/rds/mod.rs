@@ -4,9 +4,11 @@
 //! address, which gives a port table for the whole network namespace that the kernel frees with the
 //! last holder. The descriptor never blocks; the flag that the program sees is kept in the inbox.
 
+pub(crate) mod congestion;
 mod info;
-mod options;
-mod send;
+pub(crate) mod options;
+mod records;
+pub(crate) mod send;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
@@ -15,20 +17,20 @@ use std::sync::Arc;
 pub use info::Table;
 use keelgram_ops::settings;
 use keelgram_proto::Kind;
+use keelgram_shm::{Inbox, Names};
 use keelgram_sys::fd::borrow;
 use keelgram_sys::{Errno, Result, raw, route, sockaddr};
-pub use options::SOL_RDS;
+pub use options::{RdsOptions, SOL_RDS};
 use rustix::net::SocketFlags;
 use rustix::rand::{GetRandomFlags, getrandom};
-pub(super) use send::Notices;
 
-use super::door::{self, DoorName};
-use super::options::Changes;
-use super::spare::Housing;
-use super::{Names, Opt, Socket, registry, routes};
+use crate::door::DoorName;
+use crate::options::Changes;
+use crate::rds::congestion::Congestion;
+use crate::{Runtime, Socket, door};
 
-pub(super) const TCP: u64 = 2;
-pub(super) const LOOPBACK: u64 = 3;
+pub(crate) const TCP: u32 = 2;
+pub(crate) const LOOPBACK: u32 = 3;
 /// Kept in `SO_RCVLOWAT`, which a listener ignores, so that a new holder knows the socket.
 const MARK: i32 = 0x4b47_5244;
 const RESERVED_PORT: u16 = 1;
@@ -52,28 +54,45 @@ pub fn is_listed(label: &[u8], address: IpAddr) -> bool {
     (is_rail || address.is_loopback()) && can_carry(address, 0)
 }
 
-impl Socket {
+/// What only an `AF_RDS` socket can do.
+#[derive(Clone, Copy)]
+pub struct Rds<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+    state: &'a Congestion,
+}
+
+impl<'a> Rds<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>, state: &'a Congestion) -> Self {
+        Self { socket, inbox: socket.inbox(), state }
+    }
+
     /// Returns the socket and the program's descriptor.
-    pub fn create_rds(is_nonblocking: bool, closes_on_exec: bool) -> Result<(Arc<Self>, RawFd)> {
+    pub fn create(
+        runtime: &'static Runtime,
+        is_nonblocking: bool,
+        closes_on_exec: bool,
+    ) -> Result<(Arc<Socket>, RawFd)> {
         let fd = door::new_socket(if closes_on_exec {
             SocketFlags::CLOEXEC
         } else {
             SocketFlags::empty()
         })?;
         raw::set_option(fd.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, &MARK)?;
-        let socket = Self::attach_rds(fd.as_raw_fd())?;
-        socket.set_nonblocking(is_nonblocking);
+        let socket = Self::attach(runtime, fd.as_raw_fd())?;
+        socket.options().set_nonblocking(is_nonblocking);
         Ok((socket, fd.into_raw_fd()))
     }
 
     /// Gives an inbox to a descriptor that is new, or whose earlier holders have all gone.
-    pub(super) fn attach_rds(fd: RawFd) -> Result<Arc<Self>> {
+    pub(crate) fn attach(runtime: &'static Runtime, fd: RawFd) -> Result<Arc<Socket>> {
         let (cookie, stat) = (raw::cookie(fd)?, rustix::fs::fstat(borrow(fd))?);
-        let housing = Housing::new(Kind::Rds)?;
-        let inbox = &housing.inbox;
+        let handle = runtime.pool().take(Kind::Rds)?;
+        let inbox = handle.inbox();
         inbox.set_identity(cookie, stat.st_ino);
-        inbox.set_option(Opt::Owner, stat.st_uid);
-        let socket = Self::assemble(fd, cookie, housing, None);
+        inbox.state().set_owner(stat.st_uid);
+        let socket = Socket::new(runtime, fd, handle, None);
         let options = [
             libc::SO_RCVBUF,
             libc::SO_SNDBUF,
@@ -82,20 +101,20 @@ impl Socket {
             libc::SO_TIMESTAMP,
         ];
         let changes = options.map(|name| Changes::by_option(libc::SOL_SOCKET, name));
-        socket.refresh_options(fd, changes.into_iter().fold(Changes::default(), Changes::with));
-        if let Some(address) = door::rds_address_of(borrow(fd)) {
-            socket.take_name(fd, address)?;
+        socket.options().refresh(fd, changes.into_iter().collect());
+        if let Some((rds, address)) = socket.rds().zip(door::rds_address_of(borrow(fd))) {
+            rds.take_name(fd, address)?;
         }
         Ok(socket)
     }
 
-    pub fn bind_rds(self: &Arc<Self>, fd: RawFd, name: &[u8]) -> Result<()> {
+    pub fn bind(self, fd: RawFd, name: &[u8]) -> Result<()> {
         let mut address = decode(name).filter(|address| is_usable(*address)).ok_or(Errno::INVAL)?;
-        if address.port() == RESERVED_PORT || self.names().local.is_some() {
+        if address.port() == RESERVED_PORT || self.socket.names().local.is_some() {
             return Err(Errno::INVAL);
         }
         if !can_carry(address.ip(), sockaddr::scope(address)) {
-            let was_chosen = self.inbox.transport().is_some();
+            let was_chosen = self.inbox.state().transport().is_some();
             return Err(if was_chosen { Errno::NOPROTOOPT } else { Errno::ADDRNOTAVAIL });
         }
         let claim = |address| DoorName::Rds(address).bind(borrow(fd));
@@ -116,23 +135,23 @@ impl Socket {
         Err(Errno::ADDRINUSE)
     }
 
-    fn take_name(self: &Arc<Self>, fd: RawFd, address: SocketAddr) -> Result<()> {
-        if self.inbox.transport().is_none() {
+    fn take_name(self, fd: RawFd, address: SocketAddr) -> Result<()> {
+        if self.inbox.state().transport().is_none() {
             let transport = if address.ip().is_loopback() { LOOPBACK } else { TCP };
-            self.inbox.set_option(Opt::Transport, transport + 1);
+            self.inbox.state().set_transport(Some(transport));
         }
-        self.update_quota();
-        self.inbox.set_names(Names { local: Some(address), ..self.names() });
-        self.open_door(borrow(fd))?;
-        registry::insert(self);
-        routes::note_binding();
-        self.serve();
+        self.socket.options().update_quota();
+        self.inbox.set_names(Names { local: Some(address), ..self.socket.names() });
+        self.socket.door().open(borrow(fd))?;
+        self.socket.runtime().registry().insert(self.socket);
+        self.socket.runtime().note_binding();
+        self.socket.service().serve();
         // Sleepers must start to watch the door.
-        self.wake();
+        self.socket.waiter().wake();
         Ok(())
     }
 
-    pub fn connect_rds(&self, name: &[u8]) -> Result<()> {
+    pub fn connect(self, name: &[u8]) -> Result<()> {
         let peer = match sockaddr::family(name) {
             None | Some(libc::AF_INET | libc::AF_INET6) => decode(name).ok_or(Errno::INVAL)?,
             Some(_) => return Err(Errno::AFNOSUPPORT),
@@ -143,13 +162,22 @@ impl Socket {
         if !is_usable(peer) {
             return Err(Errno::INVAL);
         }
-        self.inbox.set_names(Names { peer: Some(peer), ..self.names() });
+        self.inbox.set_names(Names { peer: Some(peer), ..self.socket.names() });
         Ok(())
     }
 
+    pub fn peer(self) -> Option<SocketAddr> {
+        self.inbox.names().peer
+    }
+
+    /// The flag that the program sees. The descriptor itself never blocks.
+    pub fn is_nonblocking(self) -> bool {
+        self.socket.is_nonblocking()
+    }
+
     /// `getsockname`: writes what fits and returns the whole length.
-    pub fn rds_name(&self, room: &mut [u8]) -> usize {
-        let names = self.names();
+    pub fn name(self, room: &mut [u8]) -> usize {
+        let names = self.socket.names();
         let wildcard = names.peer.map(|peer| match peer {
             SocketAddr::V4(_) => SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0),
             SocketAddr::V6(_) => SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0),
@@ -161,6 +189,15 @@ impl Socket {
                 sockaddr::V4_BYTES
             }
         }
+    }
+
+    pub fn options(self) -> RdsOptions<'a> {
+        RdsOptions::new(self.socket)
+    }
+
+    #[inline(always)]
+    pub(crate) fn congestion(self) -> &'a Congestion {
+        self.state
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use keelgram_ops::settings;
+use keelgram_shm::Inbox;
 use keelgram_sys::{Errno, Result, sockaddr};
 use zerocopy::FromBytes;
 
-use super::TCP;
-use crate::runtime::net;
-use crate::{Opt, Socket};
+use crate::Socket;
+use crate::rds::TCP;
 
 pub const SOL_RDS: c_int = 276;
 
@@ -21,28 +22,40 @@ const CONG_MONITOR: c_int = 6;
 const GET_MR_FOR_DEST: c_int = 7;
 const TRANSPORT: c_int = 8;
 const RXPATH_LATENCY: c_int = 10;
-const INFINIBAND: u64 = 0;
+const INFINIBAND: u32 = 0;
 
-impl Socket {
+/// The options of one RDS socket.
+#[derive(Clone, Copy)]
+pub struct RdsOptions<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+}
+
+impl<'a> RdsOptions<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
+        Self { socket, inbox: socket.inbox() }
+    }
+
     /// `setsockopt` at `SOL_RDS`.
-    pub fn set_rds_option(&self, name: c_int, value: &[u8]) -> Result<()> {
+    pub fn set(self, name: c_int, value: &[u8]) -> Result<()> {
         let number =
             || c_int::read_from_prefix(value).map(|(number, _)| number).or(Err(Errno::INVAL));
-        let must_be_bound = || self.names().local.ok_or(Errno::NOTCONN);
+        let must_be_bound = || self.socket.names().local.ok_or(Errno::NOTCONN);
         match name {
             CANCEL_SENT_TO => {
                 must_be_bound()?;
                 let destination = cancelled_destination(value).ok_or(Errno::INVAL)?;
-                net().cancel(self.cookie, destination);
+                self.socket.runtime().net().cancel(self.socket.cookie(), destination);
             }
             GET_MR | GET_MR_FOR_DEST => return must_be_bound().and(Err(Errno::OPNOTSUPP)),
             FREE_MR => return Err(Errno::INVAL),
-            RECVERR => self.inbox.set_option(Opt::RecvErr, number()? != 0),
-            CONG_MONITOR => self.inbox.set_option(Opt::CongestionMonitor, number()? != 0),
-            TRANSPORT if self.inbox.transport().is_some() => return Err(Errno::OPNOTSUPP),
-            TRANSPORT => match u64::try_from(number()?) {
+            RECVERR => self.inbox.state().set_wants_errors(number()? != 0),
+            CONG_MONITOR => self.inbox.state().set_monitors_congestion(number()? != 0),
+            TRANSPORT if self.inbox.state().transport().is_some() => return Err(Errno::OPNOTSUPP),
+            TRANSPORT => match u32::try_from(number()?) {
                 Ok(transport @ (INFINIBAND | TCP)) => {
-                    self.inbox.set_option(Opt::Transport, transport + 1)
+                    self.inbox.state().set_transport(Some(transport))
                 }
                 Ok(1) => return Err(Errno::NOPROTOOPT),
                 _ => return Err(Errno::INVAL),
@@ -56,11 +69,11 @@ impl Socket {
     }
 
     /// An integer option that the Unix socket would get wrong.
-    pub fn rds_option(&self, level: c_int, name: c_int) -> Option<c_int> {
+    pub fn get(self, level: c_int, name: c_int) -> Option<c_int> {
         Some(match (level, name) {
-            (SOL_RDS, RECVERR) => self.inbox.is(Opt::RecvErr).into(),
+            (SOL_RDS, RECVERR) => self.inbox.state().wants_errors().into(),
             (SOL_RDS, TRANSPORT) => {
-                self.inbox.transport().map_or(-1, |transport| transport as c_int)
+                self.inbox.state().transport().map_or(-1, |transport| transport as c_int)
             }
             (libc::SOL_SOCKET, libc::SO_DOMAIN) => settings::get().family.unwrap_or(libc::AF_RDS),
             (libc::SOL_SOCKET, libc::SO_ACCEPTCONN) => 0,
@@ -70,10 +83,10 @@ impl Socket {
     }
 
     /// `SIOCRDSSETTOS`. As on Linux's TCP transport, every value is accepted and reads back as 0.
-    pub fn set_rds_tos(&self) -> Result<()> {
-        match self.inbox.transport() {
+    pub fn set_tos(self) -> Result<()> {
+        match self.inbox.state().transport() {
             None | Some(super::LOOPBACK) => Err(Errno::NOTTY),
-            Some(_) if self.inbox.is(Opt::HasSent) => Err(Errno::INVAL),
+            Some(_) if self.inbox.state().has_sent() => Err(Errno::INVAL),
             Some(_) => Ok(()),
         }
     }

@@ -1,67 +1,47 @@
-//! `sendmsg` on an RDS socket, and telling a refused sender when the congestion has passed.
+//! `sendmsg` on an RDS socket.
 
 use std::ffi::c_int;
 use std::io::IoSlice;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use keelgram_ops::stats::{self, Counter};
-use keelgram_proto::{Envelope, Kind, MAX_MESSAGE_BYTES};
-use keelgram_shm::Record;
+use keelgram_ops::stats;
+use keelgram_ops::stats::Counter;
+use keelgram_proto::{Envelope, Fallback, Kind, Loss, MAX_MESSAGE_BYTES, SendError};
+use keelgram_shm::{Inbox, Record};
 use keelgram_sys::clock::Tick;
-use keelgram_sys::cmsg::{ControlWriter, control_messages};
-use keelgram_sys::raw::{Incoming, Outgoing, Received};
+use keelgram_sys::cmsg::control_messages;
+use keelgram_sys::raw::Outgoing;
 use keelgram_sys::section::{Interruption, interruption};
-use keelgram_sys::{Errno, Result, Throttle, sockaddr};
+use keelgram_sys::{Errno, Result, sockaddr, throttled};
 
-use super::{SOL_RDS, decode, is_usable};
-use crate::routes::{Path, Target};
-use crate::send::{Datagram, Declined};
-use crate::shortcut::Precedent;
+use crate::rds::{SOL_RDS, decode, is_usable};
+use crate::send::Datagram;
+use crate::send::cache::Cacheable;
+use crate::send::routes::{Path, Target};
 use crate::wait::Wait;
-use crate::{Opt, RESTART, Socket};
+use crate::{RESTART, Socket};
 
-const CMSG_CONG_UPDATE: c_int = 5;
 /// The control messages that ask for one-sided RDMA: transfer, map, the four atomics, and the
 /// asynchronous send of Oracle's kernels.
 const RDMA_MESSAGES: [c_int; 7] = [1, 3, 6, 7, 8, 9, 10];
 
-/// Ends of congestion that the program has yet to hear of.
-#[derive(Default)]
-pub struct Notices {
-    /// With `RDS_CONG_MONITOR`: bit `port % 64` for each port that recovered.
-    ports: AtomicU64,
-    /// Without it: the next poll reports input, once.
-    news: AtomicBool,
+/// Applies RDS's rules to a send.
+#[derive(Clone, Copy)]
+pub(crate) struct RdsSender<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
 }
 
-impl Notices {
+impl<'a> RdsSender<'a> {
     #[inline(always)]
-    pub fn is_pending(&self) -> bool {
-        self.ports.load(Relaxed) != 0
+    pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
+        Self { socket, inbox: socket.inbox() }
     }
 
-    #[inline]
-    pub fn has_news(&self) -> bool {
-        self.news.load(Relaxed) || self.is_pending()
-    }
-
-    pub fn give_news(&self) {
-        self.news.store(true, Relaxed);
-    }
-
-    #[inline]
-    pub fn take_news(&self) -> bool {
-        self.news.load(Relaxed) && self.news.swap(false, Relaxed)
-    }
-}
-
-impl Socket {
     #[inline(always)]
-    pub fn send_rds(self: &Arc<Self>, message: &Outgoing<'_>, now: Tick) -> Result<usize> {
-        let bytes = match self.send_by_shortcut(message, now) {
+    pub(crate) fn send(self, message: &Outgoing<'_>, now: Tick) -> Result<usize> {
+        let bytes = match self.socket.sender().send_as_cached(message, now) {
             Some(bytes) => bytes,
             None => self.check_and_send(*message, now)?,
         };
@@ -70,10 +50,9 @@ impl Socket {
     }
 
     #[inline(never)]
-    fn check_and_send(self: &Arc<Self>, message: Outgoing<'_>, now: Tick) -> Result<usize> {
-        let likeness = self.likeness(&message);
-        let precedent =
-            likeness.map(|likeness| Precedent { likeness, most_bytes: self.most_bytes() });
+    fn check_and_send(self, message: Outgoing<'_>, now: Tick) -> Result<usize> {
+        let key = self.socket.sender().key(&message);
+        let cacheable = key.map(|key| Cacheable { key, max_bytes: self.max_bytes() });
         let target = self.check(&message)?;
         let (parts, bytes) = (message.parts, message.bytes());
         let datagram = Datagram {
@@ -84,28 +63,29 @@ impl Socket {
             segment_bytes: 0,
             is_under_way: false,
             is_hurried: message.flags & libc::MSG_DONTWAIT != 0,
-            precedent,
+            cacheable,
         };
-        if !self.inbox.is(Opt::HasSent) {
-            self.inbox.set_option(Opt::HasSent, true);
+        if !self.inbox.state().has_sent() {
+            self.inbox.state().set_has_sent(true);
         }
         let is_answered = target.destination.port() == 0 && self.answer_ping(&target, now);
-        if !is_answered && let Err(declined) = self.try_send(&target, &datagram, now) {
-            self.persist_rds(&target, &datagram, message.flags, declined)?;
+        if !is_answered && let Err(refusal) = self.socket.sender().try_send(&target, &datagram, now)
+        {
+            self.persist(&target, &datagram, message.flags, refusal)?;
         }
         Ok(bytes)
     }
 
-    fn most_bytes(&self) -> usize {
-        MAX_MESSAGE_BYTES.min(self.send_limit())
+    fn max_bytes(self) -> usize {
+        MAX_MESSAGE_BYTES.min(self.socket.sender().limit())
     }
 
     /// Linux's checks, in its order.
-    fn check(&self, message: &Outgoing<'_>) -> Result<Target> {
+    fn check(self, message: &Outgoing<'_>) -> Result<Target> {
         if message.flags & !(libc::MSG_DONTWAIT | libc::MSG_ZEROCOPY) != 0 {
             return Err(Errno::OPNOTSUPP);
         }
-        let names = self.names();
+        let names = self.socket.names();
         let destination = match message.name {
             None | Some([]) => names.peer,
             Some(name) => Some(decode(name).filter(|it| is_usable(*it)).ok_or(Errno::INVAL)?),
@@ -118,7 +98,7 @@ impl Socket {
         if device != 0 && own_device != 0 && device != own_device {
             return Err(Errno::INVAL);
         }
-        if message.bytes() > self.most_bytes() {
+        if message.bytes() > self.max_bytes() {
             return Err(Errno::MSGSIZE);
         }
         for control in control_messages(message.control) {
@@ -140,8 +120,8 @@ impl Socket {
     }
 
     /// This host answers for its own addresses.
-    fn answer_ping(&self, target: &Target, now: Tick) -> bool {
-        let route = self.route(target, now);
+    fn answer_ping(self, target: &Target, now: Tick) -> bool {
+        let route = self.socket.sender().route(target, now);
         if matches!(route.path, Path::Net | Path::Unrouted) {
             return false;
         }
@@ -154,40 +134,41 @@ impl Socket {
     }
 
     #[inline(never)]
-    fn persist_rds(
-        self: &Arc<Self>,
+    fn persist(
+        self,
         target: &Target,
         datagram: &Datagram<'_>,
         flags: c_int,
-        mut declined: Declined,
+        mut refusal: SendError,
     ) -> Result<()> {
-        let is_nonblocking = flags & libc::MSG_DONTWAIT != 0 || self.is_nonblocking();
-        let timeout = self.inbox.timeout(Opt::SendTimeout);
+        let is_nonblocking = flags & libc::MSG_DONTWAIT != 0 || self.socket.is_nonblocking();
+        let timeout = self.inbox.state().send_timeout();
         // Only a full send queue heeds the timeout.
-        let (mut congestion, mut queueing) = (Wait::new(None), Wait::new(timeout));
+        let (mut congestion, mut queueing) =
+            (Wait::new(self.socket.runtime(), None), Wait::new(self.socket.runtime(), timeout));
         loop {
-            let (wait, may_restart) = match declined {
-                Declined::Stalled if is_nonblocking => {
-                    self.add_obstacle(target);
+            let (wait, may_restart) = match refusal {
+                SendError::Stalled if is_nonblocking => {
+                    self.socket.sender().add_blocked(target);
                     stats::add(Counter::Enobufs, 1);
                     return Err(Errno::NOBUFS);
                 }
-                Declined::QueueFull if is_nonblocking => {
+                SendError::QueueFull if is_nonblocking => {
                     stats::add(Counter::Ewouldblocks, 1);
                     stats::waits::add_refusal(Kind::Rds, target.destination);
-                    self.note_refusal();
+                    self.socket.sender().note_refusal();
                     return Err(Errno::AGAIN);
                 }
-                Declined::QueueFull if queueing.is_over() => return Err(Errno::TIMEDOUT),
-                Declined::Stalled | Declined::HeldBack => (&mut congestion, true),
-                Declined::QueueFull => (&mut queueing, timeout.is_none()),
-                Declined::Fallback(Counter::FallbackResources) => return Err(Errno::NOMEM),
-                Declined::Fallback(Counter::FallbackNoLink) => {
+                SendError::QueueFull if queueing.is_over() => return Err(Errno::TIMEDOUT),
+                SendError::Stalled | SendError::HeldBack => (&mut congestion, true),
+                SendError::QueueFull => (&mut queueing, timeout.is_none()),
+                SendError::Kernel(Fallback::Resources) => return Err(Errno::NOMEM),
+                SendError::Kernel(Fallback::NoLink) => {
                     note_unlinked(target.destination);
                     return Err(Errno::HOSTUNREACH);
                 }
-                Declined::Fallback(Counter::FallbackUntrusted) => return Err(Errno::ACCESS),
-                Declined::Fallback(_) | Declined::Unrouted | Declined::Joined => {
+                SendError::Kernel(Fallback::Untrusted) => return Err(Errno::ACCESS),
+                SendError::Kernel(_) | SendError::Unrouted | SendError::Segmented => {
                     note_unheld(target.destination);
                     return Ok(());
                 }
@@ -195,63 +176,23 @@ impl Socket {
             match interruption() {
                 Some(Interruption::Restart) if may_restart => return Err(RESTART),
                 Some(_) => return Err(Errno::INTR),
-                None => self.await_room(target, wait),
+                None => self.socket.sender().await_room(target, wait),
             }
-            match self.try_send(target, datagram, Tick::now()) {
+            match self.socket.sender().try_send(target, datagram, Tick::now()) {
                 Ok(()) => return Ok(()),
-                Err(again) => declined = again,
+                Err(again) => refusal = again,
             }
-        }
-    }
-
-    pub(crate) fn note_relief(&self, port: u16) {
-        if self.kind() == Kind::Rds {
-            if self.inbox.is(Opt::CongestionMonitor) {
-                self.notices.ports.fetch_or(1 << (port % 64), Relaxed);
-            } else {
-                self.notices.give_news();
-            }
-        }
-    }
-
-    #[inline]
-    pub(crate) fn take_notice(&self, room: &mut Incoming<'_, '_>) -> Option<Received> {
-        self.notices.is_pending().then(|| {
-            let mut received = Received::default();
-            let ports = self.notices.ports.swap(0, Relaxed);
-            ControlWriter { room: room.control, received: &mut received }.put(
-                SOL_RDS,
-                CMSG_CONG_UPDATE,
-                &ports,
-            );
-            received
-        })
-    }
-
-    pub(crate) fn note_local_connection(&self, peer: IpAddr) {
-        let [high, low] = sockaddr::ip_words(peer);
-        if [self.inbox.option(Opt::LastPeerHigh), self.inbox.option(Opt::LastPeerLow)]
-            != [high, low]
-        {
-            self.inbox.set_option(Opt::LastPeerHigh, high);
-            self.inbox.set_option(Opt::LastPeerLow, low);
         }
     }
 }
 
 /// As on Linux, the message vanishes and the sender is not told.
 fn note_unheld(destination: SocketAddr) {
-    static LOSSES: Throttle = Throttle::new();
-    stats::add(Counter::LostNoSocket, 1);
-    if LOSSES.allow() {
-        tracing::warn!("dropped an RDS message: no socket holds {destination}");
-    }
+    stats::add(Loss::NoSocket.into(), 1);
+    throttled!(warn, "dropped an RDS message: no socket holds {destination}");
 }
 
 fn note_unlinked(destination: SocketAddr) {
-    static REFUSALS: Throttle = Throttle::new();
-    stats::add(Counter::LostNoLink, 1);
-    if REFUSALS.allow() {
-        tracing::warn!("refused an RDS message: no link in KEELGRAM_LINKS reaches {destination}");
-    }
+    stats::add(Loss::NoLink.into(), 1);
+    throttled!(warn, "refused an RDS message: no link in KEELGRAM_LINKS reaches {destination}");
 }

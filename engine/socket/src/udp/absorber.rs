@@ -10,20 +10,19 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use keelgram_ops::stats::{self, Counter};
-use keelgram_shm::{Flag, Inbox, KernelQueue, Level, Record, Slot};
-use keelgram_sys::background::{self, Next, Task};
+use keelgram_ops::stats;
+use keelgram_ops::stats::Counter;
+use keelgram_shm::{Flags, Inbox, KernelQueue, Level, Record, RecordFlags, Slot};
+use keelgram_sys::background::{Next, Task};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::cmsg::{ControlWriter, control_messages};
 use keelgram_sys::fd::borrow;
 use keelgram_sys::lock::Lock;
-use keelgram_sys::process::PerProcess;
-use keelgram_sys::raw::{self, Incoming, Received};
-use keelgram_sys::{Throttle, sockaddr};
+use keelgram_sys::raw::{Incoming, Received};
+use keelgram_sys::{background, raw, sockaddr, throttled};
 use smallvec::SmallVec;
 
-use crate::service::is_leaving;
-use crate::{Opt, Socket};
+use crate::Socket;
 
 /// The fastest that a buffer is expected to fill: some 400,000 small datagrams a second.
 const FILL_BYTES_PER_MICROSECOND: u64 = 320;
@@ -39,8 +38,6 @@ const BATCH: usize = 64;
 const PAYLOAD_BYTES: usize = 1 << 16;
 /// Enough for every control message at once, with IPv6's extension headers at their longest.
 const CONTROL_BYTES: usize = 10 << 10;
-
-static BUFFER: PerProcess<Lock<Vec<u8>>> = PerProcess::new();
 
 pub(crate) struct Absorber {
     socket: Weak<Socket>,
@@ -70,7 +67,7 @@ struct Usage {
 impl Absorber {
     /// The result must be dropped before `fd` is closed.
     pub fn start(socket: &Arc<Socket>, fd: RawFd) -> std::io::Result<background::Handle> {
-        socket.inbox.set(Flag::Absorbs, true);
+        socket.inbox().set(Flags::ABSORBS, true);
         let absorber = Self { socket: Arc::downgrade(socket), memory: Lock::default() };
         background::start(Arc::new(absorber), Some(borrow(fd)))
     }
@@ -78,15 +75,15 @@ impl Absorber {
 
 impl Task for Absorber {
     fn run(&self, now: Instant) -> Next {
-        let socket = self.socket.upgrade().filter(|it| !it.inbox.has(Flag::KernelOnly));
+        let socket = self.socket.upgrade().filter(|it| !it.inbox().has(Flags::KERNEL_ONLY));
         socket.and_then(|socket| self.memory.lock().look(&socket, now)).unwrap_or_default()
     }
 }
 
 impl Memory {
-    fn look(&mut self, socket: &Socket, now: Instant) -> Option<Next> {
-        let usage = socket.with_descriptor(Usage::of)??;
-        let queue = KernelQueue::of(&socket.inbox);
+    fn look(&mut self, socket: &Arc<Socket>, now: Instant) -> Option<Next> {
+        let usage = socket.descriptors().with_any(Usage::of)??;
+        let queue = KernelQueue::of(socket.inbox());
         report_overflow(queue.take_new_drops(usage.drops));
 
         let has_read = std::mem::replace(&mut self.reads, queue.reads()) != self.reads;
@@ -102,11 +99,11 @@ impl Memory {
     }
 
     /// Returns when to come back, unless the kernel's queue is empty now.
-    fn absorb(&mut self, socket: &Socket, now: Instant) -> Option<Duration> {
-        let (inbox, queue) = (&*socket.inbox, KernelQueue::of(&socket.inbox));
+    fn absorb(&mut self, socket: &Arc<Socket>, now: Instant) -> Option<Duration> {
+        let (inbox, queue) = (socket.inbox(), KernelQueue::of(socket.inbox()));
         self.is_saturated &= queue.has_moved_datagrams();
-        let is_leaving = is_leaving().lock();
-        if self.is_saturated || *is_leaving || inbox.is_unheard(Tick::now()) {
+        let is_leaving = socket.runtime().is_leaving();
+        if self.is_saturated || *is_leaving || inbox.is_reader_unseen(Tick::now()) {
             return Some(LATEST_LOOK);
         }
         let Some(moving) = queue.begin_moving() else {
@@ -116,17 +113,20 @@ impl Memory {
             return Some(SOONEST_LOOK);
         };
         self.obstructed_since = None;
-        if socket.with_descriptor(|fd| may_take(socket, fd)) != Some(true) || !socket.move_peek() {
+        if socket.descriptors().with_any(|fd| may_take(socket, fd)) != Some(true)
+            || !socket.receiver().move_peek()
+        {
             return Some(LATEST_LOOK);
         }
-        let mut buffer =
-            BUFFER.get_or_init(|| Lock::new(vec![0; PAYLOAD_BYTES + CONTROL_BYTES])).lock();
+        let mut buffer = socket.runtime().absorber_buffer();
+        buffer.resize(PAYLOAD_BYTES + CONTROL_BYTES, 0);
         for _ in 0..BATCH {
             if inbox.level() >= Level::Full {
                 self.is_saturated = true;
                 return Some(LATEST_LOOK);
             }
-            let (record, bytes) = socket.with_descriptor(|fd| take(inbox, fd, &mut buffer))??;
+            let (record, bytes) =
+                socket.descriptors().with_any(|fd| take(inbox, fd, &mut buffer))??;
             if inbox.push(&record, &[IoSlice::new(&buffer[..bytes])], bytes).is_err() {
                 inbox.note_drops(1);
                 report_overflow(1);
@@ -155,7 +155,7 @@ impl Usage {
 
 /// A read would use up an error that is the program's to hear. And the program may have closed the
 /// descriptor where no hook saw.
-fn may_take(socket: &Socket, fd: RawFd) -> bool {
+fn may_take(socket: &Arc<Socket>, fd: RawFd) -> bool {
     raw::cookie(fd) == Ok(socket.cookie()) && raw::events_now(fd, 0) & libc::POLLERR == 0
 }
 
@@ -175,8 +175,8 @@ fn take(inbox: &Inbox, fd: RawFd, buffer: &mut [u8]) -> Option<(Record, usize)> 
         interface: sockaddr::scope(source),
         destination_ip: sockaddr::octets(local.ip()),
         destination_port: local.port(),
-        arrived_at: if inbox.is(Opt::AsksForStamps) { raw::last_arrival(fd) } else { 0 },
-        flags: Record::ABSORBED,
+        arrived_at: if inbox.state().asks_for_stamps() { raw::last_arrival(fd) } else { 0 },
+        flags: RecordFlags::ABSORBED,
         control_bytes: control_bytes as u16,
         ..Record::default()
     };
@@ -195,7 +195,7 @@ pub(crate) fn copy_out(
     let copied = inbox.copy_payload(payload, room.parts);
     let mut received = Received {
         bytes: if room.flags & libc::MSG_TRUNC != 0 { payload.bytes } else { copied },
-        name_bytes: record.encode_source(inbox.is(Opt::IsV6), room.name),
+        name_bytes: record.encode_source(inbox.state().is_v6(), room.name),
         control_bytes: 0,
         flags: if copied < payload.bytes { libc::MSG_TRUNC } else { 0 },
     };
@@ -203,19 +203,16 @@ pub(crate) fn copy_out(
     inbox.copy_tail(slot, &mut control);
     let mut out = ControlWriter { room: room.control, received: &mut received };
     control_messages(&control).flatten().for_each(|(level, kind, data)| out.put(level, kind, data));
-    if inbox.has(Flag::CountDrops) {
+    if inbox.has(Flags::COUNT_DROPS) {
         super::add_routed_drops(inbox, room.control, &mut received);
     }
     received
 }
 
 fn report_overflow(datagrams: u32) {
-    static LOSSES: Throttle = Throttle::new();
     if datagrams != 0 {
         let reason = Counter::LostOverflow;
         stats::add(reason, datagrams.into());
-        if LOSSES.allow() {
-            tracing::warn!("{}: {}", reason.name(), reason.help());
-        }
+        throttled!(warn, "{}: {}", reason.name(), reason.help());
     }
 }

@@ -3,37 +3,35 @@
 use std::ffi::c_int;
 use std::net::IpAddr;
 
-use keelgram_shm::{Record, Store};
+use keelgram_shm::{Record, RecordFlags, Reports, Store};
 use keelgram_sys::cmsg::{ControlWriter, control_messages};
 use keelgram_sys::raw::Received;
 use keelgram_sys::{clock, sockaddr};
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::options::Report;
-
 /// Writes the messages in the set `reports`, in the kernel's order.
 #[inline(never)]
-pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &mut Received) {
-    let wants = |report: Report| reports & 1 << report as u8 != 0;
+pub fn write_reports(reports: Reports, record: &Record, room: &mut [u8], received: &mut Received) {
+    let wants = |report| reports.contains(report);
     let mut out = ControlWriter { room, received };
     let time = if record.arrived_at == 0 { clock::wall_time() } else { record.arrived_at };
     let (seconds, nanoseconds) = (time / 1_000_000_000, time % 1_000_000_000);
     let stamps = [
-        (Report::TimestampNsNew, libc::SO_TIMESTAMPNS_NEW, nanoseconds),
-        (Report::TimestampNs, libc::SO_TIMESTAMPNS, nanoseconds),
-        (Report::TimestampNew, libc::SO_TIMESTAMP_NEW, nanoseconds / 1000),
-        (Report::Timestamp, libc::SO_TIMESTAMP, nanoseconds / 1000),
+        (Reports::TIMESTAMP_NS_NEW, libc::SO_TIMESTAMPNS_NEW, nanoseconds),
+        (Reports::TIMESTAMP_NS, libc::SO_TIMESTAMPNS, nanoseconds),
+        (Reports::TIMESTAMP_NEW, libc::SO_TIMESTAMP_NEW, nanoseconds / 1000),
+        (Reports::TIMESTAMP, libc::SO_TIMESTAMP, nanoseconds / 1000),
     ];
     if let Some((_, kind, fraction)) = stamps.into_iter().find(|stamp| wants(stamp.0)) {
         out.put(SOL_SOCKET, kind, &[seconds, fraction]);
     }
-    if wants(Report::Timestamping) {
-        let is_new = wants(Report::TimestampingNew);
+    if wants(Reports::TIMESTAMPING) {
+        let is_new = wants(Reports::TIMESTAMPING_NEW);
         let kind = if is_new { libc::SO_TIMESTAMPING_NEW } else { libc::SO_TIMESTAMPING };
         out.put(SOL_SOCKET, kind, &[seconds, nanoseconds, 0, 0, 0, 0]);
     }
-    if wants(Report::Drops) && record.drops != 0 {
+    if wants(Reports::DROPS) && record.drops != 0 {
         out.put(SOL_SOCKET, libc::SO_RXQ_OVFL, &record.drops);
     }
     let mut report = |report, level, kind, data: &[u8]| {
@@ -43,33 +41,33 @@ pub fn write_reports(reports: u64, record: &Record, room: &mut [u8], received: &
     };
     let number = |value: u16| c_int::from(value).to_ne_bytes();
     if record.segment_bytes != 0 {
-        report(Report::Gro, SOL_UDP, libc::UDP_GRO, &number(record.segment_bytes));
+        report(Reports::GRO, SOL_UDP, libc::UDP_GRO, &number(record.segment_bytes));
     }
     // For IPv4, Linux notes the interface and the local address on arrival or not at all.
-    let is_located = record.flags & Record::LOCATED != 0 || record.destination().is_ipv6();
+    let is_located = record.flags.contains(RecordFlags::LOCATED) || record.destination().is_ipv6();
     let if_located = |word: [u8; 4]| if is_located { word } else { [0; 4] };
     let interface = if_located(record.interface.to_ne_bytes());
     let info6 = [record.destination_ip.as_slice(), &interface].concat();
-    report(Report::PacketInfo6, SOL_IPV6, libc::IPV6_PKTINFO, &info6);
+    report(Reports::PACKET_INFO6, SOL_IPV6, libc::IPV6_PKTINFO, &info6);
     let mut name = [0; sockaddr::V6_BYTES];
     let name_bytes = sockaddr::encode(record.destination(), &mut name);
     let (ttl, name) = (number(record.ttl.into()), &name[..name_bytes]);
     if let IpAddr::V4(ip) = record.destination().ip() {
         report(
-            Report::PacketInfo,
+            Reports::PACKET_INFO,
             SOL_IP,
             libc::IP_PKTINFO,
             [interface, if_located(ip.octets()), ip.octets()].as_bytes(),
         );
-        report(Report::Ttl, SOL_IP, libc::IP_TTL, &ttl);
-        report(Report::Tos, SOL_IP, libc::IP_TOS, &[record.tos]);
-        report(Report::OriginalDestination, SOL_IP, libc::IP_ORIGDSTADDR, name);
+        report(Reports::TTL, SOL_IP, libc::IP_TTL, &ttl);
+        report(Reports::TOS, SOL_IP, libc::IP_TOS, &[record.tos]);
+        report(Reports::ORIGINAL_DESTINATION, SOL_IP, libc::IP_ORIGDSTADDR, name);
     } else {
-        report(Report::HopLimit, SOL_IPV6, libc::IPV6_HOPLIMIT, &ttl);
-        report(Report::TrafficClass, SOL_IPV6, libc::IPV6_TCLASS, &number(record.tos.into()));
-        report(Report::OldPacketInfo6, SOL_IPV6, libc::IPV6_2292PKTINFO, &info6);
-        report(Report::OldHopLimit, SOL_IPV6, libc::IPV6_2292HOPLIMIT, &ttl);
-        report(Report::OriginalDestination6, SOL_IPV6, libc::IPV6_ORIGDSTADDR, name);
+        report(Reports::HOP_LIMIT, SOL_IPV6, libc::IPV6_HOPLIMIT, &ttl);
+        report(Reports::TRAFFIC_CLASS, SOL_IPV6, libc::IPV6_TCLASS, &number(record.tos.into()));
+        report(Reports::OLD_PACKET_INFO6, SOL_IPV6, libc::IPV6_2292PKTINFO, &info6);
+        report(Reports::OLD_HOP_LIMIT, SOL_IPV6, libc::IPV6_2292HOPLIMIT, &ttl);
+        report(Reports::ORIGINAL_DESTINATION6, SOL_IPV6, libc::IPV6_ORIGDSTADDR, name);
     }
 }
 

@@ -2,14 +2,17 @@
 //! receives by kernel UDP, although the program is attached through just one.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use keelgram_shm::Record;
 use keelgram_sys::section::uncancellable;
 use keelgram_sys::{diag, raw, sleep};
 
-use crate::door::{DoorName, Letter, Purpose, Sign};
-use crate::{Opt, Socket, registry};
+use crate::Socket;
+use crate::door::DoorName;
+use crate::door::message::{DoorMessage, Purpose};
+use crate::door::sign::Sign;
 
 /// Each call at another member's door takes a descriptor.
 const CALLS_AT_ONCE: usize = 8;
@@ -17,11 +20,11 @@ const CALLS_AT_ONCE: usize = 8;
 const NEWS_WAIT: Duration = Duration::from_millis(200);
 
 /// A program has been attached through `socket`, or `socket` has brought one to a port.
-pub(super) fn steer(socket: &Socket) {
+pub(super) fn steer(socket: &Arc<Socket>) {
     leave(socket);
     let (mut calls, deadline) = (Vec::new(), Instant::now() + NEWS_WAIT);
     for cookie in other_members(socket) {
-        match registry::by_cookie(cookie) {
+        match socket.runtime().registry().by_cookie(cookie) {
             Some(member) => leave(&member),
             None => calls.extend(call(DoorName::Udp(cookie))),
         }
@@ -33,12 +36,12 @@ pub(super) fn steer(socket: &Socket) {
 }
 
 /// Call when `socket` has joined a group, or another member says that the group has changed.
-pub(crate) fn review(socket: &Socket) {
-    if !socket.inbox.is(Opt::ReusesPort) || socket.inbox.is(Opt::Steered) {
+pub(crate) fn review(socket: &Arc<Socket>) {
+    if !socket.inbox().state().reuses_port() || socket.inbox().state().is_steered() {
         return;
     }
-    let is_steered = |cookie| match registry::by_cookie(cookie) {
-        Some(member) => member.inbox.is(Opt::Steered),
+    let is_steered = |cookie| match socket.runtime().registry().by_cookie(cookie) {
+        Some(member) => member.inbox().state().is_steered(),
         None => Sign::Steered.is_at(DoorName::Udp(cookie)),
     };
     if other_members(socket).into_iter().any(is_steered) {
@@ -46,13 +49,13 @@ pub(crate) fn review(socket: &Socket) {
     }
 }
 
-fn leave(socket: &Socket) {
-    socket.inbox.set_option(Opt::Steered, true);
-    socket.post(Sign::Steered);
-    socket.leave_to_kernel();
+fn leave(socket: &Arc<Socket>) {
+    socket.inbox().state().set_steered(true);
+    socket.door().post(Sign::Steered);
+    socket.kernel().take_over_receiving();
 }
 
-fn other_members(socket: &Socket) -> Vec<u64> {
+fn other_members(socket: &Arc<Socket>) -> Vec<u64> {
     let local = socket.names().local.filter(|name| name.port() != 0);
     let members = local.and_then(|name| diag::udp_holders(name).ok()).unwrap_or_default();
     members.iter().map(|it| it.cookie).filter(|&cookie| cookie != socket.cookie()).collect()
@@ -61,7 +64,7 @@ fn other_members(socket: &Socket) -> Vec<u64> {
 /// An empty query asks a holder to `review` its group.
 fn call(door: DoorName) -> Option<OwnedFd> {
     let (connection, _) = door.connect().ok()?;
-    Letter::send(connection.as_fd(), Purpose::Query, &Record::default(), &[], None).ok()?;
+    DoorMessage::send(connection.as_fd(), Purpose::Query, &Record::default(), &[], None).ok()?;
     Some(connection)
 }
 

@@ -1,4 +1,4 @@
-//! Deeper kernel queues while a crowd of new senders arrives.
+//! Deeper kernel queues while a crowd of new senders arrives, or a recalled flow catches up.
 //!
 //! Opening hundreds of sessions can starve a process for longer than their senders wait. Those then
 //! use the kernel, whose queue would overflow because of work that the library caused.
@@ -8,14 +8,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use keelgram_proto::Kind;
-use keelgram_shm::Flag;
-use keelgram_sys::background::{self, Handle, Next, Task};
-use keelgram_sys::lock::Lock;
-use keelgram_sys::process::PerProcess;
-use keelgram_sys::{raw, sandbox};
+use keelgram_shm::Flags;
+use keelgram_sys::background::{Handle, Next, Task};
+use keelgram_sys::{background, raw, sandbox};
 
-use super::is_listed;
-use crate::{Socket, registry};
+use crate::udp::is_listed;
+use crate::{Runtime, Socket};
 
 /// This many new sessions within `WINDOW` are a crowd.
 const CROWD: usize = 8;
@@ -28,7 +26,7 @@ const AMPLE_BYTES: i32 = 8 << 20;
 const LIFE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-struct Headroom {
+pub(crate) struct Headroom {
     /// When the window began, and the sessions opened since.
     window: Option<(Instant, usize)>,
     until: Option<Instant>,
@@ -36,33 +34,44 @@ struct Headroom {
     task: Option<Handle>,
 }
 
-static HEADROOM: PerProcess<Lock<Headroom>> = PerProcess::new();
-
 /// Call when a session has connected.
-pub fn note_session() {
-    let (mut headroom, now) = (HEADROOM.get_or_init(Lock::default).lock(), Instant::now());
+pub fn note_session(runtime: &'static Runtime) {
+    let (mut headroom, now) = (runtime.headroom(), Instant::now());
     let window = headroom.window.filter(|(began_at, _)| now - *began_at < WINDOW);
     let (began_at, sessions) = window.unwrap_or((now, 0));
     headroom.window = Some((began_at, sessions + 1));
-    if headroom.task.is_none() && sessions + 1 >= CROWD {
-        let Ok(task) = background::start(Arc::new(Review), None) else { return };
-        task.wake_at(now + LIFE);
-        headroom.task = Some(task);
-        headroom.queues = registry::all().iter().filter_map(DeepQueue::new).collect();
+    if headroom.task.is_some() || sessions + 1 >= CROWD {
+        headroom.extend(runtime, now);
     }
-    headroom.until = Some(now + LIFE);
+}
+
+/// Call when a sender is about to replay its queue through the kernel.
+pub fn note_recall(runtime: &'static Runtime) {
+    runtime.headroom().extend(runtime, Instant::now());
+}
+
+impl Headroom {
+    fn extend(&mut self, runtime: &'static Runtime, now: Instant) {
+        if self.task.is_none() {
+            let Ok(task) = background::start(Arc::new(Review(runtime)), None) else { return };
+            task.wake_at(now + LIFE);
+            self.task = Some(task);
+            self.queues = runtime.registry().all().iter().filter_map(DeepQueue::new).collect();
+        }
+        self.until = Some(now + LIFE);
+    }
 }
 
 /// Gives every socket its own size back, before the program or its successor can see another.
-pub fn end() {
-    HEADROOM.get().inspect(|headroom| drop(std::mem::take(&mut *headroom.lock())));
+pub fn end(runtime: &'static Runtime) {
+    *runtime.headroom() = Headroom::default();
 }
 
-struct Review;
+struct Review(&'static Runtime);
 
 impl Task for Review {
     fn run(&self, now: Instant) -> Next {
-        let mut headroom = HEADROOM.get_or_init(Lock::default).lock();
+        let mut headroom = self.0.headroom();
         if headroom.until.is_none_or(|until| until <= now) {
             // Shrinking a queue that is in use would drop what comes until it has drained.
             headroom.queues.retain(DeepQueue::is_in_use);
@@ -86,19 +95,19 @@ impl DeepQueue {
     fn new(socket: &Arc<Socket>) -> Option<Self> {
         let is_eligible = socket.kind() == Kind::Udp
             && socket.names().local.is_some_and(is_listed)
-            && !socket.inbox.has(Flag::Shared)
-            && !socket.inbox.has(Flag::NoWait);
+            && !socket.inbox().has(Flags::SHARED)
+            && !socket.inbox().has(Flags::NO_WAIT);
         let deepen = |fd| {
             let own_bytes = size(fd).filter(|&bytes| bytes < AMPLE_BYTES)?;
             resize(fd, DEEP_BYTES);
             Some(Self { socket: Arc::downgrade(socket), own_bytes, deep_bytes: size(fd)? })
         };
-        is_eligible.then(|| socket.with_kernel_socket(deepen))??
+        is_eligible.then(|| socket.kernel().with_fd(deepen))??
     }
 
     fn is_in_use(&self) -> bool {
         let has_datagram = |fd| raw::events_now(fd, libc::POLLIN) & libc::POLLIN != 0;
-        self.socket.upgrade().and_then(|it| it.with_kernel_socket(has_datagram)) == Some(true)
+        self.socket.upgrade().and_then(|socket| socket.kernel().with_fd(has_datagram)) == Some(true)
     }
 }
 
@@ -109,7 +118,7 @@ impl Drop for DeepQueue {
                 resize(fd, self.own_bytes / 2);
             }
         };
-        self.socket.upgrade().and_then(|socket| socket.with_kernel_socket(restore));
+        self.socket.upgrade().and_then(|socket| socket.kernel().with_fd(restore));
     }
 }
 

@@ -1,81 +1,155 @@
 //! A routed socket's own use of kernel UDP.
+//!
+//! Errors stay with the kernel socket. The inbox remembers when one is likely, so that routed calls
+//! ask only then.
 
 use std::ffi::c_int;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use keelgram_ops::settings;
 use keelgram_proto::Envelope;
-use keelgram_shm::Flag;
+use keelgram_shm::{Flags, Inbox};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::cmsg::ControlWriter;
-use keelgram_sys::raw::{self, Incoming, Outgoing, Received};
-use keelgram_sys::{Errno, Result, sockaddr};
+use keelgram_sys::raw::{Incoming, Outgoing, Received};
+use keelgram_sys::{Errno, Result, diag, raw, sockaddr};
+use rustix::net::Shutdown;
 
-use super::is_listed;
-use super::send::Plan;
 use crate::Socket;
-use crate::routes::Target;
+use crate::send::routes::Target;
+use crate::udp::is_listed;
+use crate::udp::send::{Plan, Sent};
 
-impl Socket {
+/// The program's own kernel socket.
+#[derive(Clone, Copy)]
+pub(crate) struct KernelSocket<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+}
+
+impl<'a> KernelSocket<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
+        Self { socket, inbox: socket.inbox() }
+    }
+
     /// Sends from the program's own socket, without waiting: a proof of holding the port, or a queued
     /// datagram that no link can carry after all.
-    pub fn send_through_kernel(&self, envelope: &Envelope, payload: &[u8]) -> std::io::Result<()> {
+    pub(crate) fn send(self, envelope: &Envelope, payload: &[u8]) -> std::io::Result<()> {
         let plan = Plan::of(envelope);
         self.note_fallback(envelope.destination);
-        if self.inbox.has(Flag::Asks) {
+        if self.inbox.has(Flags::ASKS) {
             // The replies to this may come by kernel too, and must not overtake earlier ones.
             self.inbox.fence_kernel();
         }
-        self.leave_send_to_kernel();
+        self.leave_send();
         Ok(self
-            .with_descriptor(|fd| self.kernel_send(fd, &plan, payload))
+            .socket
+            .descriptors()
+            .with_any(|fd| send_as(fd, &plan, &[IoSlice::new(payload)]))
             .unwrap_or(Err(Errno::BADF))?)
     }
 
     /// Like `with_descriptor`, but sure that the program has not replaced it where no hook saw.
-    pub(super) fn with_kernel_socket<R>(&self, work: impl FnOnce(RawFd) -> R) -> Option<R> {
-        self.with_descriptor(|fd| (raw::cookie(fd) == Ok(self.cookie)).then(|| work(fd)))?
+    pub(crate) fn with_fd<R>(self, work: impl FnOnce(RawFd) -> R) -> Option<R> {
+        self.socket
+            .descriptors()
+            .with_any(|fd| (raw::cookie(fd) == Ok(self.socket.cookie())).then(|| work(fd)))?
     }
 
     /// False only if the kernel's queue is certainly empty.
     #[cold]
-    pub(crate) fn may_have_kernel_datagram(&self) -> bool {
-        self.with_descriptor(|fd| raw::events_now(fd, libc::POLLIN)) != Some(0)
-    }
-
-    pub(super) fn kernel_send(&self, fd: RawFd, plan: &Plan, payload: &[u8]) -> Result<()> {
-        send_as(fd, plan, &[IoSlice::new(payload)])
+    pub(crate) fn may_have_datagram(self) -> bool {
+        self.socket.descriptors().with_any(|fd| raw::events_now(fd, libc::POLLIN)) != Some(0)
     }
 
     /// This socket has used the kernel towards `peer`, and not because it was asked that way.
-    pub(crate) fn note_fallback(&self, peer: SocketAddr) {
-        if is_listed(peer) && self.names().local.is_some_and(is_listed) {
-            self.askers.note_fallback(peer, Tick::now());
+    pub(crate) fn note_fallback(self, peer: SocketAddr) {
+        if let Some(udp) = self.socket.udp()
+            && is_listed(peer)
+            && self.socket.names().local.is_some_and(is_listed)
+        {
+            udp.askers().note_fallback(peer, Tick::now());
         }
     }
 
     /// Notes which way a datagram from `peer` has come, which is the way to answer it.
     #[inline(never)]
-    pub(crate) fn note_way_from(&self, peer: SocketAddr, is_routed: bool) {
+    pub(crate) fn note_way_from(self, peer: SocketAddr, is_routed: bool) {
+        let Some(udp) = self.socket.udp() else { return };
         let has_changed = if is_routed {
-            self.askers.note_routed(peer)
+            udp.askers().note_routed(peer)
         } else {
             settings::get().fallback
-                && self.names().local.is_some_and(is_listed)
-                && self.askers.note_kernel(peer, Tick::now())
+                && self.socket.names().local.is_some_and(is_listed)
+                && udp.askers().note_kernel(peer, Tick::now())
         };
         if has_changed {
-            let mut sending = self.sending.lock();
-            sending.routes.expire(peer);
-            sending.shortcut = None;
+            self.socket.sender().expire_routes(peer);
         }
+    }
+
+    pub(crate) fn hears_errors(self) -> bool {
+        let wants_errors =
+            self.inbox.state().wants_errors() || self.inbox.state().wants_v6_errors();
+        wants_errors || self.inbox.names().peer.is_some()
+    }
+
+    /// The kernel is about to refuse a datagram to `target`. It tells the socket that would get a
+    /// reply, which may be another one if this one shares its port.
+    #[cold]
+    pub(crate) fn expect_refusal(self, target: &Target) {
+        let route = self.socket.sender().route(target, Tick::now());
+        if let Ok(Some(found)) =
+            diag::udp_receiver(target.destination, route.source, route.interface)
+            && let Some(told) = self.socket.runtime().registry().by_cookie(found.cookie)
+            && told.kernel().hears_errors()
+        {
+            told.inbox().state().set_may_have_error(true);
+            told.inbox().state().set_errors(told.waiter().errors().wrapping_add(1));
+            if told.waiter().has_input() {
+                told.waiter().wake();
+            }
+        }
+    }
+
+    /// Turns senders away, to kernel UDP.
+    pub(crate) fn take_over_receiving(self) {
+        self.inbox.fence_kernel();
+        self.inbox.set(Flags::KERNEL_ONLY, true);
+        self.inbox.invalidate_routes();
+        if let Some(door) = self.socket.door().own() {
+            let _ = rustix::net::shutdown(door, Shutdown::Read);
+        }
+    }
+
+    /// A refusal of a datagram that went through the kernel fails the next send or receive.
+    #[cold]
+    pub(crate) fn take_error(self, fd: RawFd) -> Result<()> {
+        if !self.socket.descriptors().contains(fd) {
+            return Ok(());
+        }
+        self.inbox.state().set_may_have_error(false);
+        match raw::get_option(fd, libc::SOL_SOCKET, libc::SO_ERROR) {
+            Ok(code @ 1..4096) => Err(Errno::from_raw_os_error(code)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn leave_send(self) -> Sent {
+        if self.hears_errors() {
+            self.inbox.state().set_may_have_error(true);
+        }
+        self.socket.receiver().look_soon();
+        Sent::LeftToKernel
     }
 }
 
 /// Sends with every detail in a control message, so that any socket with the right port will do.
-pub(super) fn send_as(fd: RawFd, plan: &Plan, parts: &[IoSlice<'_>]) -> Result<()> {
+pub(crate) fn send_as(fd: RawFd, plan: &Plan, parts: &[IoSlice<'_>]) -> Result<()> {
     let Target { destination, source, device, .. } = plan.target;
     let (mut control, mut written) = ([0; 160], Received::default());
     let mut out = ControlWriter { room: &mut control, received: &mut written };

@@ -1,47 +1,55 @@
 //! UDP sockets. The program's descriptor stays a real kernel socket, which decides every question of
 //! naming and carries whatever is not routed.
 
-pub(super) mod absorber;
-mod ancillary;
-mod askers;
-mod cork;
-mod errors;
-pub(super) mod group;
-pub mod headroom;
-mod kernel;
-mod queries;
+pub(crate) mod absorber;
+pub(crate) mod ancillary;
+pub(crate) mod askers;
+pub(crate) mod group;
+pub(crate) mod headroom;
+pub(crate) mod kernel;
 mod redelivery;
-mod send;
-pub(super) mod unseen;
+pub(crate) mod send;
+pub(crate) mod unseen;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ffi::c_int;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-pub(super) use ancillary::{add_routed_drops, write_reports};
-pub(super) use askers::Askers;
-pub(super) use cork::Corked;
+pub(crate) use ancillary::{add_routed_drops, write_reports};
 use keelgram_ops::settings;
 use keelgram_proto::Kind;
-use keelgram_shm::Flag;
-use keelgram_sys::fd::{self, Fork, Need, PrivateFd, borrow};
-use keelgram_sys::{Errno, Result, diag, netlink, raw, route, sockaddr, users};
-pub(super) use kernel::receive_with_source;
-pub(super) use redelivery::segments;
+use keelgram_shm::{Flags, Inbox, Names};
+use keelgram_sys::fd::{Fork, Need, PrivateFd, borrow};
+use keelgram_sys::{Errno, Result, diag, fd, netlink, raw, route, sockaddr, users};
+pub(crate) use kernel::receive_with_source;
+pub(crate) use redelivery::segments;
 use rustix::fs::OFlags;
-use rustix::net::{Shutdown, SocketFlags};
-pub use send::Sent;
-pub(super) use send::is_segmented;
+use rustix::net::SocketFlags;
+pub(crate) use send::is_segmented;
 pub use unseen::note_opaque_ring;
 
-use super::door::{self, DoorName, Sign};
-pub use super::options::Changes;
-pub use super::routes::note_binding;
-use super::spare::Housing;
-use super::{Names, Opt, Socket, routes};
+use crate::door::DoorName;
+use crate::door::sign::Sign;
+pub use crate::options::Changes;
+use crate::udp::askers::Askers;
+use crate::udp::send::UdpSender;
+use crate::{Runtime, Socket, door};
 
 const DEFAULT_TTL: u8 = 64;
+/// About what Linux charges a receive buffer for a datagram, beyond its payload.
+const OVERHEAD_BYTES: usize = 768;
+
+/// What this process knows of a UDP socket, beyond what the inbox holds.
+pub(crate) struct UdpState {
+    askers: Askers,
+}
+
+impl UdpState {
+    pub fn new(cookie: u64) -> Self {
+        Self { askers: Askers::of(cookie) }
+    }
+}
 
 /// When a newly routed socket starts to receive over links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,150 +88,191 @@ pub fn autobind(fd: RawFd) -> Option<u16> {
     Some(local.port())
 }
 
-impl Socket {
+/// What only a UDP socket can do.
+#[derive(Clone, Copy)]
+pub struct Udp<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+    state: &'a UdpState,
+}
+
+impl<'a> Udp<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>, state: &'a UdpState) -> Self {
+        Self { socket, inbox: socket.inbox(), state }
+    }
+
     /// Starts to route a kernel UDP socket.
-    pub fn attach_udp(
+    pub fn attach(
+        runtime: &'static Runtime,
         fd: RawFd,
         cookie: u64,
         changes: Changes,
         receives: Receives,
-    ) -> Result<Arc<Self>> {
+    ) -> Result<Arc<Socket>> {
         if !fd::can_spare(Need::Socket) {
             return Err(Errno::MFILE);
         }
-        check_namespace(fd)?;
+        check_namespace(runtime, fd)?;
         users::survey_once();
         let stat = rustix::fs::fstat(borrow(fd))?;
-        let housing = Housing::new(Kind::Udp)?;
-        let inbox = &housing.inbox;
+        let handle = runtime.pool().take(Kind::Udp)?;
+        let inbox = handle.inbox();
         inbox.set_identity(cookie, stat.st_ino);
-        inbox.set_option(Opt::Owner, stat.st_uid);
-        inbox.set_option(Opt::Ttl, DEFAULT_TTL);
-        inbox.set_option(Opt::Hops, DEFAULT_TTL);
+        inbox.state().set_owner(stat.st_uid);
+        inbox.state().set_ttl(DEFAULT_TTL);
+        inbox.state().set_hops(DEFAULT_TTL);
         let status = rustix::fs::fcntl_getfl(borrow(fd))?;
-        inbox.set_option(Opt::Nonblocking, status.contains(OFlags::NONBLOCK));
-        inbox.set_option(Opt::Async, status.contains(OFlags::ASYNC));
-        inbox.set_option(Opt::Served, status.contains(OFlags::ASYNC));
+        inbox.state().set_nonblocking(status.contains(OFlags::NONBLOCK));
+        inbox.state().set_async(status.contains(OFlags::ASYNC));
+        inbox.state().set_served(status.contains(OFlags::ASYNC));
         let local = local_name(fd);
-        inbox.set_option(Opt::IsV6, local.is_some_and(|name| name.is_ipv6()));
+        inbox.state().set_v6(local.is_some_and(|name| name.is_ipv6()));
         let door = match receives {
             Receives::Never => None,
             Receives::Later => Some(make_door(cookie)?),
         };
-        let socket = Self::assemble(fd, cookie, housing, door);
-        socket.refresh_options(fd, changes);
-        socket.take_names(fd, local);
+        let socket = Socket::new(runtime, fd, handle, door);
+        socket.options().refresh(fd, changes);
+        if let Some(udp) = socket.udp() {
+            udp.take_names(fd, local);
+        }
         unseen::leave_if_expected(&socket);
         Ok(socket)
     }
 
-    pub fn start_receiving(&self) {
-        if let Some(door) = self.door.as_ref().filter(|_| !self.inbox.has(Flag::KernelOnly)) {
-            let _ = self.open_door(door.as_fd());
-            if self.inbox.bell().is_armed() {
+    pub fn start_receiving(self) {
+        if let Some(door) = self.socket.door().own().filter(|_| !self.inbox.has(Flags::KERNEL_ONLY))
+        {
+            let _ = self.socket.door().open(door);
+            if self.inbox.doorbell().is_armed() {
                 // Sleepers must start to watch the door.
-                self.wake();
+                self.socket.waiter().wake();
             }
-            routes::note_binding();
+            self.socket.runtime().note_binding();
         }
     }
 
     /// Call after anything that may have bound, connected or disconnected the kernel socket.
-    pub fn refresh_names(&self, fd: RawFd) {
+    pub fn refresh_names(self, fd: RawFd) {
         self.take_names(fd, local_name(fd));
     }
 
-    fn take_names(&self, fd: RawFd, local: Option<SocketAddr>) {
+    fn take_names(self, fd: RawFd, local: Option<SocketAddr>) {
         let local = local.map(sockaddr::unmapped);
         let is_bound = local.is_some_and(|name| name.port() != 0);
         let peer = is_bound.then(|| peer_name(fd)).flatten().map(sockaddr::unmapped);
         if local.is_some_and(|name| name.is_ipv6()) {
             // Binding to an IPv6 address sets it.
             let v6_only = raw::get_option::<u32>(fd, libc::SOL_IPV6, libc::IPV6_V6ONLY);
-            self.inbox.set_option(Opt::V6Only, v6_only.unwrap_or(0));
+            self.inbox.state().set_v6_only(v6_only.is_ok_and(|it| it != 0));
         }
         let never_waits = |name: SocketAddr| settings::get().no_wait_ports.contains(name.port());
         if local.is_some_and(never_waits) {
-            self.inbox.set(Flag::NoWait, true);
+            self.inbox.set(Flags::NO_WAIT, true);
         }
         self.inbox.set_names(Names { local, peer });
-        routes::note_binding();
+        self.socket.runtime().note_binding();
     }
 
     /// Call after the program itself has bound the socket.
-    pub fn note_bind(self: &Arc<Self>, fd: RawFd) {
+    pub fn note_bind(self, fd: RawFd) {
         self.refresh_names(fd);
-        if self.inbox.is(Opt::Steered) {
-            group::steer(self);
+        if self.inbox.state().is_steered() {
+            group::steer(self.socket);
         }
-        group::review(self);
-        if let Some(name) = self.names().local.filter(|&name| is_listed(name)) {
+        group::review(self.socket);
+        if let Some(name) = self.socket.names().local.filter(|&name| is_listed(name)) {
             // Only for the warning that it logs if the kernel lacks the module.
             let _ = diag::udp_receiver(name, name, 0);
-            self.serve();
-            self.look_later();
+            self.socket.service().serve();
+            self.socket.service().look_later();
         }
     }
 
-    pub(super) fn follow_udp_options(self: &Arc<Self>, fd: RawFd, changes: Changes) {
-        if changes.has(Changes::KERNEL_RECEIVES) {
-            self.answer_door();
-            self.leave_to_kernel();
+    pub(crate) fn follow_options(self, fd: RawFd, changes: Changes) {
+        if changes.contains(Changes::KERNEL_RECEIVES) {
+            self.socket.door_server().answer();
+            self.socket.kernel().take_over_receiving();
         }
-        if changes.has(Changes::STEERED) {
-            group::steer(self);
+        if changes.contains(Changes::STEERED) {
+            group::steer(self.socket);
         }
-        if changes.has(Changes::UNSEEN_READER) {
-            unseen::leave(self);
+        if changes.contains(Changes::UNSEEN_READER) {
+            unseen::leave(self.socket);
         }
-        if self.inbox.has(Flag::Coalesce) {
-            self.post(Sign::Joins);
+        if self.inbox.has(Flags::COALESCE) {
+            self.socket.door().post(Sign::Joins);
         }
-        if changes.has(Changes::READ_SHUT) {
-            self.inbox.set_option(Opt::ReadShut, true);
+        if changes.contains(Changes::READ_SHUT) {
+            self.inbox.state().set_read_shut(true);
         }
-        if changes.has(Changes::OWN_MTU) {
-            self.inbox.set_option(Opt::HasOwnMtu, true);
+        if changes.contains(Changes::OWN_MTU) {
+            self.inbox.state().set_has_own_mtu(true);
         }
-        if changes.has(Changes::KERNEL_SENDS) {
-            self.inbox.set_option(Opt::KernelSends, true);
+        if changes.contains(Changes::KERNEL_SENDS) {
+            self.inbox.state().set_kernel_sends(true);
         }
-        if changes.has(Changes::by_option(libc::SOL_UDP, libc::UDP_CORK))
-            && !self.inbox.is(Opt::Cork)
+        if changes.contains(Changes::by_option(libc::SOL_UDP, libc::UDP_CORK))
+            && !self.inbox.state().is_corking()
         {
-            let _ = self.uncork(fd, 0);
+            let _ = UdpSender::new(self.socket).uncork(fd, 0);
         }
     }
 
-    /// Turns senders away, to kernel UDP.
-    pub(super) fn leave_to_kernel(&self) {
-        self.inbox.fence_kernel();
-        self.inbox.set(Flag::KernelOnly, true);
-        self.inbox.unsettle_routes();
-        if let Some(door) = &self.door {
-            let _ = rustix::net::shutdown(door, Shutdown::Read);
-        }
+    /// The program must not see a queue that the library has deepened.
+    fn amend_receive_buffer(self, value: &mut [u8]) {
+        headroom::end(self.socket.runtime());
+        let (level, name) = (libc::SOL_SOCKET, libc::SO_RCVBUF);
+        self.socket.descriptors().with_any(|fd| raw::get_option_bytes(fd, level, name, value));
     }
 
-    /// Whether the shared state is lost, so that only the kernel can serve the socket. If it is,
-    /// senders are turned away, since nothing will read the inbox again.
-    #[inline]
-    pub fn is_damaged(&self) -> bool {
-        if !self.inbox.is_intact() {
-            self.abandon_inbox();
-        }
-        self.pace.is_damaged.load(Relaxed)
+    /// `FIONREAD`.
+    pub fn next_length(self, fd: RawFd) -> usize {
+        self.socket.receiver().next_length(fd)
     }
 
-    fn wildcard(&self) -> SocketAddr {
-        match self.inbox.is(Opt::IsV6) {
-            true => (Ipv6Addr::UNSPECIFIED, 0).into(),
-            false => (Ipv4Addr::UNSPECIFIED, 0).into(),
+    /// `SIOCGSTAMP`, in nanoseconds since 1970. `None` leaves the answer to the kernel.
+    pub fn last_arrival(self) -> Option<u64> {
+        self.socket.receiver().last_arrival()
+    }
+
+    pub fn has_unseen_reader(self) -> bool {
+        self.inbox.state().has_unseen_reader()
+    }
+
+    #[inline(always)]
+    pub(crate) fn askers(self) -> &'a Askers {
+        &self.state.askers
+    }
+
+    /// Corrects the kernel's answer to `getsockopt` at `SOL_SOCKET`.
+    pub fn amend_option(self, name: c_int, value: &mut [u8]) {
+        if name == libc::SO_RCVBUF {
+            return self.amend_receive_buffer(value);
         }
+        let Some(first) = value.first_chunk_mut() else { return };
+        let (kernels, queue) = (i32::from_ne_bytes(*first), self.inbox.queue());
+        let amended = match name {
+            // Linux notes it for connected sockets only. Here the reader's processor does the work.
+            libc::SO_INCOMING_CPU
+                if kernels < 0 && self.socket.names().peer.is_some() && queue.end() != 0 =>
+            {
+                rustix::thread::sched_getcpu() as i32
+            }
+            libc::SO_MEMINFO => {
+                let depth = queue.depth();
+                let bytes =
+                    depth.bytes.saturating_add(depth.datagrams.saturating_mul(OVERHEAD_BYTES));
+                kernels.saturating_add(bytes.try_into().unwrap_or(i32::MAX))
+            }
+            _ => kernels,
+        };
+        *first = amended.to_ne_bytes();
     }
 }
 
-pub(super) fn is_listed(name: SocketAddr) -> bool {
+pub(crate) fn is_listed(name: SocketAddr) -> bool {
     settings::get().udp_ports.contains(name.port())
 }
 
@@ -234,9 +283,9 @@ fn make_door(cookie: u64) -> Result<PrivateFd> {
 }
 
 /// Routes, doors and lookups all belong to one network namespace, which must be the socket's.
-fn check_namespace(fd: RawFd) -> Result<()> {
+fn check_namespace(runtime: &Runtime, fd: RawFd) -> Result<()> {
     let namespace = netlink::namespace_of(fd);
-    if diag::SOCKETS.namespace()? != namespace && super::registry::all().is_empty() {
+    if diag::SOCKETS.namespace()? != namespace && runtime.registry().all().is_empty() {
         diag::SOCKETS.disconnect();
         route::ROUTES.disconnect();
     }

@@ -4,22 +4,22 @@ use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use keelgram_ops::stats::{self, Counter};
-use keelgram_proto::{Envelope, Kind};
+use keelgram_ops::stats;
+use keelgram_ops::stats::Counter;
+use keelgram_proto::{Envelope, Kind, Loss};
 use keelgram_shm::{Inbox, Record};
-use keelgram_sys::{Errno, Result, Throttle, diag, fd, raw, route, sockaddr};
+use keelgram_sys::{Errno, Result, diag, fd, raw, route, sockaddr, throttled};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, ipproto};
 use zerocopy::IntoBytes;
 
-use super::kernel::send_as;
-use super::send::Plan;
-use crate::registry;
+use crate::Runtime;
+use crate::udp::kernel::send_as;
+use crate::udp::send::Plan;
 
 const UDP_HEADER_BYTES: usize = 8;
 
 /// Takes what is queued now.
-pub(super) fn hand_to_kernel(inbox: &Inbox) {
-    static LOSSES: Throttle = Throttle::new();
+pub(super) fn hand_to_kernel(runtime: &Runtime, inbox: &Inbox) {
     let port = inbox.names().local.map(|name| name.port());
     for _ in 0..inbox.queue().depth().datagrams {
         let Some(slot) = inbox.queue().front() else { return };
@@ -34,13 +34,14 @@ pub(super) fn hand_to_kernel(inbox: &Inbox) {
         let destination = record.destination();
         let is_ours = Some(destination.port()) == port
             && route::local_interface(destination.ip(), sockaddr::scope(destination)).is_some();
-        if !is_ours || segments(&record, &payload).try_for_each(|it| send(&record, it)).is_err() {
-            stats::add(Counter::LostUnheard, 1);
+        if !is_ours
+            || segments(&record, &payload).try_for_each(|it| send(runtime, &record, it)).is_err()
+        {
+            let reason = Counter::from(Loss::ReaderUnseen);
+            stats::add(reason, 1);
             inbox.note_drops(1);
-            if LOSSES.allow() {
-                let (reason, source) = (Counter::LostUnheard, record.source());
-                tracing::warn!("{}: from {source}. {}", reason.name(), reason.help());
-            }
+            let source = record.source();
+            throttled!(warn, "{}: from {source}. {}", reason.name(), reason.help());
         }
     }
 }
@@ -56,15 +57,15 @@ pub(crate) fn segments<'a>(
 
 /// Sends from the source socket if this process has it, or else from a stand-in if its port is free,
 /// or else as a raw packet if that is allowed.
-fn send(record: &Record, payload: &[u8]) -> Result<()> {
+fn send(runtime: &Runtime, record: &Record, payload: &[u8]) -> Result<()> {
     let (source, destination) = (record.source(), record.destination());
     let envelope =
         Envelope { kind: Kind::Udp, source, destination, tos: record.tos, ttl: record.ttl };
     let found = diag::udp_receiver(destination, source, record.interface).ok().flatten();
     let is_source = |name: SocketAddr| name.port() == source.port();
-    let own = found.and_then(|it| registry::by_cookie(it.cookie));
+    let own = found.and_then(|it| runtime.registry().by_cookie(it.cookie));
     if let Some(own) = own.filter(|it| it.names().local.is_some_and(is_source))
-        && own.send_through_kernel(&envelope, payload).is_ok()
+        && own.kernel().send(&envelope, payload).is_ok()
     {
         return Ok(());
     }

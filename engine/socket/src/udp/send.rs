@@ -5,22 +5,24 @@ use std::io::IoSlice;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use keelgram_ops::settings;
-use keelgram_ops::stats::{self, Counter};
-use keelgram_proto::{Envelope, Kind, MAX_UDP_BYTES};
+use keelgram_ops::stats::Counter;
+use keelgram_ops::{settings, stats};
+use keelgram_proto::{Envelope, Fallback, Kind, Loss, MAX_UDP_BYTES, SendError};
+use keelgram_shm::Inbox;
 use keelgram_sys::clock::Tick;
-use keelgram_sys::raw::{self, Outgoing};
+use keelgram_sys::fd::borrow;
+use keelgram_sys::raw::Outgoing;
 use keelgram_sys::section::{Interruption, interruption};
 use keelgram_sys::{Errno, Result, sockaddr};
 
-use super::ancillary::Overrides;
-use crate::routes::Target;
-use crate::send::{Datagram, Declined};
-use crate::shortcut::{Likeness, Precedent};
+use crate::send::Datagram;
+use crate::send::cache::{Cacheable, SendKey};
+use crate::send::routes::Target;
+use crate::udp::ancillary::Overrides;
+use crate::udp::kernel::send_as;
 use crate::wait::Wait;
-use crate::{Opt, RESTART, Socket};
+use crate::{RESTART, Socket};
 
 const MAX_V4_PAYLOAD_BYTES: usize = 65_507;
 /// What the least MTU that IP asks hosts to take leaves for a payload.
@@ -28,7 +30,7 @@ const ALWAYS_FITS_BYTES: usize = 512;
 /// The same for IPv6, below which `IPV6_MTU` cannot go.
 const ALWAYS_FITS_V6_BYTES: usize = 1232;
 /// Some kernels allow more, and get to say so themselves.
-const MOST_SEGMENTS: usize = 64;
+const MAX_SEGMENTS: usize = 64;
 const ECN_BITS: u8 = 0b11;
 const MSG_PROBE: c_int = 0x10;
 const KERNEL_FLAGS: c_int = libc::MSG_OOB | libc::MSG_ZEROCOPY | MSG_PROBE;
@@ -41,7 +43,7 @@ pub enum Sent {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub target: Target,
     pub tos: u8,
     pub ttl: u8,
@@ -60,51 +62,53 @@ impl Plan {
     }
 
     #[inline(always)]
-    pub fn most_bytes(&self) -> usize {
+    pub fn max_bytes(&self) -> usize {
         if self.target.destination.is_ipv4() { MAX_V4_PAYLOAD_BYTES } else { MAX_UDP_BYTES }
     }
 }
 
-impl Socket {
+/// Applies UDP's rules to a send.
+#[derive(Clone, Copy)]
+pub(crate) struct UdpSender<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+}
+
+impl<'a> UdpSender<'a> {
     #[inline(always)]
-    pub fn send_udp(
-        self: &Arc<Self>,
-        fd: RawFd,
-        message: &Outgoing<'_>,
-        now: Tick,
-    ) -> Result<Sent> {
-        match self.send_by_shortcut(message, now) {
+    pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
+        Self { socket, inbox: socket.inbox() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(self, fd: RawFd, message: &Outgoing<'_>, now: Tick) -> Result<Sent> {
+        match self.socket.sender().send_as_cached(message, now) {
             Some(bytes) => Ok(Sent::Routed(bytes)),
             None => self.plan_and_send(fd, *message, now),
         }
     }
 
     #[inline(never)]
-    fn plan_and_send(
-        self: &Arc<Self>,
-        fd: RawFd,
-        message: Outgoing<'_>,
-        now: Tick,
-    ) -> Result<Sent> {
-        let (message, likeness) = (&message, self.likeness(&message));
-        let wants_cork = message.flags & libc::MSG_MORE != 0 || self.inbox.is(Opt::Cork);
-        if wants_cork || self.is_corked.load(Relaxed) {
+    fn plan_and_send(self, fd: RawFd, message: Outgoing<'_>, now: Tick) -> Result<Sent> {
+        let (message, key) = (&message, self.socket.sender().key(&message));
+        let wants_cork = message.flags & libc::MSG_MORE != 0 || self.inbox.state().is_corking();
+        if wants_cork || self.socket.sender().is_corked() {
             return self.send_corked(fd, message, wants_cork);
         }
         let bytes = message.bytes();
-        match self.plan(fd, message)?.filter(|plan| bytes <= plan.most_bytes()) {
-            Some(plan) => self.carry_out(fd, &plan, message, likeness, now),
-            None => Ok(self.leave_send_to_kernel()),
+        match self.plan(fd, message)?.filter(|plan| bytes <= plan.max_bytes()) {
+            Some(plan) => self.carry_out(fd, &plan, message, key, now),
+            None => Ok(self.socket.kernel().leave_send()),
         }
     }
 
     /// `None` if the datagram is not routed.
     #[inline(always)]
-    pub(super) fn plan(&self, fd: RawFd, message: &Outgoing<'_>) -> Result<Option<Plan>> {
+    fn plan(self, fd: RawFd, message: &Outgoing<'_>) -> Result<Option<Plan>> {
         let mut names = self.inbox.names();
         if names.local.is_none_or(|local| local.port() == 0) {
-            let _ = rustix::net::bind(keelgram_sys::fd::borrow(fd), &self.wildcard());
-            self.refresh_names(fd);
+            let _ = rustix::net::bind(borrow(fd), &self.wildcard());
+            self.socket.udp().inspect(|udp| udp.refresh_names(fd));
             names = self.inbox.names();
         }
         let destination = match message.name {
@@ -126,21 +130,21 @@ impl Socket {
             control => Overrides::parse(control, is_v4),
         };
         let Some(overrides) = overrides
-            .filter(|_| message.flags & KERNEL_FLAGS == 0 && !self.inbox.is(Opt::KernelSends))
+            .filter(|_| message.flags & KERNEL_FLAGS == 0 && !self.inbox.state().kernel_sends())
         else {
-            stats::add(Counter::FallbackUnsupported, 1);
-            self.note_fallback(destination);
+            stats::add(Fallback::Unsupported.into(), 1);
+            self.socket.kernel().note_fallback(destination);
             return Ok(None);
         };
         // An IPv6 address that `connect` chose leaves the socket free to send over IPv4.
         let own = Some(local.ip()).filter(|ip| !ip.is_unspecified() && ip.is_ipv4() == is_v4);
         let source = overrides.source.or(own);
-        let is_mismatched = if is_v4 { self.inbox.is(Opt::V6Only) } else { local.is_ipv4() };
+        let is_mismatched = if is_v4 { self.inbox.state().is_v6_only() } else { local.is_ipv4() };
         if is_mismatched || local.port() == 0 || destination.port() == 0 {
             return Ok(None);
         }
         let device = match sockaddr::scope(destination) {
-            0 => overrides.device.unwrap_or(self.inbox.option(Opt::Device) as u32),
+            0 => overrides.device.unwrap_or(self.inbox.state().device()),
             scope => scope,
         };
         let destination = if destination.ip().is_unspecified() {
@@ -148,11 +152,13 @@ impl Socket {
         } else {
             destination
         };
-        let (tos, ttl) = if is_v4 { (Opt::Tos, Opt::Ttl) } else { (Opt::TrafficClass, Opt::Hops) };
-        if self.inbox.is(Opt::MayHaveError) {
-            self.take_kernel_error(fd)?;
+        let state = self.inbox.state();
+        let (tos, ttl) =
+            if is_v4 { (state.tos(), state.ttl()) } else { (state.traffic_class(), state.hops()) };
+        if self.inbox.state().may_have_error() {
+            self.socket.kernel().take_error(fd)?;
         }
-        let tos = overrides.tos.unwrap_or(self.inbox.option(tos) as u8);
+        let tos = overrides.tos.unwrap_or(tos);
         Ok(Some(Plan {
             target: Target {
                 destination,
@@ -162,84 +168,63 @@ impl Socket {
                 dscp: tos & !ECN_BITS,
             },
             tos,
-            ttl: overrides.ttl.unwrap_or(self.inbox.option(ttl) as u8),
-            segment_bytes: overrides
-                .segment_bytes
-                .unwrap_or(self.inbox.option(Opt::Segment) as u16),
+            ttl: overrides.ttl.unwrap_or(ttl),
+            segment_bytes: overrides.segment_bytes.unwrap_or(self.inbox.state().segment_bytes()),
             forbids_fragments: overrides.forbids_fragments || self.forbids_fragments(is_v4),
         }))
     }
 
-    fn forbids_fragments(&self, is_v4: bool) -> bool {
-        let mode = self.inbox.option(if is_v4 { Opt::MtuDiscovery } else { Opt::MtuDiscovery6 });
+    fn forbids_fragments(self, is_v4: bool) -> bool {
+        let mode = if is_v4 {
+            self.inbox.state().mtu_discovery()
+        } else {
+            self.inbox.state().v6_mtu_discovery()
+        };
         (libc::IP_PMTUDISC_DO..=libc::IP_PMTUDISC_INTERFACE).contains(&(mode as c_int))
-            || !is_v4 && self.inbox.is(Opt::DontFragment)
+            || !is_v4 && self.inbox.state().forbids_v6_fragments()
     }
 
-    fn fits_one_packet(&self, target: &Target, bytes: usize, now: Tick) -> bool {
-        if bytes > ALWAYS_FITS_V6_BYTES && self.inbox.is(Opt::HasOwnMtu) {
+    fn fits_one_packet(self, target: &Target, bytes: usize, now: Tick) -> bool {
+        if bytes > ALWAYS_FITS_V6_BYTES && self.inbox.state().has_own_mtu() {
             return false;
         }
-        let route = self.route(target, now);
-        bytes <= self.sending.lock().routes.put(route).most_unfragmented_bytes()
+        bytes <= self.socket.sender().max_unfragmented_bytes(target, now)
     }
 
     #[inline(always)]
-    fn parse_destination(&self, name: &[u8]) -> Option<SocketAddr> {
+    fn parse_destination(self, name: &[u8]) -> Option<SocketAddr> {
         let address =
             sockaddr::decode(name).filter(|_| name.len() <= size_of::<libc::sockaddr_storage>())?;
-        (address.is_ipv4() || self.inbox.is(Opt::IsV6)).then(|| sockaddr::unmapped(address))
-    }
-
-    /// A refusal of a datagram that went through the kernel fails the next send or receive.
-    #[cold]
-    pub(crate) fn take_kernel_error(&self, fd: RawFd) -> Result<()> {
-        if !self.has_descriptor(fd) {
-            return Ok(());
-        }
-        self.inbox.set_option(Opt::MayHaveError, false);
-        match raw::get_option(fd, libc::SOL_SOCKET, libc::SO_ERROR) {
-            Ok(code @ 1..4096) => Err(Errno::from_raw_os_error(code)),
-            _ => Ok(()),
-        }
-    }
-
-    pub(super) fn leave_send_to_kernel(&self) -> Sent {
-        if self.hears_errors() {
-            self.inbox.set_option(Opt::MayHaveError, true);
-        }
-        self.pace.look_soon();
-        Sent::LeftToKernel
+        (address.is_ipv4() || self.inbox.state().is_v6()).then(|| sockaddr::unmapped(address))
     }
 
     #[inline(always)]
-    pub(super) fn carry_out(
-        self: &Arc<Self>,
+    fn carry_out(
+        self,
         fd: RawFd,
         plan: &Plan,
         message: &Outgoing<'_>,
-        likeness: Option<Likeness>,
+        key: Option<SendKey>,
         now: Tick,
     ) -> Result<Sent> {
         let (parts, bytes, flags) = (message.parts, message.bytes(), message.flags);
         let is_segmented = plan.segment_bytes != 0 && bytes > plan.segment_bytes.into();
         let segment_bytes = if is_segmented { plan.segment_bytes } else { 0 };
-        if is_segmented && bytes > usize::from(segment_bytes) * MOST_SEGMENTS {
-            return self.fall_back(Counter::FallbackUnsupported);
+        if is_segmented && bytes > usize::from(segment_bytes) * MAX_SEGMENTS {
+            return self.fall_back(Fallback::Unsupported);
         }
         let packet_bytes = if is_segmented { segment_bytes.into() } else { bytes };
         if (is_segmented || plan.forbids_fragments)
             && packet_bytes > ALWAYS_FITS_BYTES
             && !self.fits_one_packet(&plan.target, packet_bytes, now)
         {
-            self.note_fallback(plan.target.destination);
-            return Ok(self.leave_send_to_kernel());
+            self.socket.kernel().note_fallback(plan.target.destination);
+            return Ok(self.socket.kernel().leave_send());
         }
         let (tos, ttl) = (plan.tos, plan.ttl);
         let has_own_limit = plan.segment_bytes != 0 || plan.forbids_fragments;
-        let most_bytes = if has_own_limit { bytes } else { plan.most_bytes() };
-        let precedent =
-            likeness.filter(|_| !is_segmented).map(|likeness| Precedent { likeness, most_bytes });
+        let max_bytes = if has_own_limit { bytes } else { plan.max_bytes() };
+        let cacheable = key.filter(|_| !is_segmented).map(|key| Cacheable { key, max_bytes });
         let is_hurried = flags & libc::MSG_DONTWAIT != 0;
         let datagram = Datagram {
             parts,
@@ -249,39 +234,39 @@ impl Socket {
             segment_bytes,
             is_under_way: false,
             is_hurried,
-            precedent,
+            cacheable,
         };
-        match self.try_send(&plan.target, &datagram, now) {
+        match self.socket.sender().try_send(&plan.target, &datagram, now) {
             Ok(()) => Ok(Sent::Routed(bytes)),
-            Err(declined) => self.persist(fd, &plan.target, &datagram, declined),
+            Err(refusal) => self.persist(fd, &plan.target, &datagram, refusal),
         }
     }
 
     #[inline(never)]
     fn persist(
-        self: &Arc<Self>,
+        self,
         fd: RawFd,
         target: &Target,
         datagram: &Datagram<'_>,
-        mut declined: Declined,
+        mut refusal: SendError,
     ) -> Result<Sent> {
-        let timeout = self.inbox.timeout(Opt::SendTimeout);
-        let mut wait = Wait::new(timeout);
+        let timeout = self.inbox.state().send_timeout();
+        let mut wait = Wait::new(self.socket.runtime(), timeout);
         loop {
-            match declined {
-                Declined::Unrouted => return Ok(self.leave_send_to_kernel()),
-                Declined::Fallback(reason) => {
-                    if reason == Counter::FallbackNoSocket {
-                        self.expect_refusal(target);
+            match refusal {
+                SendError::Unrouted => return Ok(self.socket.kernel().leave_send()),
+                SendError::Kernel(reason) => {
+                    if reason == Fallback::NoSocket {
+                        self.socket.kernel().expect_refusal(target);
                     }
-                    self.note_fallback(target.destination);
+                    self.socket.kernel().note_fallback(target.destination);
                     return self.fall_back(reason);
                 }
-                Declined::Joined => return self.send_segments(fd, target, datagram),
-                Declined::Stalled | Declined::QueueFull if datagram.is_under_way => {}
-                Declined::Stalled | Declined::QueueFull | Declined::HeldBack => {
-                    if !self.may_sleep_for(datagram) || wait.is_over() {
-                        self.add_obstacle(target);
+                SendError::Segmented => return self.send_segments(fd, target, datagram),
+                SendError::Stalled | SendError::QueueFull if datagram.is_under_way => {}
+                SendError::Stalled | SendError::QueueFull | SendError::HeldBack => {
+                    if !self.socket.sender().may_sleep_for(datagram) || wait.is_over() {
+                        self.socket.sender().add_blocked(target);
                         stats::add(Counter::Ewouldblocks, 1);
                         return Err(Errno::AGAIN);
                     }
@@ -292,32 +277,27 @@ impl Socket {
                     }
                 }
             }
-            if declined != Declined::HeldBack || !self.refuse_to_wait_for_itself() {
-                self.await_room(target, &mut wait);
+            if refusal != SendError::HeldBack || !self.socket.sender().refuse_to_wait_for_itself() {
+                self.socket.sender().await_room(target, &mut wait);
             }
-            match self.try_send(target, datagram, Tick::now()) {
+            match self.socket.sender().try_send(target, datagram, Tick::now()) {
                 Ok(()) => return Ok(Sent::Routed(datagram.bytes)),
-                Err(again) => declined = again,
+                Err(again) => refusal = again,
             }
         }
     }
 
-    fn fall_back(&self, reason: Counter) -> Result<Sent> {
+    fn fall_back(self, reason: Fallback) -> Result<Sent> {
         if !settings::get().fallback {
-            let is_unheld = reason == Counter::FallbackNoSocket;
+            let is_unheld = reason == Fallback::NoSocket;
             return Err(if is_unheld { Errno::CONNREFUSED } else { Errno::HOSTUNREACH });
         }
-        stats::add(reason, 1);
-        Ok(self.leave_send_to_kernel())
+        stats::add(reason.into(), 1);
+        Ok(self.socket.kernel().leave_send())
     }
 
     /// Once the first segment has gone, the call can only succeed.
-    fn send_segments(
-        self: &Arc<Self>,
-        fd: RawFd,
-        target: &Target,
-        whole: &Datagram<'_>,
-    ) -> Result<Sent> {
+    fn send_segments(self, fd: RawFd, target: &Target, whole: &Datagram<'_>) -> Result<Sent> {
         let payload = joined(whole.parts);
         for (index, segment) in payload.chunks(whole.segment_bytes.into()).enumerate() {
             let (parts, is_under_way) = ([IoSlice::new(segment)], index > 0);
@@ -328,28 +308,79 @@ impl Socket {
                 is_under_way,
                 ..*whole
             };
-            let sent = match self.try_send(target, &datagram, Tick::now()) {
+            let sent = match self.socket.sender().try_send(target, &datagram, Tick::now()) {
                 Ok(()) => continue,
-                Err(declined) => self.persist(fd, target, &datagram, declined),
+                Err(refusal) => self.persist(fd, target, &datagram, refusal),
             };
             match sent {
                 Ok(Sent::Routed(_)) => {}
                 _ if !is_under_way => return sent,
                 Ok(Sent::LeftToKernel) => {
-                    let _ =
-                        self.kernel_send(fd, &Plan::plain(*target, whole.tos, whole.ttl), segment);
+                    let _ = send_as(fd, &Plan::plain(*target, whole.tos, whole.ttl), &parts);
                 }
-                Err(_) => stats::add(Counter::LostNoSocket, 1),
+                Err(_) => stats::add(Loss::NoSocket.into(), 1),
             }
         }
         Ok(Sent::Routed(whole.bytes))
+    }
+
+    #[cold]
+    fn send_corked(self, fd: RawFd, message: &Outgoing<'_>, holds_on: bool) -> Result<Sent> {
+        let corked = self.socket.sender().take_cork();
+        let mut corked = match corked {
+            Some(corked) => corked,
+            None => Corked { plan: self.plan(fd, message)?, payload: Vec::new() },
+        };
+        let Some(plan) = corked.plan else {
+            if holds_on {
+                self.socket.sender().put_cork(corked);
+            }
+            return Ok(self.socket.kernel().leave_send());
+        };
+        let (held, bytes) = (corked.payload.len(), message.bytes());
+        if bytes > plan.max_bytes() - held {
+            return Err(Errno::MSGSIZE);
+        }
+        corked.payload.extend(joined(message.parts));
+        if holds_on {
+            self.socket.sender().put_cork(corked);
+        } else if let Err(error) = self.flush(fd, &plan, &corked.payload, message.flags) {
+            if matches!(error, Errno::AGAIN | Errno::INTR | RESTART) {
+                corked.payload.truncate(held);
+                self.socket.sender().put_cork(corked);
+            }
+            return Err(error);
+        }
+        Ok(Sent::Routed(bytes))
+    }
+
+    pub(crate) fn uncork(self, fd: RawFd, flags: c_int) -> Result<()> {
+        match self.socket.sender().take_cork() {
+            Some(Corked { plan: Some(plan), payload }) => self.flush(fd, &plan, &payload, flags),
+            _ => Ok(()),
+        }
+    }
+
+    fn flush(self, fd: RawFd, plan: &Plan, payload: &[u8], flags: c_int) -> Result<()> {
+        let message = Outgoing { parts: &[IoSlice::new(payload)], flags, ..Outgoing::default() };
+        match self.carry_out(fd, plan, &message, None, Tick::now())? {
+            Sent::Routed(_) => Ok(()),
+            Sent::LeftToKernel => send_as(fd, plan, &[IoSlice::new(payload)]),
+        }
+    }
+
+    fn wildcard(self) -> SocketAddr {
+        match self.inbox.state().is_v6() {
+            true => (Ipv6Addr::UNSPECIFIED, 0).into(),
+            false => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        }
     }
 }
 
 /// Whether a routed send could have made such a record of joined datagrams.
 pub(crate) fn is_segmented(kind: Kind, segment_bytes: u16, bytes: usize) -> bool {
     let segment_bytes = usize::from(segment_bytes);
-    kind == Kind::Udp && bytes > segment_bytes && bytes <= segment_bytes * MOST_SEGMENTS
+    kind == Kind::Udp && bytes > segment_bytes && bytes <= segment_bytes * MAX_SEGMENTS
 }
 
 /// Linux takes the wildcard destination to mean this host.
@@ -367,4 +398,11 @@ pub(super) fn joined(parts: &[IoSlice<'_>]) -> Vec<u8> {
         all.extend_from_slice(part);
         all
     })
+}
+
+/// A datagram that is being held back by `MSG_MORE` or `UDP_CORK`.
+pub(crate) struct Corked {
+    /// `None`: it is the kernel that holds one.
+    plan: Option<Plan>,
+    payload: Vec<u8>,
 }

@@ -1,0 +1,671 @@
+//! Sending one datagram by whichever path its route names, and waiting while that path refuses.
+
+pub(crate) mod cache;
+pub(crate) mod role;
+pub(crate) mod routes;
+
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use keelgram_ops::stats::{Counter, tap, waits};
+use keelgram_ops::{settings, stats};
+use keelgram_proto::{Envelope, Fallback, Kind, Loss, SendError};
+use keelgram_shm::{Flags, Inbox, Level, Record, RecordFlags, Rejected};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::lock::Freeze;
+use keelgram_sys::raw::Outgoing;
+use keelgram_sys::section::interruption;
+use keelgram_sys::{Result, background, clock, process, sockaddr, throttled};
+
+use crate::backpressure::{Admission, Debt, Reader, Shares, Terms, idle_since};
+use crate::door::client::Outcome;
+use crate::door::sign::Sign;
+use crate::runtime::order::{Rank, Ranked};
+use crate::send::cache::{Cacheable, CachedPath, SendCache, SendKey};
+use crate::send::role::{Audience, Role};
+use crate::send::routes::{Origin, Path, Route, Routes, Target};
+use crate::udp::send::Corked;
+use crate::wait::{Wait, pattern};
+use crate::{Socket, capture};
+
+/// How soon a waiting sender notices that the receiver was killed.
+const LIVENESS_CHECK: Duration = Duration::from_millis(50);
+const MAX_BLOCKED: usize = 1024;
+
+pub(crate) struct SenderState {
+    sending: Ranked<Sending>,
+    /// Whether `sending` has blocked destinations, readable without its lock.
+    is_blocked: AtomicBool,
+    /// The same for its corked datagram.
+    is_corked: AtomicBool,
+    /// Counts sends refused for want of room, each of which promises an edge to `epoll`.
+    refusals: AtomicU32,
+}
+
+impl SenderState {
+    pub fn new() -> Self {
+        Self {
+            sending: Ranked::new(Rank::Sender, Sending::default()),
+            is_blocked: AtomicBool::new(false),
+            is_corked: AtomicBool::new(false),
+            refusals: AtomicU32::new(0),
+        }
+    }
+
+    pub fn fork_lock(&self) -> &dyn Freeze {
+        self.sending.fork_lock()
+    }
+}
+
+#[derive(Default)]
+struct Sending {
+    routes: Routes,
+    cache: Option<SendCache>,
+    cork: Option<Corked>,
+    /// Where non-blocking sends were refused, until each takes datagrams again.
+    blocked_destinations: Vec<Target>,
+    audience: Audience,
+    shares: Shares,
+    debt: Debt,
+    /// When a send last saw to the socket's own door.
+    answered_at: Tick,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Datagram<'a> {
+    pub parts: &'a [IoSlice<'a>],
+    pub bytes: usize,
+    pub tos: u8,
+    pub ttl: u8,
+    /// Not 0: several datagrams of this size, which go only to an inbox that wants them joined.
+    pub segment_bytes: u16,
+    /// Part of a send that has begun, which a stall no longer stops.
+    pub is_under_way: bool,
+    /// The call has `MSG_DONTWAIT`.
+    pub is_hurried: bool,
+    pub cacheable: Option<Cacheable>,
+}
+
+/// Sends from one socket.
+#[derive(Clone, Copy)]
+pub(crate) struct Sender<'a> {
+    socket: &'a Arc<Socket>,
+    inbox: &'a Inbox,
+    state: &'a SenderState,
+}
+
+impl<'a> Sender<'a> {
+    #[inline(always)]
+    pub(crate) fn new(socket: &'a Arc<Socket>, state: &'a SenderState) -> Self {
+        Self { socket, inbox: socket.inbox(), state }
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_send(
+        self,
+        target: &Target,
+        datagram: &Datagram<'_>,
+        now: Tick,
+    ) -> Result<(), SendError> {
+        pattern::note_send();
+        let mut sending = self.state.sending.lock();
+        if self.socket.kind() == Kind::Udp {
+            sending.audience.note_send(
+                self.inbox,
+                target.destination,
+                || self.socket.receiver().has_read(),
+                now,
+            );
+            if self.is_full_client() && !datagram.is_under_way {
+                if self.is_held_back(&mut sending.debt, target, datagram.bytes) {
+                    return Err(SendError::HeldBack);
+                }
+                sending.debt.note_request();
+            }
+        }
+        if let Some(route) = sending
+            .routes
+            .get(target)
+            .filter(|route| route.is_fresh(now, self.socket.runtime().bindings()))
+            && let Path::Inbox { inbox, epoch } = &route.path
+            && !route.used_kernel
+            && inbox.stalled_since().is_none()
+        {
+            let (record, captured_at) = (self.record(route, datagram), capture::time());
+            self.write_to(inbox, target, &record, datagram)?;
+            self.show_to_capture(route, datagram, captured_at);
+            let way = || CachedPath::Inbox { record, inbox: Arc::clone(inbox), epoch: *epoch };
+            sending.cache = datagram.cacheable.map(|it| SendCache::new(it, route, way()));
+            return Ok(());
+        }
+        sending.cache = None;
+        let last_answered_at = std::mem::replace(&mut sending.answered_at, now);
+        drop(sending);
+        if ![now, Tick::default()].contains(&last_answered_at) {
+            self.take_in_replies();
+        }
+        self.send_by_any_path(target, datagram, now)
+    }
+
+    fn send_by_any_path(
+        self,
+        target: &Target,
+        datagram: &Datagram<'_>,
+        now: Tick,
+    ) -> Result<(), SendError> {
+        let route = self.route(target, now);
+        let mut record = self.record(&route, datagram);
+        let captured_at = capture::time();
+        let result = match &route.path {
+            Path::Kernel(reason) => Err(SendError::Kernel(*reason)),
+            Path::Unrouted => Err(SendError::Unrouted),
+            Path::Inbox { inbox, .. } => {
+                let was_armed = inbox.doorbell().is_armed();
+                let result = self.write_if_admitted(inbox, target, &record, datagram);
+                if !was_armed && inbox.has_data() {
+                    // Once a tick, this heals a wake-up that a holder took with it when it died.
+                    inbox.notify();
+                }
+                result
+            }
+            Path::Net if datagram.segment_bytes != 0 => Err(SendError::Segmented),
+            Path::Door(door) if datagram.segment_bytes != 0 && !Sign::Joins.is_at(door.name) => {
+                Err(SendError::Segmented)
+            }
+            Path::Net => {
+                self.socket.service().serve_other_hosts();
+                let envelope = self.envelope(&route, datagram);
+                if envelope.kind == Kind::Udp && !settings::get().fallback {
+                    self.socket.runtime().net().resolve(
+                        self.socket,
+                        &envelope,
+                        self.may_sleep_for(datagram),
+                    );
+                }
+                self.send_by_link(&envelope, datagram.parts).inspect(|()| {
+                    let cache = |it| SendCache::new(it, &route, CachedPath::Net(envelope));
+                    self.state.sending.lock().cache = datagram.cacheable.map(cache);
+                })
+            }
+            Path::Door(door) => {
+                record.arrived_at = clock::wall_time();
+                let terms = self.terms(target);
+                match self.socket.runtime().door_clients().send(
+                    *door,
+                    self.socket,
+                    &record,
+                    datagram,
+                    terms.may_overdraw(),
+                ) {
+                    Outcome::Sent => {
+                        self.count_sent(datagram.bytes);
+                        Ok(())
+                    }
+                    Outcome::Granted => return self.send_by_any_path(target, datagram, now),
+                    Outcome::Full { since } => {
+                        let reason =
+                            self.reason_to_drop(target, since).ok_or(SendError::Stalled)?;
+                        self.socket.runtime().door_clients().note_drop(door.name);
+                        report_drop(reason, target);
+                        return Ok(());
+                    }
+                    Outcome::Refused(reason) => Err(SendError::Kernel(routes::explain_refusal(
+                        door.name,
+                        target.destination,
+                        reason,
+                    ))),
+                }
+            }
+        };
+        self.remember(&route, result, now);
+        result.inspect(|()| self.show_to_capture(&route, datagram, captured_at))
+    }
+
+    #[inline(always)]
+    fn show_to_capture(self, route: &Route, datagram: &Datagram<'_>, time: Option<u64>) {
+        if let Some(time) = time {
+            let envelope = self.envelope(route, datagram);
+            capture::sent(envelope, datagram.parts, datagram.segment_bytes, time);
+        }
+    }
+
+    #[inline(never)]
+    fn send_by_link(self, envelope: &Envelope, parts: &[IoSlice<'_>]) -> Result<(), SendError> {
+        self.socket.runtime().net().send(self.socket, envelope, parts)
+    }
+
+    pub(crate) fn may_sleep_for(self, datagram: &Datagram<'_>) -> bool {
+        !datagram.is_hurried && !self.socket.is_nonblocking()
+    }
+
+    fn remember(self, route: &Route, result: Result<(), SendError>, now: Tick) {
+        let used_kernel = match result {
+            Ok(()) => false,
+            Err(SendError::Kernel(_)) if self.socket.kind() == Kind::Udp => true,
+            Err(_) => return,
+        };
+        if (used_kernel || route.used_kernel)
+            && let Some(kept) = self.state.sending.lock().routes.get(&route.target)
+        {
+            kept.used_kernel = used_kernel;
+            if let (Path::Door(_), Err(SendError::Kernel(reason))) = (&route.path, result) {
+                kept.fall_back(reason, now);
+            }
+        }
+    }
+
+    /// The kernel is asked with no lock held.
+    pub(crate) fn route(self, target: &Target, now: Tick) -> Route {
+        let old = self.state.sending.lock().routes.get(target).cloned();
+        match old {
+            Some(route) if route.is_fresh(now, self.socket.runtime().bindings()) => route,
+            _ => {
+                let origin = Origin {
+                    runtime: self.socket.runtime(),
+                    kind: self.socket.kind(),
+                    owner: self.inbox.state().owner(),
+                    was_asked_by_kernel: self
+                        .socket
+                        .udp()
+                        .is_some_and(|udp| udp.askers().contains(target.destination, now))
+                        && !old.as_ref().is_some_and(|old| self.may_have_queue(old)),
+                };
+                let route = Route::find(origin, *target, old.as_ref(), now);
+                if self.socket.kind() == Kind::Rds && !matches!(route.path, Path::Net) {
+                    self.inbox.state().set_last_peer(target.destination.ip());
+                }
+                self.state.sending.lock().routes.put(route).clone()
+            }
+        }
+    }
+
+    /// Whether datagrams sent on `route` may still be queued, so that the kernel would overtake them.
+    fn may_have_queue(self, route: &Route) -> bool {
+        matches!(route.path, Path::Net)
+            && !route.used_kernel
+            && self.socket.runtime().net().unacknowledged_bytes(self.socket.cookie(), self.limit())
+                != 0
+    }
+
+    #[inline(always)]
+    fn envelope(self, route: &Route, datagram: &Datagram<'_>) -> Envelope {
+        let (source, destination) = (route.source, route.target.destination);
+        Envelope {
+            kind: self.socket.kind(),
+            source,
+            destination,
+            tos: datagram.tos,
+            ttl: datagram.ttl,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(self, route: &Route, datagram: &Datagram<'_>) -> Record {
+        Record {
+            segment_bytes: datagram.segment_bytes,
+            flags: if route.used_kernel { RecordFlags::AFTER_KERNEL } else { RecordFlags::empty() },
+            ..Record::new(&self.envelope(route, datagram), route.interface)
+        }
+    }
+
+    fn write_if_admitted(
+        self,
+        inbox: &Inbox,
+        target: &Target,
+        record: &Record,
+        datagram: &Datagram<'_>,
+    ) -> Result<(), SendError> {
+        let is_joined = datagram.segment_bytes != 0 && !inbox.has(Flags::COALESCE);
+        if let Some(since) = inbox.confirm_stall().filter(|_| !is_joined) {
+            match self.admission(inbox, inbox.level(), since, target) {
+                Admission::Wait if !datagram.is_under_way => return Err(SendError::Stalled),
+                Admission::Drop(reason) => {
+                    inbox.note_drops(1);
+                    report_drop(reason, target);
+                    return Ok(());
+                }
+                Admission::Write | Admission::Wait => {
+                    self.state
+                        .sending
+                        .lock()
+                        .shares
+                        .of(target.destination)
+                        .charge(inbox, datagram.bytes);
+                }
+            }
+        }
+        self.write_to(inbox, target, record, datagram)
+    }
+
+    #[inline(always)]
+    fn write_to(
+        self,
+        inbox: &Inbox,
+        target: &Target,
+        record: &Record,
+        datagram: &Datagram<'_>,
+    ) -> Result<(), SendError> {
+        if datagram.segment_bytes != 0 && !inbox.has(Flags::COALESCE) {
+            return Err(SendError::Segmented);
+        }
+        match inbox.push(record, datagram.parts, datagram.bytes) {
+            Ok(()) => {
+                self.count_sent(datagram.bytes);
+                Ok(())
+            }
+            Err(rejected) => self.handle_rejection(inbox, rejected, target),
+        }
+    }
+
+    #[cold]
+    fn handle_rejection(
+        self,
+        inbox: &Inbox,
+        why: Rejected,
+        target: &Target,
+    ) -> Result<(), SendError> {
+        if why == Rejected::Full && inbox.has_data() {
+            let reason = inbox.stalled_since().and_then(|since| self.reason_to_drop(target, since));
+            report_drop(reason.ok_or(SendError::Stalled)?, target);
+            inbox.note_drops(1);
+            return Ok(());
+        }
+        if why == Rejected::NoMemory {
+            inbox.fence_kernel();
+        }
+        if why == Rejected::Corrupt {
+            stats::add(Counter::RxErrors, 1);
+            inbox.set(Flags::KERNEL_ONLY, true);
+            inbox.invalidate_routes();
+            let destination = target.destination;
+            throttled!(warn, "the inbox of {destination} is damaged, and no longer used");
+        }
+        Err(SendError::Kernel(Fallback::Resources))
+    }
+
+    fn terms(self, target: &Target) -> Terms {
+        self.terms_between(target.source_port, target.destination.port())
+    }
+
+    /// RDS has its own rule: a congested port refuses everything, and nothing is dropped.
+    pub(crate) fn terms_between(self, source_port: u16, destination_port: u16) -> Terms {
+        match self.socket.kind() {
+            Kind::Udp => Terms::new(self.inbox, source_port, destination_port),
+            Kind::Rds => Terms { role: Role::Client, never_waits: false, stall_timeout: None },
+        }
+    }
+
+    fn reason_to_drop(self, target: &Target, since: Tick) -> Option<Loss> {
+        self.terms(target).reason_to_drop(idle_since(since))
+    }
+
+    fn admission(self, inbox: &Inbox, level: Level, since: Tick, target: &Target) -> Admission {
+        let has_share = self.socket.kind() == Kind::Udp
+            && self.state.sending.lock().shares.of(target.destination).has_room(inbox);
+        let reader = || {
+            let held_here = self.socket.runtime().registry().by_cookie(inbox.identity().0);
+            held_here
+                .map_or(Reader::Another, |socket| socket.sender().reader(level == Level::Spent))
+        };
+        self.terms(target).admit(inbox, level, idle_since(since), has_share, reader)
+    }
+
+    /// Who reads this socket, as the calling thread sees it. Being sure costs a system call.
+    pub(crate) fn reader(self, must_be_sure: bool) -> Reader {
+        let is_alone = || {
+            let threads = 1 + u64::from(background::is_running());
+            !self.inbox.has(Flags::SHARED)
+                && process::thread_count().is_some_and(|it| it <= threads)
+        };
+        match self.socket.receiver().last_reader() {
+            Some(thread) if thread != process::thread() => Reader::Another,
+            _ if must_be_sure && is_alone() => Reader::Sender,
+            _ => Reader::ProbablySender,
+        }
+    }
+
+    #[inline(always)]
+    fn is_full_client(self) -> bool {
+        self.inbox.stalled_since().is_some() && self.inbox.has(Flags::ASKS)
+    }
+
+    #[cold]
+    fn is_held_back(self, debt: &mut Debt, target: &Target, bytes: usize) -> bool {
+        let terms = self.terms(target);
+        let is_held = terms.role != Role::Server
+            && !terms.never_waits
+            && !self.inbox.has(Flags::SHEDS)
+            && debt.holds_back(self.inbox, target.destination, bytes);
+        let Some(since) = self.inbox.confirm_stall().filter(|_| is_held) else { return false };
+        let is_stuck = terms.reason_to_drop(idle_since(since)).is_some();
+        self.inbox.set(Flags::SHEDS, is_stuck);
+        !is_stuck
+    }
+
+    /// A blocking send is held back. If no other thread will read the replies, it goes after all and
+    /// the socket loses what has no room, as with UDP. Returns whether that is so.
+    pub(crate) fn refuse_to_wait_for_itself(self) -> bool {
+        let is_futile = match self.reader(true) {
+            Reader::Sender => true,
+            Reader::ProbablySender => self.socket.receiver().last_reader().is_some(),
+            Reader::Another => false,
+        };
+        if is_futile && settings::get().stall_timeout.is_some() {
+            self.inbox.set(Flags::SHEDS, true);
+        } else if is_futile {
+            self.state.sending.lock().debt = Debt::default();
+        }
+        is_futile
+    }
+
+    /// A client that only sends would otherwise leave its replies at the door, and never see itself
+    /// fall behind.
+    fn take_in_replies(self) {
+        if self.inbox.has(Flags::ASKS)
+            && self.socket.door().own_fd().is_some_and(|it| self.socket.door().has_callers(it))
+        {
+            self.socket.door_server().answer_at_once();
+        }
+    }
+
+    #[inline(always)]
+    fn count_sent(self, bytes: usize) {
+        stats::add_all([(Counter::TxShm, 1), (Counter::TxBytes, bytes as u64)]);
+        if self.socket.kind() == Kind::Rds {
+            stats::add(Counter::RdsRecvQueued, 1);
+        }
+    }
+
+    /// Whether a send to `target` would be refused for now.
+    fn would_refuse(self, target: &Target) -> bool {
+        if self.is_full_client() && {
+            let mut sending = self.state.sending.lock();
+            let bytes = sending.debt.request_bytes();
+            self.is_held_back(&mut sending.debt, target, bytes)
+        } {
+            return true;
+        }
+        let route = self.route(target, Tick::now());
+        match &route.path {
+            Path::Inbox { inbox, .. } => inbox.confirm_stall().is_some_and(|since| {
+                self.admission(inbox, inbox.level(), since, target) == Admission::Wait
+            }),
+            Path::Door(door) => (self
+                .socket
+                .runtime()
+                .door_clients()
+                .full_since(door.name, self.terms(target).may_overdraw()))
+            .is_some_and(|since| self.reason_to_drop(target, since).is_none()),
+            Path::Net => {
+                let (source, destination) = (route.source, target.destination);
+                let envelope =
+                    Envelope { kind: self.socket.kind(), source, destination, tos: 0, ttl: 0 };
+                let refusal = self.socket.runtime().net().refusal(self.socket, &envelope);
+                matches!(refusal, Some(SendError::Stalled | SendError::QueueFull))
+            }
+            Path::Kernel(_) | Path::Unrouted => false,
+        }
+    }
+
+    /// Returns when it is worth trying again, or a signal has come.
+    pub(crate) fn await_room(self, target: &Target, wait: &mut Wait) {
+        let began = Instant::now();
+        match self.route(target, Tick::now()).path {
+            Path::Inbox { inbox, .. } if inbox.stalled_since().is_some() => {
+                // A spinning sender would jump the queue of those that sleep.
+                let has_ended =
+                    !inbox.has_sleeping_senders() && wait.spin(|| inbox.stalled_since().is_none());
+                if !has_ended && interruption().is_none() {
+                    let limit = settings::get().stall_timeout.unwrap_or(Duration::MAX);
+                    inbox.await_relief(wait.at_most(LIVENESS_CHECK.min(limit)));
+                }
+            }
+            Path::Net if wait.spin(|| !self.would_refuse(target)) => {}
+            _ => wait.nap(),
+        }
+        waits::add_wait(self.socket.kind(), target.destination, began.elapsed());
+    }
+
+    /// Notes a refusal that the program will wait out with `poll` or its like.
+    pub(crate) fn add_blocked(self, target: &Target) {
+        waits::add_refusal(self.socket.kind(), target.destination);
+        let mut sending = self.state.sending.lock();
+        if !sending.blocked_destinations.contains(target)
+            && sending.blocked_destinations.len() < MAX_BLOCKED
+        {
+            sending.blocked_destinations.push(*target);
+        }
+        drop(sending);
+        if !self.state.is_blocked.swap(true, Relaxed) {
+            self.note_refusal();
+        }
+    }
+
+    /// A thread already asleep on this socket must start to watch for room.
+    pub(crate) fn note_refusal(self) {
+        self.state.refusals.fetch_add(1, Relaxed);
+        self.inbox.notify();
+    }
+
+    /// Forgets the blocked destinations that take datagrams again, and passes each to `cleared`.
+    pub(crate) fn review_blocked(self, mut cleared: impl FnMut(&Target)) {
+        let mut gone = self.state.sending.lock().blocked_destinations.clone();
+        gone.retain(|target| !self.would_refuse(target));
+        let mut sending = self.state.sending.lock();
+        sending.blocked_destinations.retain(|target| !gone.contains(target));
+        self.state.is_blocked.store(!sending.blocked_destinations.is_empty(), Relaxed);
+        drop(sending);
+        gone.iter().for_each(&mut cleared);
+    }
+
+    /// The most unacknowledged payload that this socket may have between hosts.
+    pub(crate) fn limit(self) -> usize {
+        let buffer = self.inbox.state().send_buffer_bytes();
+        match self.socket.kind() {
+            Kind::Rds => buffer / 2,
+            Kind::Udp => buffer.max(settings::get().inbox_bytes),
+        }
+    }
+
+    /// Whether some destination has refused a non-blocking send, and has yet to recover.
+    #[inline(always)]
+    pub(crate) fn is_blocked(self) -> bool {
+        self.state.is_blocked.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn refusal_count(self) -> u32 {
+        self.state.refusals.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_corked(self) -> bool {
+        self.state.is_corked.load(Relaxed)
+    }
+
+    pub(crate) fn max_unfragmented_bytes(self, target: &Target, now: Tick) -> usize {
+        let route = self.route(target, now);
+        self.state.sending.lock().routes.put(route).max_unfragmented_bytes()
+    }
+
+    /// Has the next send to `destination` choose its path anew.
+    pub(crate) fn expire_routes(self, destination: SocketAddr) {
+        let mut sending = self.state.sending.lock();
+        sending.routes.expire(destination);
+        sending.cache = None;
+    }
+
+    pub(crate) fn forget_routes(self) {
+        let mut sending = self.state.sending.lock();
+        (sending.routes, sending.cache) = Default::default();
+    }
+
+    /// Lets go of everything, since the socket is closed.
+    pub(crate) fn reset(self) {
+        *self.state.sending.lock() = Sending::default();
+    }
+
+    /// Ask before reading any option. `None` for a send that is out of the ordinary.
+    #[inline(always)]
+    pub(crate) fn key(self, message: &Outgoing<'_>) -> Option<SendKey> {
+        let name = message.name.map_or(Some([0; 4]), sockaddr::words)?;
+        let revision = self.inbox.state().revision();
+        message.control.is_empty().then_some(SendKey { name, flags: message.flags, revision })
+    }
+
+    /// Returns the datagram's length if it was sent.
+    #[inline(always)]
+    pub(crate) fn send_as_cached(self, message: &Outgoing<'_>, now: Tick) -> Option<usize> {
+        let (key, bytes) = (self.key(message)?, message.bytes());
+        let sending = self.state.sending.lock();
+        let SendCache { cacheable, way, checked_at, bindings } = sending.cache.as_ref()?;
+        let holds = cacheable.key.matches(&key)
+            && bytes <= cacheable.max_bytes
+            && *checked_at == now
+            && *bindings == self.socket.runtime().bindings()
+            && sending.cork.is_none()
+            && !self.is_full_client()
+            && !tap::was_on();
+        let (record, inbox, epoch) = match way {
+            _ if !holds => return None,
+            CachedPath::Inbox { record, inbox, epoch } => (record, inbox, *epoch),
+            CachedPath::Net(envelope) => {
+                let envelope = *envelope;
+                drop(sending);
+                pattern::note_send();
+                return self.send_by_link(&envelope, message.parts).ok().map(|()| bytes);
+            }
+        };
+        let is_open = epoch == inbox.epoch() && inbox.stalled_since().is_none();
+        if !is_open || inbox.push(record, message.parts, bytes).is_err() {
+            return None;
+        }
+        inbox.expect_more(pattern::note_send(), bytes);
+        drop(sending);
+        self.count_sent(bytes);
+        Some(bytes)
+    }
+
+    pub(crate) fn take_cork(self) -> Option<Corked> {
+        let mut sending = self.state.sending.lock();
+        self.state.is_corked.store(false, Relaxed);
+        sending.cork.take()
+    }
+
+    pub(crate) fn put_cork(self, corked: Corked) {
+        let mut sending = self.state.sending.lock();
+        self.state.is_corked.store(true, Relaxed);
+        sending.cork = Some(corked);
+    }
+}
+
+#[cold]
+fn report_drop(reason: Loss, target: &Target) {
+    let reason = Counter::from(reason);
+    stats::add(reason, 1);
+    throttled!(warn, "{}: to {}. {}", reason.name(), target.destination, reason.help());
+}

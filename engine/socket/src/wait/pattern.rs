@@ -1,0 +1,71 @@
+//! Whether a thread is in a conversation or at one end of a stream. What makes a stream fast would
+//! delay an answer.
+
+use std::cell::Cell;
+
+/// Sends with no receive in between that make a stream.
+const STREAMING_SENDS: u8 = 8;
+/// Waits with no send in between, after which a reader tries giving its writer a head start.
+const CHASING_WAITS: u16 = 1024;
+/// It goes on doing so while each brings this many datagrams.
+const WORTHWHILE_BATCH: u64 = 32;
+
+struct TrafficPattern {
+    sends: Cell<u8>,
+    waits: Cell<u16>,
+    position: Cell<u64>,
+}
+
+thread_local! {
+    static PATTERN: TrafficPattern =
+        const { TrafficPattern { sends: Cell::new(0), waits: Cell::new(0), position: Cell::new(0) } };
+}
+
+/// Returns whether the thread is streaming.
+#[inline(always)]
+pub fn note_send() -> bool {
+    PATTERN.with(|pattern| {
+        pattern.waits.set(0);
+        pattern.sends.replace(pattern.sends.get().saturating_add(1)) >= STREAMING_SENDS
+    })
+}
+
+#[inline(always)]
+pub fn note_receive() {
+    PATTERN.with(|pattern| pattern.sends.set(0));
+}
+
+/// Whether a reader that has run dry at `position` should look away for a moment. One that keeps up
+/// with a stream keeps taking away the cache line that the writer is filling.
+#[inline]
+pub fn is_chasing(position: u64) -> bool {
+    PATTERN.with(|pattern| {
+        let batch = position.wrapping_sub(pattern.position.replace(position));
+        pattern.waits.update(|waits| match waits {
+            CHASING_WAITS if batch < WORTHWHILE_BATCH => 0,
+            _ => CHASING_WAITS.min(waits + 1),
+        });
+        pattern.waits.get() == CHASING_WAITS
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_conversation_is_never_delayed() {
+        for position in 0..5000 {
+            assert!(!note_send());
+            note_receive();
+            assert!(!is_chasing(position));
+        }
+    }
+
+    #[test]
+    fn a_head_start_lasts_only_while_it_brings_batches() {
+        let first = (1..).find(|&position| is_chasing(position)).unwrap();
+        assert!(is_chasing(first + 50) && is_chasing(first + 100));
+        assert!((first + 101..first + 1000).all(|position| !is_chasing(position)));
+    }
+}

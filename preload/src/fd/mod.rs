@@ -1,0 +1,6 @@
+//! What the program's descriptors stand for.
+
+pub mod files;
+pub mod plain;
+pub mod select_limit;
+pub mod table;
