@@ -41,12 +41,17 @@ pub fn await_rail(host: &Host, interface: &str) {
     harness::wait_until("the rail is up", || show().contains("state UP"));
 }
 
-/// In the guest, the switch's port comes back later than the host's, and so does the route.
+/// In the guest, the switch's port comes back later than the host's, and so does the route. An ARP
+/// request that was sent in between is lost, and the rail carries nothing until it is repeated.
 pub fn await_switch(rail: u8) {
-    let script = format!("bridge link show dev a{rail}-cable; ip route show table 1{rail}1");
+    let script = format!(
+        "bridge link show dev a{rail}-cable; ip route show table 1{rail}1; ip neighbour show 10.77.{rail}.0/24"
+    );
     harness::wait_until("the switch forwards", || {
         let state = Host::current().sh(&script);
-        state.contains("state forwarding") && state.contains(&format!("10.77.{rail}.2 dev a{rail}"))
+        !state.contains("INCOMPLETE")
+            && state.contains("state forwarding")
+            && state.contains(&format!("10.77.{rail}.2 dev a{rail}"))
     });
 }
 

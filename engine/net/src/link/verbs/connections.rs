@@ -20,10 +20,12 @@ use super::pool::Pool;
 use super::raw::{CmEvent, EventChannel, Id, Offer, Path};
 use crate::link::{ChannelId, Ending, Event, Greeting, Sink, path_timeout, watch_interval};
 
-/// The kernel reports a neighbour that was not cached only when the timeout ends, so the first is
-/// short and each next one is twice as long.
+/// The kernel reports a neighbour that was not cached only when the timeout ends, so each is
+/// short, and resolving is repeated.
 const FIRST_RESOLVE_TIMEOUT: Duration = Duration::from_millis(4);
-const LAST_RESOLVE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_RESOLVE_TIMEOUT: Duration = Duration::from_millis(16);
+/// Long enough for the kernel to repeat a request that was lost.
+const MAX_RESOLVE_TIME: Duration = Duration::from_secs(2);
 /// Time for a listener that lost a request to be back.
 const REDIAL_PAUSE: Duration = Duration::from_millis(25);
 
@@ -37,7 +39,8 @@ enum Stage {
     Calling {
         to: SocketAddr,
         greeting: Greeting,
-        resolve_timeout: Duration,
+        /// All the timeouts given so far.
+        resolve_time: Duration,
         may_redial: bool,
     },
     /// The owner has the request.
@@ -120,8 +123,8 @@ impl Connections {
         to: SocketAddr,
         greeting: Greeting,
     ) {
-        let resolve_timeout = FIRST_RESOLVE_TIMEOUT;
-        let stage = Stage::Calling { to, greeting, resolve_timeout, may_redial: true };
+        let resolve_time = FIRST_RESOLVE_TIMEOUT;
+        let stage = Stage::Calling { to, greeting, resolve_time, may_redial: true };
         self.connections
             .insert(channel, Connection { id: None, stage, attachment, peer: to.ip(), key: None });
         self.steps.insert((Instant::now(), channel));
@@ -217,12 +220,13 @@ impl Connections {
             return Ok(());
         };
         match (event, stage) {
-            (CmEvent::AddressTimedOut, Stage::Calling { to, resolve_timeout, .. }) => {
-                *resolve_timeout *= 2;
-                if *resolve_timeout > LAST_RESOLVE_TIMEOUT {
+            (CmEvent::AddressTimedOut, Stage::Calling { to, resolve_time, .. }) => {
+                if *resolve_time > MAX_RESOLVE_TIME {
                     return Err(io::ErrorKind::HostUnreachable.into());
                 }
-                id.resolve_address(*to, *resolve_timeout)
+                let timeout = MAX_RESOLVE_TIMEOUT.min(*resolve_time);
+                *resolve_time += timeout;
+                id.resolve_address(*to, timeout)
             }
             (CmEvent::AddressResolved, _) => {
                 let is_ethernet = adapters.port(*attachment).is_ethernet;
