@@ -83,6 +83,8 @@ pub struct Ledger {
     /// How many were posted after the last refill.
     window: u32,
     demand: u8,
+    /// The demand that the peer was last told.
+    stated_demand: u8,
     peer_demand: u8,
     /// The peer wants more than it did at the last refill.
     has_peer_demand_grown: bool,
@@ -102,6 +104,7 @@ impl Ledger {
             ungranted: Sizes::default(),
             window: first.count,
             demand: 0,
+            stated_demand: 0,
             peer_demand: 0,
             has_peer_demand_grown: false,
             may_grow: true,
@@ -123,6 +126,7 @@ impl Ledger {
     /// The header of a message of `length` bytes, whose credit has been spent.
     pub fn header(&mut self, length: usize) -> u32 {
         self.has_needed_large |= length > SMALL_BYTES;
+        self.stated_demand = self.demand;
         let news = self.ungranted.take(CREDITS_PER_HEADER);
         self.granted.append(news);
         u32::from(self.demand) << 25 | news.count << CREDITS_PER_HEADER | news.large as u32
@@ -150,10 +154,13 @@ impl Ledger {
         self.demand > 0
     }
 
-    /// Whether to send an empty message now: to grant credits, or to be rid of large ones.
+    /// Whether to send an empty message now: to grant credits, or to free large buffers that nobody
+    /// wants. Those are freed only by being granted and then filled.
     pub fn wants_empty_message(&self) -> bool {
         let grants = self.ungranted.count >= self.batch() && self.usable.count > 0;
-        grants || (self.demand == 0 && self.usable.large != 0 && self.usable.count > 1)
+        let frees_theirs = self.demand == 0 && (self.usable.large != 0 || self.stated_demand > 0);
+        let frees_ours = self.peer_demand == 0 && self.ungranted.large != 0;
+        grants || ((frees_theirs || frees_ours) && self.usable.count > 1)
     }
 
     /// How many credits are worth a message of their own. At most half of the window, so a peer
@@ -331,6 +338,8 @@ mod tests {
         ends[0].unsent = 300 * LARGE_BYTES;
         ends[0].post();
         settle(&mut ends);
+        // Buffers are replaced in batches, and the last one was not due yet.
+        ends[1].refill();
         assert_eq!(ends[1].posted, [Size::Large; 64]);
     }
 
