@@ -20,6 +20,11 @@ fn strangers() {
 }
 
 #[test]
+fn rings_between_users() {
+    cases::check(|host| host.python("abi-tests/cases/other_users.py"));
+}
+
+#[test]
 fn robustness() {
     let soak = knob("ABI_SOAK_SECONDS", 4);
     cases::check(|host| {

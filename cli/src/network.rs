@@ -18,6 +18,7 @@ pub fn link_name(kind: LinkKind) -> &'static str {
     match kind {
         LinkKind::Verbs => "verbs",
         LinkKind::Tcp => "tcp",
+        LinkKind::Shm => "shm",
     }
 }
 

@@ -54,6 +54,7 @@ pub fn run(Options { command: words, flags }: Options) -> Result<ExitCode> {
     for (name, file) in [
         ("KEELGRAM_LOG_FILE", settings.log_file),
         ("KEELGRAM_STATS_FILE", settings.stats_file),
+        ("KEELGRAM_SHARED_DIR", settings.shared_dir),
         ("KEELGRAM_KEY_FILE", settings.key_file),
     ] {
         if let Some(file) = file {

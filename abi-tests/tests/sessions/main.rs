@@ -1,6 +1,7 @@
 //! Sessions between two network namespaces, over the TCP link.
 
 mod admission;
+mod containers;
 mod discovery;
 mod logging;
 mod rails;

@@ -26,6 +26,11 @@ impl Coalescer {
         self.streak >= PROMPT_SENDS && now - *self.held_since.get_or_insert(now) < HOLD
     }
 
+    /// Notes a send that the program has promised to follow with another.
+    pub fn hold(&mut self, now: Instant) {
+        self.held_since.get_or_insert(now);
+    }
+
     /// Whether the program has sent since it last received.
     pub fn has_just_sent(&self) -> bool {
         self.last_send.is_some()

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ipnet::IpNet;
 use keelgram_ops::settings::{self, LinkChoice};
@@ -13,7 +13,7 @@ use keelgram_proto::{
 };
 use keelgram_sys::background::{Handle, Next};
 use keelgram_sys::fd::{Fork, PrivateFd};
-use keelgram_sys::{Throttle, raw};
+use keelgram_sys::raw;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -32,8 +32,6 @@ use crate::{Net, Sockets};
 
 /// Discovery datagrams read before the lock is let go, so that a flood starves no session.
 const DISCOVERY_BATCH: usize = 32;
-/// How soon addresses that could not be read are tried again.
-const REREAD_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Driver<S: Sockets> {
     // Tasks end before the descriptors that they watch close.
@@ -67,10 +65,10 @@ impl Links for LinkSet {
     }
 }
 
-/// The links between hosts that `KEELGRAM_LINKS` allows, best first.
+/// The links for sessions that `KEELGRAM_LINKS` allows, best first.
 pub fn allowed_links() -> impl Iterator<Item = LinkKind> {
     settings::get().links.iter().filter_map(|choice| match choice {
-        LinkChoice::Shm => None,
+        LinkChoice::Shm => settings::get().shared_dir.as_ref().map(|_| LinkKind::Shm),
         LinkChoice::Verbs => Some(LinkKind::Verbs),
         LinkChoice::Tcp => Some(LinkKind::Tcp),
     })
@@ -112,6 +110,16 @@ fn configure(private_port: u16) -> io::Result<Config> {
             ..limits
         },
     })
+}
+
+#[inline(never)]
+fn read_discovery<S: Sockets>(endpoint: &mut Endpoint<Process<S>>) {
+    // One byte more than any message, so that a longer datagram is not mistaken for one.
+    let mut room = [0; QUERY_BYTES + 1];
+    for _ in 0..DISCOVERY_BATCH {
+        let Some((from, to, length)) = endpoint.host().private.receive(&mut room) else { return };
+        endpoint.handle_discovery(from, to, &room[..length]);
+    }
 }
 
 impl LinkSet {
@@ -168,7 +176,13 @@ impl<S: Sockets> Driver<S> {
             wakes_at: None,
             endpoint: Endpoint::new(
                 config,
-                Process { sockets: net.sockets(), private, has_news: false, is_leaving: false },
+                Process {
+                    sockets: net.sockets(),
+                    private,
+                    has_news: false,
+                    is_leaving: false,
+                    notices: Vec::new(),
+                },
                 now,
             ),
             links,
@@ -184,8 +198,16 @@ impl<S: Sockets> Driver<S> {
             coalescer: Coalescer::default(),
             rows: Rows::default(),
         });
-        driver.read_interfaces()?;
+        driver.set_leaving(false);
+        driver.set_interfaces(&Interfaces::read()?);
         Ok(driver)
+    }
+
+    /// A process that is leaving takes nothing more for its sockets, and leaves no file behind.
+    pub fn set_leaving(&mut self, is_leaving: bool) {
+        self.endpoint.host_mut().is_leaving = is_leaving;
+        let id = (!is_leaving).then(|| self.endpoint.id());
+        self.links.0.iter_mut().for_each(|(_, link)| link.set_id(id));
     }
 
     pub fn set_time(&mut self, now: Instant) {
@@ -198,6 +220,7 @@ impl<S: Sockets> Driver<S> {
         origin: &S::Socket,
         envelope: &Envelope,
         payload: &[IoSlice<'_>],
+        is_in_batch: bool,
     ) -> Result<(), SendError> {
         let mut result = self.endpoint.send(origin, envelope, payload);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
@@ -206,7 +229,10 @@ impl<S: Sockets> Driver<S> {
         }
         self.endpoint.host_mut().has_news = true;
         let may_be_stream = self.coalescer.has_just_sent();
-        if self.coalescer.holds(self.now) {
+        if is_in_batch {
+            self.coalescer.hold(self.now);
+        }
+        if is_in_batch || self.coalescer.holds(self.now) {
             self.endpoint.transmit(&mut self.links);
             self.wake_in_time();
         } else {
@@ -243,6 +269,9 @@ impl<S: Sockets> Driver<S> {
         for (kind, link) in &mut self.links.0 {
             listen(*kind, &mut **link, &mut |event| {
                 self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
+                if self.endpoint.follows_proof(*kind, &event) {
+                    read_discovery(&mut self.endpoint);
+                }
                 self.endpoint.handle_link_event(*kind, event);
             });
         }
@@ -299,15 +328,21 @@ impl<S: Sockets> Driver<S> {
         }
     }
 
-    pub fn arm(&mut self) -> RawFd {
-        self.lease.on_armed();
+    /// Returns the descriptor to sleep on, or `None` if enough threads sleep on it already.
+    pub fn arm(&mut self) -> Option<RawFd> {
+        let is_leader = self.lease.on_sleep();
         self.poll_for_program();
-        self.links.data_fd(&self.any_data).as_raw_fd()
+        is_leader.then(|| self.links.data_fd(&self.any_data).as_raw_fd())
     }
 
-    pub fn disarm(&mut self) {
-        self.lease.on_disarmed(self.now);
+    pub fn disarm(&mut self, was_leader: bool) {
+        self.lease.on_wake(was_leader, self.now);
         self.wake_in_time();
+    }
+
+    pub fn end_lease(&mut self) {
+        self.lease.end(self.now);
+        self.flush();
     }
 
     pub fn run_in_background(&mut self) -> Next {
@@ -346,14 +381,7 @@ impl<S: Sockets> Driver<S> {
     }
 
     pub fn read_private_port(&mut self) {
-        // One byte more than any message, so that a longer datagram is not mistaken for one.
-        let mut room = [0; QUERY_BYTES + 1];
-        for _ in 0..DISCOVERY_BATCH {
-            let Some((from, to, length)) = self.endpoint.host().private.receive(&mut room) else {
-                break;
-            };
-            self.endpoint.handle_discovery(from, to, &room[..length]);
-        }
+        read_discovery(&mut self.endpoint);
         for _ in 0..DISCOVERY_BATCH {
             match self.endpoint.host().private.receive_error() {
                 Some((destination, true)) => self.endpoint.handle_unreachable(destination),
@@ -363,24 +391,14 @@ impl<S: Sockets> Driver<S> {
         }
     }
 
-    /// Returns when to try again, since the kernel announces each change only once.
-    pub fn follow_interfaces(&mut self) -> Option<Instant> {
-        static FAILURES: Throttle = Throttle::new();
+    /// Whether the host's addresses must be read again, and given to [`Self::set_interfaces`].
+    pub fn is_network_stale(&mut self) -> bool {
         self.is_network_stale |= self.watcher.changed();
-        if self.is_network_stale {
-            match self.read_interfaces() {
-                Ok(()) => self.is_network_stale = false,
-                Err(error) if FAILURES.allow() => {
-                    tracing::warn!("cannot read the host's addresses: {error}");
-                }
-                Err(_) => {}
-            }
-        }
-        self.is_network_stale.then(|| self.now + REREAD_PAUSE)
+        self.is_network_stale
     }
 
-    fn read_interfaces(&mut self) -> io::Result<()> {
-        let interfaces = Interfaces::read()?;
+    pub fn set_interfaces(&mut self, interfaces: &Interfaces) {
+        self.is_network_stale = false;
         let addresses = interfaces.addresses().iter();
         self.network.addresses = addresses
             .filter_map(|own| IpNet::new(own.address, own.subnet.prefix_len()).ok())
@@ -389,7 +407,6 @@ impl<S: Sockets> Driver<S> {
         self.network.rails = rails.map(|rail| rail.address).collect();
         self.links.0.iter_mut().for_each(|(_, link)| link.set_rails(&self.network.rails));
         self.announce_listeners();
-        Ok(())
     }
 
     #[cold]

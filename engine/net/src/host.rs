@@ -12,7 +12,10 @@ use keelgram_sys::throttled;
 
 use crate::Sockets;
 use crate::discovery_socket::DiscoverySocket;
-use crate::link::LinkKind;
+use crate::link::{LinkKind, shm};
+
+/// More than the log would show of one turn.
+const MAX_NOTICES: usize = 1024;
 
 pub struct Process<S: 'static> {
     pub sockets: &'static S,
@@ -21,6 +24,8 @@ pub struct Process<S: 'static> {
     pub has_news: bool,
     /// The process is about to end, and takes nothing more for its sockets.
     pub is_leaving: bool,
+    /// To be logged once the lock is free, since a write may wait.
+    pub notices: Vec<Notice>,
 }
 
 impl<S: Sockets> Host for Process<S> {
@@ -58,6 +63,10 @@ impl<S: Sockets> Host for Process<S> {
     /// RDS has no other way to go, and so takes what it needs.
     fn can_spare_session(&self, open: usize) -> bool {
         fd::can_spare(Need::Session { open: open as u64 }) || self.sockets.has_rds()
+    }
+
+    fn shares_memory_with(&self, endpoint: u64) -> bool {
+        shm::reaches(endpoint)
     }
 
     fn send_from(
@@ -108,12 +117,14 @@ impl<S: Sockets> Host for Process<S> {
         if matches!(notice, Notice::Connected { .. }) {
             self.sockets.on_connected();
         }
-        log(notice);
+        if self.notices.len() < MAX_NOTICES {
+            self.notices.push(notice);
+        }
     }
 }
 
 /// Peers decide how often these happen, so the rate is bounded.
-fn log(notice: Notice) {
+pub fn log(notice: Notice) {
     match notice {
         Notice::Lost { addrs: FlowAddrs { source, destination, .. }, datagrams, reason } => {
             let (name, help) = (Counter::from(reason).name(), Counter::from(reason).help());

@@ -1,6 +1,7 @@
 //! Who waits for packets: the program's threads while they keep at it, else the background thread.
 //!
-//! If both did, every datagram would wake two threads.
+//! If both did, every datagram would wake two threads. For the same reason only *leaders* sleep on the
+//! links. Other sleepers follow: they are woken by their sockets, once a leader has delivered.
 
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,8 @@ const LEASE: Duration = Duration::from_millis(2);
 /// The lease doubles this many times while the program keeps polling, since each look at it may take
 /// the program's processor.
 const MAX_DOUBLINGS: u32 = 3;
+/// With just one, a thread that waits for ever on a quiet socket would make a busy one follow.
+const MAX_LEADERS: usize = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Poller {
@@ -24,7 +27,8 @@ enum Poller {
 #[derive(Default)]
 pub struct PollerLease {
     poller: Poller,
-    armed_threads: usize,
+    leaders: usize,
+    followers: usize,
     has_program_polled: bool,
     renewals: u32,
 }
@@ -34,14 +38,27 @@ impl PollerLease {
         self.has_program_polled = true;
     }
 
-    pub fn on_armed(&mut self) {
-        self.armed_threads += 1;
+    /// A thread is about to sleep. Says whether it leads.
+    pub fn on_sleep(&mut self) -> bool {
+        let is_leader = self.leaders < MAX_LEADERS;
+        *(if is_leader { &mut self.leaders } else { &mut self.followers }) += 1;
+        is_leader
     }
 
-    pub fn on_disarmed(&mut self, now: Instant) {
-        self.armed_threads -= 1;
-        if self.armed_threads == 0 && self.poller == Poller::Armed {
+    pub fn on_wake(&mut self, was_leader: bool, now: Instant) {
+        *(if was_leader { &mut self.leaders } else { &mut self.followers }) -= 1;
+        if self.leaders == 0 && self.followers > 0 {
+            self.end(now);
+        } else if self.leaders == 0 && self.poller == Poller::Armed {
             self.poller = Poller::Leased(now + LEASE);
+        }
+    }
+
+    /// The program may not poll again soon, so the background thread must not wait to see.
+    pub fn end(&mut self, now: Instant) {
+        self.has_program_polled = false;
+        if self.leaders == 0 && self.poller != Poller::Background {
+            self.poller = Poller::Leased(now);
         }
     }
 
@@ -52,7 +69,8 @@ impl PollerLease {
         }
         let is_renewed = self.has_program_polled && matches!(self.poller, Poller::Leased(_));
         self.renewals = if is_renewed { MAX_DOUBLINGS.min(self.renewals + 1) } else { 0 };
-        self.poller = match (std::mem::take(&mut self.has_program_polled), self.armed_threads) {
+        self.poller = match (std::mem::take(&mut self.has_program_polled), self.leaders) {
+            (_, 0) if self.followers > 0 => Poller::Background,
             (true, _) => Poller::Leased(now + LEASE * (1 << self.renewals)),
             (false, 0) => Poller::Background,
             (false, _) => Poller::Armed,
@@ -65,7 +83,7 @@ impl PollerLease {
 
     /// Whether a thread may be asleep on the links, which must therefore stay armed.
     pub fn has_sleeper(&self) -> bool {
-        self.is_background_polling() || self.armed_threads > 0
+        self.is_background_polling() || self.leaders > 0
     }
 
     /// When the background thread must run, given the engine's next timer. During a lease the
@@ -94,5 +112,19 @@ mod tests {
         };
         assert_eq!([true; 5].map(&mut renew), [2, 4, 8, 16, 16].map(Some));
         assert_eq!([false, true].map(&mut renew), [None, Some(2)]);
+    }
+
+    #[test]
+    fn few_threads_sleep_on_the_links_and_followers_are_never_left_alone() {
+        let (mut lease, now) = (PollerLease::default(), Instant::now());
+        assert_eq!([(); 4].map(|()| lease.on_sleep()), [true, true, false, false]);
+        lease.renew(now);
+        lease.on_wake(true, now);
+        assert_eq!((lease.deadline(None), lease.is_background_polling()), (None, false));
+        lease.on_wake(true, now);
+        assert_eq!(lease.deadline(None), Some(now));
+        lease.program_polls();
+        lease.renew(now);
+        assert!(lease.is_background_polling());
     }
 }

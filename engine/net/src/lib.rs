@@ -10,6 +10,7 @@ mod host;
 mod lease;
 pub mod link;
 mod net;
+pub mod ring;
 mod rows;
 mod shared_port;
 mod sockets;

@@ -1,5 +1,6 @@
 //! A process's one driver, and the lock under which any thread may run it.
 
+use std::cell::Cell;
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -18,7 +19,7 @@ use keelgram_sys::{background, fork_lock, process, reserve, sleep, throttled};
 
 use crate::driver::{self, Driver};
 use crate::shared_port::SharedPort;
-use crate::{Sockets, takeover};
+use crate::{Sockets, host, takeover};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -26,6 +27,11 @@ const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How soon an engine that could not start is tried again.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static HOLDS_NEXT: Cell<bool> = const { Cell::new(false) };
+    static HAS_HELD: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Its methods are no cancellation points, whatever they call.
 pub struct Net<S: Sockets> {
@@ -65,8 +71,8 @@ impl<S: Sockets> Net<S> {
 
     /// `None` if the driver has not started, or if waiting for it could deadlock a fork.
     pub(crate) fn with_driver<R>(&self, work: impl FnOnce(&mut Driver<S>) -> R) -> Option<R> {
-        let mut state = self.state.try_lock().or_else(|| self.queue_for_lock())?;
-        self.run(&mut state, Instant::now(), work)
+        let state = self.state.try_lock().or_else(|| self.queue_for_lock())?;
+        self.run(state, Instant::now(), work)
     }
 
     /// The holder may be in foreign code, so a thread that a fork could be waiting for gives up.
@@ -82,14 +88,14 @@ impl<S: Sockets> Net<S> {
     }
 
     fn run_if_free(&self, now: Instant, work: fn(&mut Driver<S>)) {
-        if let Some(mut state) = self.state.try_lock() {
-            self.run(&mut state, now, work);
+        if let Some(state) = self.state.try_lock() {
+            self.run(state, now, work);
         }
     }
 
     fn run<R>(
         &self,
-        state: &mut State<S>,
+        mut state: MutexGuard<'_, State<S>>,
         now: Instant,
         work: impl FnOnce(&mut Driver<S>) -> R,
     ) -> Option<R> {
@@ -98,6 +104,11 @@ impl<S: Sockets> Net<S> {
         let result = uncancellable(|| work(driver));
         self.is_active
             .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
+        if !driver.endpoint.host().notices.is_empty() {
+            let notices = std::mem::take(&mut driver.endpoint.host_mut().notices);
+            drop(state);
+            uncancellable(|| notices.into_iter().for_each(host::log));
+        }
         Some(result)
     }
 
@@ -184,8 +195,26 @@ impl<S: Sockets> Net<S> {
         if !self.start_for_sending() {
             return Err(SendError::Kernel(Fallback::NoLink));
         }
-        let sent = self.with_driver(|driver| driver.send(origin, envelope, payload));
+        let is_in_batch = HOLDS_NEXT.take();
+        if is_in_batch {
+            HAS_HELD.set(true);
+        }
+        let sent = self.with_driver(|driver| driver.send(origin, envelope, payload, is_in_batch));
         sent.unwrap_or(Err(SendError::Kernel(Fallback::Resources)))
+    }
+
+    /// This thread's next send is part of a batch, and may wait for [`Self::end_batch`]. If that never
+    /// comes, because a signal handler has jumped away, it leaves as the end of a stream would.
+    #[inline]
+    pub fn hold_next_send(&self) {
+        HOLDS_NEXT.set(true);
+    }
+
+    pub fn end_batch(&'static self) {
+        HOLDS_NEXT.set(false);
+        if HAS_HELD.take() {
+            self.with_driver(Driver::flush);
+        }
     }
 
     /// False if no link between hosts is allowed.
@@ -287,6 +316,12 @@ impl<S: Sockets> Net<S> {
         }
     }
 
+    /// A thread that has been polling the links has stopped.
+    #[cold]
+    pub fn end_polling(&'static self) {
+        self.with_driver(Driver::end_lease);
+    }
+
     /// A read has ended a socket's stall. Its senders are told before this returns.
     #[cold]
     pub fn announce_room(&'static self) {
@@ -312,7 +347,7 @@ impl<S: Sockets> Net<S> {
                     && driver.endpoint.last_progress(&pending).is_none_or(has_lingered)
         });
         self.with_driver(|driver| {
-            driver.endpoint.host_mut().is_leaving = true;
+            driver.set_leaving(true);
             driver.endpoint.close_all();
         });
         self.wait_until(CLOSE_TIMEOUT, |driver| driver.endpoint.is_closed());
@@ -326,7 +361,7 @@ impl<S: Sockets> Net<S> {
 
     /// The process goes on after all.
     pub fn resume(&'static self) {
-        self.with_driver(|driver| driver.endpoint.host_mut().is_leaving = false);
+        self.with_driver(|driver| driver.set_leaving(false));
     }
 
     /// Brings up to date what other processes, and `RDS_INFO`, see of this engine.
@@ -355,18 +390,23 @@ impl<S: Sockets> Net<S> {
 /// A thread's promise to call [`Self::take_packets`] when [`Self::fd`] turns readable.
 pub struct ArmedWait<S: Sockets> {
     net: &'static Net<S>,
-    fd: RawFd,
+    /// `None` for a follower.
+    fd: Option<RawFd>,
     generation: u32,
     link_events: u64,
 }
 
 impl<S: Sockets> ArmedWait<S> {
+    /// Negative, which `poll` ignores, if other threads watch the links.
     pub fn fd(&self) -> RawFd {
-        self.fd
+        self.fd.unwrap_or(-1)
     }
 
     /// Says whether anything but heartbeats has come since the links were armed.
     pub fn take_packets(&self) -> bool {
+        if self.fd.is_none() {
+            return true;
+        }
         let link_events = self.net.with_driver(|driver| {
             driver.poll_and_flush();
             driver.endpoint.link_events()
@@ -379,7 +419,7 @@ impl<S: Sockets> Drop for ArmedWait<S> {
     fn drop(&mut self) {
         // A signal handler may have forked meanwhile.
         if self.generation == process::generation() {
-            self.net.with_driver(Driver::disarm);
+            self.net.with_driver(|driver| driver.disarm(self.fd.is_some()));
         }
     }
 }

@@ -3,12 +3,18 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use keelgram_sys::background::{self, Handle, Next, Task};
+use keelgram_sys::throttled;
 
+use crate::driver::Driver;
 use crate::link::LinkKind;
+use crate::link::rails::Interfaces;
 use crate::{Net, Sockets};
+
+/// How soon addresses that could not be read are tried again: the kernel announces a change once.
+const REREAD_PAUSE: Duration = Duration::from_millis(250);
 
 /// What a task waits on.
 #[derive(Clone, Copy)]
@@ -33,15 +39,30 @@ struct DriverTask<S: Sockets> {
     job: Job,
 }
 
+impl<S: Sockets> DriverTask<S> {
+    /// The kernel is asked with no lock held.
+    fn changed_interfaces(&self) -> Option<io::Result<Interfaces>> {
+        let is_stale = matches!(self.job, Job::Interfaces)
+            && self.net.with_driver(Driver::is_network_stale)?;
+        let complain = |error: &_| throttled!(warn, "cannot read the host's addresses: {error}");
+        is_stale.then(|| Interfaces::read().inspect_err(complain))
+    }
+}
+
 impl<S: Sockets> Task for DriverTask<S> {
-    fn run(&self, _: Instant) -> Next {
+    fn run(&self, now: Instant) -> Next {
+        let interfaces = self.changed_interfaces();
         let next = self.net.with_driver(|driver| {
             let mut at = None;
             match self.job {
                 Job::Data => return driver.run_in_background(),
                 Job::Service(kind) => at = driver.service(kind),
                 Job::PrivatePort => driver.read_private_port(),
-                Job::Interfaces => at = driver.follow_interfaces(),
+                Job::Interfaces => match &interfaces {
+                    Some(Ok(interfaces)) => driver.set_interfaces(interfaces),
+                    Some(Err(_)) => at = Some(now + REREAD_PAUSE),
+                    None => {}
+                },
             }
             driver.endpoint.handle_timers();
             driver.flush();

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::context::{ChannelPair, Command, Context, Owner, SessionId, Target};
 use crate::flow::Flows;
 use crate::host::Host;
-use crate::link::{ChannelId, Event};
+use crate::link::{ChannelId, Event, LinkKind};
 use crate::secrets::{Purpose, Transcript};
 use crate::session::{Established, Path, Peer, SessionKey, Sessions};
 use crate::wire::Field;
@@ -66,7 +66,8 @@ impl Acceptor {
         cx: &mut Context<H>,
     ) -> Result<Greeting, Cause> {
         // A peer's rails need not be listed with its address, which `Hello` will prove.
-        if !cx.network.is_attached(path.remote) && !cx.admits(path.remote) {
+        let is_near = path.link == LinkKind::Shm || cx.network.is_attached(path.remote);
+        if !is_near && !cx.admits(path.remote) {
             return Err(Cause::NotAPeer);
         }
         let Greeting::Request { request } = Greeting::from_bytes(greeting)? else {
@@ -168,7 +169,10 @@ impl Handshake {
         else {
             return self.abandon(cx);
         };
-        let (number, path) = (self.request.connection, self.path);
+        let (number, mut path) = (self.request.connection, self.path);
+        if path.link == LinkKind::Shm {
+            (path.local, path.remote) = (hello.callee, hello.caller.ip());
+        }
         let channels = ChannelPair { link: path.link, control, data };
         let transcript = Transcript {
             connection: number,

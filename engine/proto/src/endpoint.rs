@@ -16,7 +16,8 @@ use crate::metric::Metric;
 use crate::reason::{Fallback, Loss, Refusal, SendError};
 use crate::session::{Path, SessionSummary, Sessions};
 use crate::wire::FlowAddrs;
-use crate::wire::greeting::Cause;
+use crate::wire::data::Data;
+use crate::wire::greeting::{Cause, Role};
 
 /// All of one process's flows and sessions.
 ///
@@ -36,14 +37,19 @@ pub struct Endpoint<H: Host> {
 impl<H: Host> Endpoint<H> {
     pub fn new(config: Config, host: H, now: Instant) -> Self {
         Self {
+            has_had_link: config.links.contains(&LinkKind::Shm),
             cx: Context::new(config, host, now),
             flows: Flows::new(),
             sessions: Sessions::new(),
             acceptor: Acceptor::default(),
             discovery: Discovery::new(now),
-            has_had_link: false,
             link_events: 0,
         }
+    }
+
+    /// Random, and so different in each process.
+    pub fn id(&self) -> u64 {
+        self.cx.endpoint_id
     }
 
     pub fn host(&self) -> &H {
@@ -131,8 +137,10 @@ impl<H: Host> Endpoint<H> {
     /// kernel socket, to prove their source or to fall back.
     pub fn is_resolving(&self, cookie: u64) -> bool {
         self.flows.of_socket(cookie).into_iter().map(|id| &self.flows[id]).any(|flow| {
-            let is_settled =
-                flow.session().is_some() && flow.was_carried() && flow.state().lookup().is_none();
+            let is_settled = flow.session().is_some()
+                && flow.was_carried()
+                && flow.state().lookup().is_none()
+                && !flow.grant().is_pending;
             flow.addrs().kind == Kind::Udp && !flow.queue().is_empty() && !is_settled
         })
     }
@@ -156,6 +164,14 @@ impl<H: Host> Endpoint<H> {
     }
 
     // The network.
+
+    /// Whether a proof was sent just ahead of this event. If the private port is read first, the
+    /// flow need not be sent back.
+    #[inline]
+    pub fn follows_proof(&self, link: LinkKind, event: &link::Event<'_>) -> bool {
+        matches!(*event, link::Event::Packet { channel, bytes } if Data::is_early_open(bytes)
+            && matches!(self.cx.channels.owner(link, channel), Some((_, Role::Data))))
+    }
 
     pub fn handle_link_event(&mut self, link: LinkKind, event: link::Event<'_>) {
         use link::Event::*;
@@ -435,11 +451,8 @@ impl<H: Host> Endpoint<H> {
             Event::Connected(id) => sessions.on_connected(id),
             Event::Closed(id, closure) => self.close_session(id, closure),
             Event::Detour(id, message) => discovery.on_detour(id, message, flows, sessions, cx),
-            Event::Moved(id) => {
-                let mut router = self.router(id);
-                router.detach(Fate::NotDelivered);
-                router.reroute();
-            }
+            Event::Moved(id) => self.router(id).on_moved(),
+            Event::Unproved(id) => self.router(id).on_unproved(),
             Event::OverFlowLimit(id) => self.router(id).fall_back(Fallback::Resources),
             Event::Ping(ping) => self.answer_ping(&ping),
             Event::ReassemblyMemoryChanged => sessions.on_reassembly_memory_changed(cx),

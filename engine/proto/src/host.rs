@@ -37,6 +37,9 @@ pub trait Host {
         true
     }
 
+    /// Whether [`LinkKind::Shm`] may reach the endpoint with this id.
+    fn shares_memory_with(&self, endpoint: u64) -> bool;
+
     /// Sends kernel UDP from a program's socket.
     fn send_from(
         &mut self,

@@ -13,6 +13,8 @@ pub const GREETING_BYTES: usize = 56;
 pub enum LinkKind {
     Verbs,
     Tcp,
+    /// Between endpoints on one machine. It has no listeners, and is never named on the wire.
+    Shm,
 }
 
 /// Names one channel of one link. Never reused.
@@ -80,6 +82,10 @@ pub trait Link {
 
     /// Starts to open a channel. It has no deadline of its own: `close` abandons it.
     fn connect(&mut self, from: IpAddr, to: SocketAddr, greeting: &[u8]) -> io::Result<ChannelId>;
+    /// The same for [`LinkKind::Shm`], which finds an endpoint by its id.
+    fn connect_by_id(&mut self, _endpoint: u64, _greeting: &[u8]) -> io::Result<ChannelId> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
     fn accept(&mut self, channel: ChannelId, greeting: &[u8]);
     fn reject(&mut self, channel: ChannelId, greeting: &[u8]);
     /// Ends a channel at once. No further event names it. What was flushed arrives if the path and

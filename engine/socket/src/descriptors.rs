@@ -122,6 +122,7 @@ impl<'a> Descriptors<'a> {
             drop(held);
             self.socket.runtime().registry().remove(self.socket);
             self.inbox.invalidate_routes();
+            self.socket.rings().close();
             self.socket.sender().reset();
         }
     }

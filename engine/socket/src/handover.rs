@@ -191,6 +191,7 @@ impl<'a> Handover<'a> {
 
     pub(crate) fn hand_over(self, connection: BorrowedFd<'_>) -> Result<()> {
         self.inbox.set(Flags::SHARED, true);
+        self.socket.rings().close();
         let mut files: SmallVec<[_; 3]> =
             [self.socket.share_inbox_file(), self.inbox.doorbell_fd()].into_iter().collect();
         files.extend(self.socket.door().own());
@@ -213,6 +214,7 @@ impl<'a> Handover<'a> {
             self.state.until.store(Tick::now().after(settings::get().linger).0, Relaxed);
         }
         self.socket.door().set_reader_seen(false);
+        self.socket.rings().close();
         self.socket.service().serve();
     }
 

@@ -19,7 +19,7 @@ use keelgram_sys::section::{Interruption, interruption};
 use keelgram_sys::{Errno, Result, clock, process, raw};
 
 use crate::wait::waiter::{Sources, Trigger};
-use crate::wait::{Entries, Wait, pattern};
+use crate::wait::{Entries, Wait, link_use, pattern};
 use crate::{Socket, capture, udp, wait};
 
 /// The kernel's own `ERESTARTSYS`: run the handlers, then make the call again.
@@ -222,6 +222,11 @@ impl<'a> Receiver<'a> {
                 }
                 if !is_peek {
                     self.inbox.look_past(slot);
+                    if record.flags.contains(RecordFlags::REMOTE) {
+                        link_use::note_remote_datagram();
+                    } else if self.socket.runtime().has_sessions() {
+                        link_use::note_local_read(self.socket.runtime());
+                    }
                     if !record.flags.contains(RecordFlags::REMOTE)
                         && stats::add_received(Counter::RxShm, slot.bytes)
                     {
@@ -375,11 +380,9 @@ impl<'a> Receiver<'a> {
         room: &mut Incoming<'_, '_>,
         out: &mut Received,
     ) -> Result<()> {
-        if self.socket.runtime().has_sessions() {
-            self.socket.runtime().net().progress();
-            if self.try_receive(fd, room, out)? {
-                return Ok(());
-            }
+        self.socket.runtime().progress();
+        if self.socket.waiter().has_datagram() && self.try_receive(fd, room, out)? {
+            return Ok(());
         }
         self.look(fd);
         self.try_receive(fd, room, out)?.then_some(()).ok_or(Errno::AGAIN)
@@ -395,7 +398,7 @@ impl<'a> Receiver<'a> {
         let timeout = self.inbox.state().receive_timeout();
         let mut wait = Wait::new(self.socket.runtime(), timeout);
         let position = self.inbox.queue().position();
-        if pattern::is_chasing(position) && !self.socket.runtime().has_sessions() {
+        if pattern::is_chasing(position) && !link_use::polls_links(self.socket.runtime()) {
             wait.give_head_start();
         }
         // Nobody has the inbox of a new socket, whose first datagram comes by door or kernel.

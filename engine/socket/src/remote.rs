@@ -8,7 +8,9 @@ use keelgram_ops::stats::Counter;
 use keelgram_proto::{Delivery, Envelope, FlowSeq, Kind};
 use keelgram_shm::{Flags, Level, Record, RecordFlags, Rejected, Share};
 use keelgram_sys::clock::Tick;
+use keelgram_sys::fd::borrow;
 use keelgram_sys::{diag, route, sockaddr};
+use rustix::net::sockopt;
 
 use crate::door::DoorName;
 use crate::door::client::DoorAddress;
@@ -62,6 +64,12 @@ pub fn relay(envelope: &Envelope, query: &[u8]) -> bool {
     find_door(envelope).is_some_and(|door| door.relay(query))
 }
 
+/// Then no other process can draw its traffic away, and the kernel need not be asked each tick.
+fn is_exclusive(socket: &Arc<Socket>) -> bool {
+    let asks = |fd| [sockopt::socket_reuseaddr(borrow(fd)), sockopt::socket_reuseport(borrow(fd))];
+    socket.kind() == Kind::Rds || socket.descriptors().with_any(asks) == Some([Ok(false); 2])
+}
+
 /// The way from one remote source into one socket.
 pub struct InboundRoute {
     socket: Arc<Socket>,
@@ -70,6 +78,8 @@ pub struct InboundRoute {
     /// When the kernel last confirmed the way, and what would have it asked again sooner.
     checked: (Tick, u32, u32),
     found_interface_at: Tick,
+    /// Whether no other socket can bind the same address, once that has been asked.
+    is_exclusive: Option<bool>,
     share: Share,
 }
 
@@ -94,20 +104,38 @@ impl InboundRoute {
         let record = Record::new(envelope, interface);
         let checked = (now, bindings, socket.inbox().epoch());
         let share = Share::default();
-        Some(Self { socket, envelope: *envelope, record, checked, found_interface_at, share })
+        Some(Self {
+            socket,
+            envelope: *envelope,
+            record,
+            checked,
+            found_interface_at,
+            is_exclusive: None,
+            share,
+        })
     }
 
     /// Whether the way still leads to the same socket.
     #[cold]
     fn reopen(&mut self) -> bool {
         let runtime = self.socket.runtime();
-        let route = if Tick::now().since(self.found_interface_at) < route::TABLE_LIFE {
+        let (now, (_, bindings, epoch)) = (Tick::now(), self.checked);
+        let is_recent = now.since(self.found_interface_at) < route::TABLE_LIFE;
+        if is_recent
+            && (bindings, epoch) == (runtime.bindings(), self.socket.inbox().epoch())
+            && *self.is_exclusive.get_or_insert_with(|| is_exclusive(&self.socket))
+        {
+            self.checked.0 = now;
+            return true;
+        }
+        let is_exclusive = self.is_exclusive.filter(|_| is_recent);
+        let route = if is_recent {
             Self::open_on(runtime, self.record.interface, self.found_interface_at, &self.envelope)
         } else {
             Self::open(runtime, &self.envelope)
         };
         let same = route.filter(|route| Arc::ptr_eq(&route.socket, &self.socket));
-        same.map(|route| *self = Self { share: self.share, ..route }).is_some()
+        same.map(|route| *self = Self { share: self.share, is_exclusive, ..route }).is_some()
     }
 
     pub fn socket(&self) -> &Arc<Socket> {
@@ -148,8 +176,11 @@ impl InboundRoute {
                 Delivery::Moved
             }
             Ok(()) => {
-                let by_link =
-                    if link == LinkKind::Verbs { Counter::RxVerbs } else { Counter::RxTcp };
+                let by_link = match link {
+                    LinkKind::Verbs => Counter::RxVerbs,
+                    LinkKind::Tcp => Counter::RxTcp,
+                    LinkKind::Shm => Counter::RxShm,
+                };
                 stats::add_all([(by_link, 1), (Counter::RxBytes, payload.len() as u64)]);
                 if let Some(time) = captured_at {
                     capture::came_by_link(Envelope { tos, ttl, ..self.envelope }, payload, time);

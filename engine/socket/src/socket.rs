@@ -14,6 +14,7 @@ use keelgram_sys::raw::{Incoming, Outgoing, Received};
 
 use crate::Runtime;
 use crate::descriptors::{Descriptors, DescriptorsState};
+use crate::door::ring::{InboundRings, InboundRingsState};
 use crate::door::server::DoorServer;
 use crate::door::trust::Trust;
 use crate::door::{Door, DoorState};
@@ -42,6 +43,7 @@ pub struct Socket {
     receiver: ReceiverState,
     door: DoorState,
     answering: Answering,
+    rings: InboundRingsState,
     service: ServiceState,
     loans: Loans,
 }
@@ -74,6 +76,7 @@ impl Socket {
             receiver: ReceiverState::default(),
             door: DoorState::new(door),
             answering: Answering::default(),
+            rings: InboundRingsState::new(),
             service: ServiceState::default(),
             loans: Loans::default(),
         });
@@ -146,6 +149,7 @@ impl Socket {
         if self.door().has_callers(fd) {
             self.door_server().answer();
         }
+        self.rings().close();
     }
 
     /// The kernel socket is about to be shut for writing, and queued datagrams may still need it.
@@ -217,6 +221,11 @@ impl Socket {
     #[inline(always)]
     pub(crate) fn door_server<'a>(self: &'a Arc<Self>) -> DoorServer<'a> {
         DoorServer::new(self, &self.answering)
+    }
+
+    #[inline(always)]
+    pub(crate) fn rings<'a>(self: &'a Arc<Self>) -> InboundRings<'a> {
+        InboundRings::new(self, &self.rings)
     }
 
     #[inline(always)]

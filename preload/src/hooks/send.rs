@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use std::sync::Arc;
 
 use keelgram_ops::stats::{self, Counter};
-use keelgram_socket::{Kind, Sent, Socket, udp};
+use keelgram_socket::{Kind, Runtime, Sent, Socket, udp};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{self, Outgoing};
 use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
@@ -106,14 +106,14 @@ hooks! {
             // SAFETY: the program's own arguments.
             return unsafe { real::sendmmsg(fd, messages, count as c_uint, flags) };
         }
-        for (sent, message) in batch.iter_mut().enumerate() {
+        let failed = batch.iter_mut().position(|message| {
+            Runtime::get().hold_next_send();
             // SAFETY: the program's own arguments.
-            match unsafe { send_message(fd, &raw const message.msg_hdr, flags) }.try_into() {
-                Ok(bytes) => message.msg_len = bytes,
-                Err(_) => return if sent == 0 { -1 } else { sent as c_int },
-            }
-        }
-        count as c_int
+            let sent = unsafe { send_message(fd, &raw const message.msg_hdr, flags) };
+            sent.try_into().map(|bytes| message.msg_len = bytes).is_err()
+        });
+        call::inside(|| Runtime::get().end_batch());
+        if failed == Some(0) { -1 } else { failed.unwrap_or(count) as c_int }
     }
 }
 

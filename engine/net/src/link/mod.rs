@@ -6,6 +6,7 @@
 mod poller;
 pub(crate) mod ports;
 pub mod rails;
+pub(crate) mod shm;
 mod sockaddr;
 mod tcp;
 mod verbs;
@@ -29,6 +30,7 @@ pub fn open(kind: LinkKind) -> io::Result<Box<dyn Transport>> {
     Ok(match kind {
         LinkKind::Verbs => Box::new(verbs::VerbsLink::new()?),
         LinkKind::Tcp => Box::new(tcp::TcpLink::new()?),
+        LinkKind::Shm => Box::new(shm::ShmLink::new()?),
     })
 }
 
@@ -57,6 +59,8 @@ pub trait Transport: Link + Send {
     /// Listens on exactly these local addresses, now and whenever they become usable. Channels on
     /// any other address end.
     fn set_rails(&mut self, rails: &[IpAddr]);
+    /// For a link that finds engines by their ids: listens under this one, or stops.
+    fn set_id(&mut self, _engine: Option<u64>) {}
     /// Where peers can connect now: one entry for each rail that this link can use.
     fn listeners(&self) -> Vec<SocketAddr>;
     /// The local and remote TCP ports of an open channel, if it has such.

@@ -90,6 +90,7 @@ pub struct Settings {
     /// `None` means standard error.
     pub log_file: Option<PathBuf>,
     pub stats_file: Option<PathBuf>,
+    pub shared_dir: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
     /// What `key_file` held at load: the program may later lose the right or the root to read it.
     pub key: Option<Key>,
@@ -132,6 +133,7 @@ impl Default for Settings {
             log: Filter::default(),
             log_file: None,
             stats_file: None,
+            shared_dir: None,
             key_file: None,
             key: None,
             discovery_port: 6556,
@@ -207,7 +209,10 @@ pub fn load<N: AsRef<OsStr>, V: AsRef<OsStr>>(
     variables: impl IntoIterator<Item = (N, V)>,
 ) -> (Settings, Vec<Problem>) {
     let (mut settings, mut problems) = parse(variables);
-    for path in [&mut settings.log_file, &mut settings.stats_file].into_iter().flatten() {
+    for path in [&mut settings.log_file, &mut settings.stats_file, &mut settings.shared_dir]
+        .into_iter()
+        .flatten()
+    {
         if let Ok(absolute) = std::path::absolute(&*path) {
             *path = absolute;
         }

@@ -116,6 +116,10 @@ pub static VARIABLES: &[Variable] = &[
         settings.log_file = Some(path).filter(|path| !path.as_os_str().eq_ignore_ascii_case("stderr"));
     }),
     path("KEELGRAM_STATS_FILE", |settings, path| settings.stats_file = Some(path)),
+    Variable {
+        accepted: "a directory",
+        ..path("KEELGRAM_SHARED_DIR", |settings, path| settings.shared_dir = Some(path))
+    },
     path("KEELGRAM_KEY_FILE", |settings, path| settings.key_file = Some(path)),
     text!("KEELGRAM_DISCOVERY_PORT", discovery_port,
         "a port from 1 to 65535",

@@ -78,6 +78,7 @@ impl From<Metric> for Counter {
         match metric {
             Metric::Sent(LinkKind::Verbs) => Self::TxVerbs,
             Metric::Sent(LinkKind::Tcp) => Self::TxTcp,
+            Metric::Sent(LinkKind::Shm) => Self::TxShm,
             Metric::SentBytes => Self::TxBytes,
             Metric::FellBack(reason) => reason.into(),
             Metric::Lost(reason) => reason.into(),

@@ -60,6 +60,7 @@ pub(super) fn read(words: &Row) -> Option<SessionRow> {
         1 => None,
         2 => Some(LinkKind::Verbs),
         3 => Some(LinkKind::Tcp),
+        4 => Some(LinkKind::Shm),
         _ => return None,
     };
     let word = |index: usize| words[index].load(Relaxed);

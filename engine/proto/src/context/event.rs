@@ -15,6 +15,8 @@ pub(crate) enum Event {
     Detour(SessionId, Message),
     /// The peer no longer serves the flow's socket.
     Moved(FlowId),
+    /// The flow was opened early, and its proof has not reached the peer.
+    Unproved(FlowId),
     /// The peer has too many flows to take this one.
     OverFlowLimit(FlowId),
     /// An RDS message has come to port 0.

@@ -3,6 +3,7 @@
 mod agenda;
 mod channels;
 mod event;
+mod known_peers;
 mod receive_memory;
 mod send_memory;
 mod timers;
@@ -14,6 +15,9 @@ use std::time::{Duration, Instant};
 pub(crate) use self::agenda::Agenda;
 pub(crate) use self::channels::{ChannelPair, Channels, Command, Owner};
 pub(crate) use self::event::{Closure, Event, SessionEvent};
+#[cfg(test)]
+pub(crate) use self::known_peers::ANSWER_LIFE;
+pub(crate) use self::known_peers::{Holder, KnownPeers};
 pub(crate) use self::receive_memory::{Partial, ReceiveMemory};
 pub(crate) use self::send_memory::{AccountId, SendMemory};
 pub(crate) use self::timers::{Target, Timer, Timers};
@@ -50,6 +54,7 @@ pub(crate) struct Context<H> {
     pub receive_memory: ReceiveMemory,
     /// Every incoming flow, as its socket's cookie, its name and its session.
     pub inbound_flows: BTreeSet<(u64, u64, SessionId)>,
+    pub known_peers: KnownPeers,
     events: VecDeque<Event>,
 }
 
@@ -69,6 +74,7 @@ impl<H: Host> Context<H> {
             send_memory: SendMemory::new(now),
             receive_memory: ReceiveMemory::default(),
             inbound_flows: BTreeSet::new(),
+            known_peers: KnownPeers::default(),
             events: VecDeque::new(),
         }
     }

@@ -109,8 +109,15 @@ impl Discovery {
                     self.responder(sessions, cx).on_proof(nonce, asker, flow, shown);
                 }
             }
+            Body::EarlyProof { asker, flow, inbox, reply } => {
+                let FlowAddrs { kind, source, destination } = asker.addrs;
+                if (kind, from, to) == (Kind::Udp, source, destination.ip()) && !asker.is_detoured {
+                    self.responder(sessions, cx).on_early_proof(nonce, asker, flow, inbox, reply);
+                }
+            }
             Body::Recall { asker, flow, flow_token, connection } => {
-                if from == asker.private_address() && !asker.is_detoured {
+                let is_direct = !asker.is_detoured && to == asker.addrs.destination.ip();
+                if from == asker.private_address() && is_direct {
                     let mut responder = self.responder(sessions, cx);
                     responder.on_recall(nonce, asker, (flow, flow_token), connection, flows);
                 }

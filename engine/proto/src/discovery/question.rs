@@ -10,7 +10,7 @@ use crate::host::Host;
 use crate::metric::Metric;
 use crate::session::Sessions;
 use crate::wire::FlowAddrs;
-use crate::wire::discovery::{Asker, Body, Message, Offer};
+use crate::wire::discovery::{Asker, Body, Message, Offer, ReplyGrant};
 
 /// Sends a query, or with `is_for_holder` what follows the answer that the lookup has had.
 pub(super) fn send<H: Host>(
@@ -23,17 +23,22 @@ pub(super) fn send<H: Host>(
     let (addrs, offer) = (flow.addrs(), lookup.offer().filter(|_| is_for_holder));
     let is_recall = lookup.recall_rest().is_some();
     let (endpoint, private_port, grant) = (cx.endpoint_id, cx.config.private_port, flow.grant());
-    let message = |is_detoured| {
+    let early = offer.filter(|_| lookup.is_early());
+    let early = early.and_then(|offer| Some((offer.inbox, grant_reply(flow, offer, cx)?)));
+    let message = |is_detoured: bool| {
         let asker = Asker { addrs, endpoint, port: private_port, is_detoured };
-        let body = match offer {
-            None => Body::Query { asker, is_repeat: lookup.sends() > 0 },
-            Some(_) if is_recall => Body::Recall {
+        let body = match (offer, early.filter(|_| !is_detoured)) {
+            (_, Some((inbox, reply))) => {
+                Body::EarlyProof { asker, flow: flow.name(), inbox, reply }
+            }
+            (None, _) => Body::Query { asker, is_repeat: lookup.sends() > 0 },
+            _ if is_recall => Body::Recall {
                 asker,
                 flow: flow.name(),
                 flow_token: grant.flow_token,
                 connection: flow.last_opening().map_or(0, |opening| opening.connection),
             },
-            Some(_) => Body::Proof { asker, flow: flow.name(), resume_token: grant.resume_token },
+            _ => Body::Proof { asker, flow: flow.name(), resume_token: grant.resume_token },
         };
         Message { nonce: lookup.nonce(), body }
     };
@@ -63,6 +68,24 @@ pub(super) fn send<H: Host>(
         None => cx.host.send_private(addrs.source.ip(), to, &bytes),
     }
     cx.host.count(Metric::DiscoveryMessages, 1);
+}
+
+/// Grants the holder of `offer` a flow back. Its answer has proved its port.
+fn grant_reply<H: Host>(
+    flow: &Flow<H::Socket>,
+    offer: &Offer,
+    cx: &mut Context<H>,
+) -> Option<ReplyGrant> {
+    let addrs = flow.addrs().reversed();
+    let asker = Asker { addrs, endpoint: offer.endpoint, port: offer.port, is_detoured: false };
+    let (secret, name) = (cx.socket_secret(flow.origin()?), cx.secrets.random());
+    let ticket = cx.secrets.ticket(asker.endpoint, asker.private_address());
+    Some(ReplyGrant {
+        flow: name,
+        inbox: secret.inbox(),
+        flow_token: cx.secrets.flow_token(ticket.name, name, addrs),
+        resume_token: secret.resume_token(asker, name),
+    })
 }
 
 /// The endpoint on the discovery port may be stopped, and any other on its host can relay.

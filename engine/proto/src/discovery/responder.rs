@@ -1,4 +1,4 @@
-//! Discovery, as the destination's host sees it. It keeps no state for any asker.
+//! Discovery, as the destination's host sees it. It keeps nothing but early proofs, briefly.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
@@ -16,9 +16,9 @@ use crate::host::{Host, Located};
 use crate::metric::Metric;
 use crate::reason::Refusal;
 use crate::session::Sessions;
-use crate::wire::discovery::{Asker, Body, Denial, Foreign, Message, Offer};
+use crate::wire::discovery::{Asker, Body, Denial, Foreign, Message, Offer, ReplyGrant};
 use crate::wire::greeting::Cause;
-use crate::wire::{FlowAddrs, VERSION};
+use crate::wire::{FlowAddrs, Ticket, VERSION};
 
 pub(crate) struct Responder<'a, H: Host> {
     rate: &'a mut TokenBucket,
@@ -88,6 +88,34 @@ impl<'a, H: Host> Responder<'a, H> {
         }
     }
 
+    /// The flow's first datagram may be close behind, or may have come already.
+    pub(super) fn on_early_proof(
+        &mut self,
+        nonce: u64,
+        asker: Asker,
+        flow: u64,
+        inbox: u64,
+        reply: ReplyGrant,
+    ) {
+        let peer = asker.addrs.source.ip();
+        if !self.may_answer(peer) || !self.screen(peer) {
+            return;
+        }
+        let cx = &mut *self.cx;
+        let ticket = cx.secrets.ticket(asker.endpoint, asker.private_address()).name;
+        cx.known_peers.note_proof(asker.addrs, (ticket, flow), reply, cx.now);
+        let socket = cx.host.open(asker.addrs).filter(|(_, socket)| !H::is_reader_unseen(socket));
+        let secret = socket.map(|(_, socket)| cx.socket_secret(&socket));
+        let body = match secret.filter(|secret| secret.inbox() == inbox) {
+            Some(secret) => Body::Grant {
+                flow_token: cx.secrets.flow_token(ticket, flow, asker.addrs),
+                resume_token: secret.resume_token(asker, flow),
+            },
+            None => Body::Denial { cause: Denial::NoSocket },
+        };
+        self.reply(nonce, asker, body);
+    }
+
     /// The asker takes a flow off the links. `connection` is the last that it was opened on.
     pub(super) fn on_recall(
         &mut self,
@@ -102,8 +130,9 @@ impl<'a, H: Host> Responder<'a, H> {
             return;
         }
         let cx = &mut *self.cx;
-        let ticket = cx.secrets.ticket(asker.endpoint, asker.private_address()).name;
-        if flow_token != cx.secrets.flow_token(ticket, flow, asker.addrs) {
+        let Ticket { name: ticket, tag } =
+            cx.secrets.ticket(asker.endpoint, asker.private_address());
+        if ![tag, cx.secrets.flow_token(ticket, flow, asker.addrs)].contains(&flow_token) {
             return;
         }
         let Some((route, _)) = cx.host.open(asker.addrs) else { return };

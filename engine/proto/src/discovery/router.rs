@@ -8,13 +8,13 @@ use tracing::span::EnteredSpan;
 
 use super::negative_cache::NegativeCache;
 use super::{Askers, question};
-use crate::context::{Context, SessionEvent};
+use crate::context::{Context, Holder, SessionEvent, SessionId};
 use crate::datagram::Kind;
 use crate::flow::{self, Fate, Flow, Grant, Heard, Lookup, MAX_REST};
 use crate::host::{Host, Notice};
 use crate::reason::{Fallback, Loss, Refusal};
 use crate::session::{Peer, SessionKey, Sessions};
-use crate::wire::discovery::{Body, Denial, Offer};
+use crate::wire::discovery::{Body, Denial, Offer, ReplyGrant};
 use crate::wire::greeting::Cause;
 
 /// Routes that a UDP flow may lose in a row before it falls back.
@@ -80,7 +80,7 @@ impl<'a, H: Host> Router<'a, H> {
             (self.flow.backoff_mut().ask_at(), self.flow.addrs().destination);
         if now < ask_at {
             self.flow.wake_at(ask_at, self.cx);
-        } else if self.cx.admits(destination.ip()) {
+        } else if self.cx.admits(destination.ip()) && self.start_early().is_none() {
             debug!("asking");
             self.negative_cache.postpone(destination, now + MAX_REST);
             let lookup = self.new_lookup();
@@ -140,6 +140,8 @@ impl<'a, H: Host> Router<'a, H> {
                 self.flow.backoff_mut().set_ask_at(now);
             }
             1..MAX_SETBACKS => self.ask_later(),
+            // One more answer leads to a recall, which settles what is in doubt.
+            _ if self.flow.is_in_doubt() && self.flow.backoff().rejections() == 1 => {}
             _ => return self.fall_back(Fallback::NoLink),
         }
         self.seek_route();
@@ -182,12 +184,89 @@ impl<'a, H: Host> Router<'a, H> {
     fn carry(&mut self) {
         let Some(id) = self.flow.session() else { return };
         debug!("on a link");
-        self.end_lookup();
+        if !self.flow.grant().is_pending {
+            self.end_lookup();
+        }
         self.flow.state_mut().return_to_link();
         self.flow.set_carried(true);
         self.flow.backoff_mut().note_connection();
         self.negative_cache.remove(self.flow.addrs().destination);
         self.sessions[id].schedule(self.flow, self.cx);
+    }
+
+    // Early flows, which start on a known peer's session with no round trip.
+
+    /// `None` if the flow must ask.
+    fn start_early(&mut self) -> Option<()> {
+        let flow = &*self.flow;
+        let is_untroubled = flow.state().fallback().is_none()
+            && flow.backoff().setbacks() == 0
+            && !flow.is_in_doubt();
+        // A wrong guess must leave the kernel to fall back on.
+        (is_untroubled && flow.session().is_none() && self.can_use_kernel()).then_some(())?;
+        self.start_as_reply().or_else(|| self.start_beside_proof())?;
+        debug!("starting early");
+        self.carry();
+        Some(())
+    }
+
+    fn start_as_reply(&mut self) -> Option<()> {
+        let addrs = self.flow.addrs();
+        let (own, peer) = (addrs.source.ip(), addrs.destination.ip());
+        let (ticket, reply) = self.cx.known_peers.take_reply_grant(addrs, self.cx.now)?;
+        let session = self.sessions.to(peer).find(|session| {
+            let key = session.identity().key;
+            key.issued == ticket && !key.is_loopback_callee && session.joins(own, peer)
+        });
+        let session = session.filter(|it| it.is_up() && !it.sends_flow_named(reply.flow))?;
+        let (id, endpoint) = (session.identity().id, session.identity().peer.endpoint);
+        let ReplyGrant { flow, inbox, flow_token, resume_token } = reply;
+        self.flow.rename(flow);
+        self.attach(id, Grant { endpoint, inbox, flow_token, resume_token, is_pending: false });
+        Some(())
+    }
+
+    fn start_beside_proof(&mut self) -> Option<()> {
+        let is_new = self.flow.last_opening().is_none()
+            && self.flow.origin().is_some_and(|socket| !H::is_reader_unseen(socket));
+        let holder = self.cx.known_peers.holder(self.flow.addrs(), self.cx.now);
+        let Holder { session: id, inbox } = holder.filter(|_| is_new)?;
+        let session = self.sessions.get_mut(id).filter(|session| session.takes_early_flows())?;
+        let Peer { endpoint, port, ticket, .. } = session.identity().peer;
+        let flow_token = ticket.tag;
+        self.attach(id, Grant { endpoint, inbox, flow_token, resume_token: 0, is_pending: true });
+        let offer = Offer { endpoint, port, inbox, ticket, listeners: Vec::new() };
+        let lookup = self.new_lookup().into_early(offer);
+        self.begin_lookup(lookup);
+        Some(())
+    }
+
+    fn attach(&mut self, id: SessionId, grant: Grant) {
+        let source = self.flow.addrs().source.ip();
+        self.flow.set_grant(grant, self.cx);
+        self.sessions[id].attach(self.flow, source, self.cx.now);
+    }
+
+    /// The peer has sent the flow back. One that started early asks as any other would have.
+    pub(crate) fn on_moved(&mut self) {
+        self.detach(Fate::NotDelivered);
+        if self.flow.grant().is_pending {
+            self.abandon_early_start();
+        }
+        self.reroute();
+    }
+
+    /// The first datagram has outrun its proof. The flow waits for the grant.
+    pub(crate) fn on_unproved(&mut self) {
+        self.detach(Fate::NotDelivered);
+        self.flow.set_carried(false);
+        self.seek_route();
+    }
+
+    fn abandon_early_start(&mut self) {
+        self.end_lookup();
+        self.flow.set_carried(false);
+        self.cx.known_peers.forget_holder(self.flow.addrs(), self.cx.now);
     }
 
     // Lookups.
@@ -273,17 +352,26 @@ impl<'a, H: Host> Router<'a, H> {
     }
 
     pub(super) fn on_reply(&mut self, from: SocketAddr, heard: Heard, reply: Body) {
-        let addrs = self.flow.addrs();
+        let (addrs, session) = (self.flow.addrs(), self.flow.session());
         let lookup = self.flow.state_mut().lookup_mut();
         let Some(lookup) = lookup.filter(|_| from.ip() == addrs.destination.ip()) else { return };
         lookup.note_reply(heard);
         let holder = lookup.offer().map(|offer| (offer.endpoint, offer.port));
+        let is_early = lookup.is_early();
         match (reply, holder) {
+            // What has been sent early will be acknowledged or bounced, and is in doubt until then.
+            (Body::Answer { .. } | Body::Denial { .. }, _)
+                if is_early && session.is_some_and(|id| self.sessions[id].is_up()) => {}
+            // It says only that the remembered holder is wrong.
+            (Body::Denial { .. }, _) if is_early && session.is_none() => {
+                self.abandon_early_start();
+                self.seek_route();
+            }
             // Anyone may relay a query, but only the socket's holder can send from its port.
             (Body::Answer { offer }, _)
                 if addrs.kind == Kind::Rds || from.port() == addrs.destination.port() =>
             {
-                if holder.is_none_or(|(endpoint, _)| endpoint != offer.endpoint) {
+                if is_early || holder.is_none_or(|(endpoint, _)| endpoint != offer.endpoint) {
                     self.on_answer(offer, heard);
                 } else if heard == Heard::Directly {
                     self.on_repeated_answer();
@@ -334,7 +422,9 @@ impl<'a, H: Host> Router<'a, H> {
         }
         // A firewall that rejects connections ends each session as the peer's death would.
         let grant = self.flow.grant();
-        let is_rejected = self.flow.backoff_mut().rejections() >= REJECTIONS_WHEN_BLOCKED
+        let backoff = self.flow.backoff();
+        let enough = if backoff.setbacks() < MAX_SETBACKS { REJECTIONS_WHEN_BLOCKED } else { 1 };
+        let is_rejected = backoff.rejections() >= enough
             && (grant.endpoint, grant.inbox) == (offer.endpoint, offer.inbox)
             && self.flow.state().fallback().is_none()
             && known.is_none();
@@ -360,23 +450,37 @@ impl<'a, H: Host> Router<'a, H> {
     }
 
     fn on_grant(&mut self, flow_token: u64, resume_token: u64) {
-        let Some(offer) = self.end_lookup().and_then(|lookup| lookup.into_offer()) else { return };
+        let Some(lookup) = self.end_lookup() else { return };
+        let (is_early, Some(offer)) = (lookup.is_early(), lookup.into_offer()) else { return };
         debug!("granted");
+        let Offer { endpoint, inbox, .. } = offer;
+        let grant = Grant { endpoint, inbox, flow_token, resume_token, is_pending: false };
+        if is_early && self.flow.session().is_some() {
+            return self.flow.set_grant(grant, self.cx);
+        }
         self.detach(Fate::Unknown);
         let (key, peer) = self.session_for(&offer);
+        if is_early && self.sessions.find(key).is_none() {
+            self.abandon_early_start();
+            return self.seek_route();
+        }
         let source = self.flow.addrs().source.ip();
         let Some(session) = self.sessions.find_or_insert(key, source, peer, self.cx) else {
             self.cx.report_limit(peer.address, Refusal::SessionLimit);
             return self.fall_back(Fallback::Resources);
         };
-        let grant =
-            Grant { endpoint: offer.endpoint, inbox: offer.inbox, flow_token, resume_token };
+        if !is_early && self.flow.addrs().kind == Kind::Udp {
+            let holder = Holder { session: session.identity().id, inbox };
+            self.cx.known_peers.note_holder(self.flow.addrs(), holder, self.cx.now);
+        }
         self.flow.set_grant(grant, self.cx);
         session.attach(self.flow, source, self.cx.now);
         if session.is_up() {
             self.carry();
         } else {
-            session.set_listeners(offer.listeners, self.cx);
+            if !is_early {
+                session.set_listeners(offer.listeners, self.cx);
+            }
             session.connect(self.cx);
         }
     }

@@ -33,6 +33,8 @@ pub(crate) struct Lookup {
     offer: Option<Offer>,
     /// `Some` if this is a recall, with how long the flow will then keep to the kernel.
     recall_rest: Option<Duration>,
+    /// Whether `offer` is remembered from another flow's answer.
+    is_early: bool,
     /// The last datagram queued before it began. A denial says nothing of later ones.
     covers: u64,
 
@@ -62,6 +64,7 @@ impl Lookup {
             nonce,
             offer: None,
             recall_rest: None,
+            is_early: false,
             covers,
             timeout,
             began_at: now,
@@ -78,6 +81,15 @@ impl Lookup {
     /// Makes it take the flow back from the endpoint of `offer`.
     pub(crate) fn into_recall(self, offer: Offer, rest: Duration) -> Self {
         Self { offer: Some(offer), recall_rest: Some(rest), ..self }
+    }
+
+    /// Makes it begin with the proof.
+    pub(crate) fn into_early(self, offer: Offer) -> Self {
+        Self { offer: Some(offer), is_early: true, ..self }
+    }
+
+    pub(crate) fn is_early(&self) -> bool {
+        self.is_early
     }
 
     pub(crate) fn nonce(&self) -> u64 {
@@ -174,7 +186,7 @@ impl Lookup {
         if self.offer.replace(offer).is_none() || std::mem::take(&mut self.was_refused) {
             self.gives_up_at = now + self.timeout * PATIENCE;
         }
-        (self.sends_at, self.pause) = (now, FIRST_PAUSE);
+        (self.sends_at, self.pause, self.is_early) = (now, FIRST_PAUSE, false);
         (self.sends, self.repeated_answers, self.recall_rest) = (0, 0, None);
     }
 

@@ -78,6 +78,9 @@ pub(crate) struct Grant {
     pub flow_token: u64,
     /// Shows any other holder of that socket that the source has been proved.
     pub resume_token: u64,
+    /// The flow was opened early, and its tokens are yet to come. Meanwhile `flow_token` is the tag of
+    /// the peer's ticket, which is good only for a recall.
+    pub is_pending: bool,
 }
 
 /// Where a flow was last opened.
@@ -154,6 +157,10 @@ impl<S> Flow<S> {
 
     pub(crate) fn state_mut(&mut self) -> &mut State {
         &mut self.state
+    }
+
+    pub(crate) fn backoff(&self) -> &Backoff {
+        &self.backoff
     }
 
     pub(crate) fn backoff_mut(&mut self) -> &mut Backoff {
@@ -336,6 +343,16 @@ impl<S> Flow<S> {
             self.lose_maybe_delivered(Loss::PeerDied, cx);
         }
         self.grant = grant;
+    }
+
+    /// Takes the name that a grant was made for. The flow must be detached, with nothing in doubt.
+    pub(crate) fn rename(&mut self, name: u64) {
+        (self.name, self.last_opening) = (name, None);
+    }
+
+    /// Whether a queued datagram may have been delivered.
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.maybe_delivered >= self.queue.first()
     }
 
     pub(crate) fn set_carried(&mut self, was_carried: bool) {

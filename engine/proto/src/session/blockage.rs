@@ -56,6 +56,8 @@ impl Blockage {
         now: Instant,
     ) -> Option<Finding> {
         if asked_at < self.counts_from {
+            // That question was still open when the next was due, and so took its place.
+            self.has_asked = false;
             return None;
         }
         let interval = if has_verbs { VERBS_INTERVAL } else { INTERVAL };

@@ -9,7 +9,7 @@ use super::identity::Identity;
 use super::paths::Path;
 use crate::context::{ChannelPair, Command, Context, Owner, Target, Timer};
 use crate::host::Host;
-use crate::link::{ChannelId, Ending, Event, Link};
+use crate::link::{ChannelId, Ending, Event, Link, LinkKind};
 use crate::secrets::{Purpose, Transcript};
 use crate::wire::control::{Control, Hello, Signature};
 use crate::wire::greeting::{Cause, Greeting, Request, Role};
@@ -136,7 +136,11 @@ impl Call {
                 caller_ticket: Ticket { name: issued, tag: cx.secrets.ticket_tag(issued) },
             };
             let greeting = Greeting::Request { request }.to_bytes();
-            let channel = match link.connect(self.path.local, to, &greeting) {
+            let placed = match self.path.link {
+                LinkKind::Shm => link.connect_by_id(identity.peer.endpoint, &greeting),
+                _ => link.connect(self.path.local, to, &greeting),
+            };
+            let channel = match placed {
                 Ok(channel) => channel,
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
                     return Err(Failure::NoListener);

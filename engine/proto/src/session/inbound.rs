@@ -80,6 +80,10 @@ impl<H: Host> InboundFlow<H> {
         self.is_open
     }
 
+    pub(super) fn check_reader_at(&mut self, at: Instant) {
+        self.checks_reader_at = at;
+    }
+
     /// When the datagram that has arrived in part last grew.
     pub(super) fn partial_grew_at(&self) -> Option<Instant> {
         self.partial.as_ref().map(Partial::grew_at)

@@ -38,9 +38,9 @@ use crate::context::{
 };
 use crate::flow::{Fate, Flow, Flows};
 use crate::host::{Host, Notice};
-use crate::link::{self, ChannelId, Links};
+use crate::link::{self, ChannelId, LinkKind, Links};
 use crate::metric::Metric;
-use crate::wire::control::{Control, Port};
+use crate::wire::control::{Control, Features, Port};
 use crate::wire::data::Data;
 use crate::wire::discovery::Message;
 use crate::wire::greeting::Role;
@@ -55,6 +55,7 @@ pub(crate) struct Session<H: Host> {
     /// then that address may be only the peer's claim.
     is_proved: bool,
     state: State,
+    peer_features: Features,
     dialer: Dialer,
     outbox: Outbox,
     sender: Sender,
@@ -112,6 +113,7 @@ impl<H: Host> Session<H> {
             identity,
             is_proved: false,
             state: State::Down,
+            peer_features: Features::default(),
             dialer: Dialer::new(identity, now),
             outbox: Outbox::new(identity.id),
             sender: Sender::new(now),
@@ -156,6 +158,17 @@ impl<H: Host> Session<H> {
     /// Whether the session is proved to be between these two addresses.
     pub(crate) fn joins(&self, own: IpAddr, peer: IpAddr) -> bool {
         self.is_proved && (self.identity.address, self.identity.peer.address) == (own, peer)
+    }
+
+    /// Whether a flow may start on it while its proof is on the way.
+    pub(crate) fn takes_early_flows(&self) -> bool {
+        self.is_up()
+            && self.peer_features.has_early_flows()
+            && !(self.has_failed_over() && self.is_detour())
+    }
+
+    pub(crate) fn sends_flow_named(&self, name: u64) -> bool {
+        self.sender.has_flow_named(name)
     }
 
     /// Whether it is connected, and not between its own two addresses.
@@ -329,6 +342,10 @@ impl<H: Host> Session<H> {
                 self.is_proved |= self.identity.address == addrs.destination.ip();
                 self.receiver.on_open(flow, addrs, inbox, &mut self.outbox, cx)?;
             }
+            Data::EarlyOpen { flow, addrs, inbox } => {
+                let ticket = self.identity.key.issued;
+                self.receiver.on_early_open((ticket, flow), addrs, inbox, &mut self.outbox, cx)?;
+            }
             Data::Retire { flow } => self.receiver.forget(flow, cx),
         }
         cx.receive_memory.note_received(bytes.len());
@@ -339,7 +356,7 @@ impl<H: Host> Session<H> {
     #[inline(never)]
     fn on_control(
         &mut self,
-        bytes: &[u8],
+        mut bytes: &[u8],
         flows: &mut Flows<H::Socket>,
         cx: &mut Context<H>,
     ) -> Result<(), Violation> {
@@ -348,7 +365,7 @@ impl<H: Host> Session<H> {
         if self.outbox.len() > cx.config.limits.flows * 4 {
             return Err(Violation);
         }
-        let control = Control::decode(bytes).ok_or(Violation)?;
+        let control = Control::take(&mut bytes).ok_or(Violation)?;
         tracing::trace!(?control, "received");
         let (sender, outbox) = (&mut self.sender, &mut self.outbox);
         match control {
@@ -362,6 +379,7 @@ impl<H: Host> Session<H> {
                 sender.resume(std::mem::take(stalls), segment_bytes as usize, cx.now);
                 sender.settle_previous(previous, packets, flows, outbox, cx);
                 self.state = State::Up(*connection);
+                self.peer_features = Features::after_resume(bytes);
                 debug!("up");
                 self.raise(SessionEvent::Up, cx);
             }
@@ -436,6 +454,9 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn set_listeners(&mut self, listeners: Vec<Listener>, cx: &mut Context<H>) {
+        let shares_memory = cx.config.links.contains(&LinkKind::Shm)
+            && cx.host.shares_memory_with(self.identity.peer.endpoint);
+        self.dialer.paths_mut().set_shares_memory(shares_memory);
         self.dialer.paths_mut().set_listeners(listeners);
         self.update_paths(cx);
     }

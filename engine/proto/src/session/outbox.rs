@@ -5,7 +5,6 @@ use std::io::IoSlice;
 
 use crate::context::{Context, SessionId};
 use crate::link::{ChannelId, Link};
-use crate::wire::Field;
 use crate::wire::control::Control;
 
 pub(super) struct Outbox {
@@ -72,5 +71,5 @@ impl Outbox {
 
 #[inline(never)]
 fn send(control: &Control, link: &mut dyn Link, channel: ChannelId) -> bool {
-    link.send(channel, &[IoSlice::new(&control.encode())]).is_ok()
+    link.send(channel, &[IoSlice::new(&control.to_packet())]).is_ok()
 }

@@ -45,6 +45,7 @@ struct Failure {
 #[derive(Debug, Default)]
 pub(super) struct PathMap {
     listeners: Vec<Listener>,
+    shares_memory: bool,
     /// A last resort: news that a rail is back may have had no path to come by.
     withdrawn: Vec<Listener>,
     /// Best first.
@@ -54,6 +55,10 @@ pub(super) struct PathMap {
 }
 
 impl PathMap {
+    pub(super) fn set_shares_memory(&mut self, shares_memory: bool) {
+        self.shares_memory = shares_memory;
+    }
+
     pub(super) fn set_listeners(&mut self, listeners: Vec<Listener>) {
         let rail = |listener: &Listener| (listener.link, listener.address.ip());
         self.withdrawn.splice(..0, std::mem::replace(&mut self.listeners, listeners));
@@ -81,6 +86,10 @@ impl PathMap {
                     || is_routable)
         };
         self.entries.clear();
+        if self.shares_memory {
+            let path = Path { link: LinkKind::Shm, local: own, remote: peer };
+            self.entries.push(Entry { path, port: 0, is_withdrawn: false });
+        }
         for (listeners, is_withdrawn) in [(&self.listeners, false), (&self.withdrawn, true)] {
             for far in listeners {
                 for near in network.listeners.iter().filter(|near| near.link == far.link) {

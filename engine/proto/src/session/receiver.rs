@@ -123,6 +123,28 @@ impl<H: Host> Receiver<H> {
         Ok(())
     }
 
+    /// `ticket` names the peer's. A flow that the session knows was proved when it first came.
+    #[inline(never)]
+    pub(super) fn on_early_open(
+        &mut self,
+        (ticket, name): (u64, u64),
+        addrs: FlowAddrs,
+        inbox: u64,
+        outbox: &mut Outbox,
+        cx: &mut Context<H>,
+    ) -> Result<(), Violation> {
+        if !self.flows.contains_key(&name)
+            && !cx.known_peers.is_proved(addrs, (ticket, name), cx.now)
+        {
+            self.bounce(name, self.acks.packets_received(), Bounce::Unproved, outbox, cx);
+            return Ok(());
+        }
+        self.on_open(name, addrs, inbox, outbox, cx)?;
+        // No answer has just said that the socket is read.
+        self.flows.get_mut(&name).into_iter().for_each(|flow| flow.check_reader_at(cx.now));
+        Ok(())
+    }
+
     #[inline]
     pub(super) fn on_segment(
         &mut self,

@@ -61,6 +61,10 @@ impl Sender {
         !self.flows.is_empty()
     }
 
+    pub(super) fn has_flow_named(&self, name: u64) -> bool {
+        self.flows.contains_key(&name)
+    }
+
     pub(super) fn flow_ids(&self) -> impl Iterator<Item = FlowId> {
         self.flows.values().copied()
     }
@@ -277,6 +281,8 @@ impl Sender {
                 flow.throttle(self.stalled_ports.contains_key(&flow.addrs().port()));
                 self.schedule(flow, outbox, cx);
             }
+            Bounce::Unproved if flow.grant().is_pending => cx.raise(Event::Unproved(id)),
+            Bounce::Unproved => self.schedule(flow, outbox, cx),
             Bounce::Moved => cx.raise(Event::Moved(id)),
             Bounce::FlowLimit => cx.raise(Event::OverFlowLimit(id)),
         }

@@ -5,7 +5,7 @@ use std::io::IoSlice;
 
 use super::acks::Acks;
 use crate::context::FlowId;
-use crate::flow::{Flow, OVERHEAD_BYTES, THROTTLED_DATAGRAMS, Unsent};
+use crate::flow::{Flow, Grant, OVERHEAD_BYTES, THROTTLED_DATAGRAMS, Unsent};
 use crate::link::{Busy, ChannelId, Link, LinkKind};
 use crate::wire::Field;
 use crate::wire::data::{Data, Segment};
@@ -144,9 +144,12 @@ impl Stream {
             return Ok(Turn::Passed);
         }
         if !flow.is_open() {
-            let (addrs, grant) = (flow.addrs(), flow.grant());
-            let (inbox, flow_token) = (grant.inbox, grant.flow_token);
-            self.announce(&Data::Open { flow: flow.name(), addrs, inbox, flow_token }, output)?;
+            let Grant { inbox, flow_token, is_pending, .. } = flow.grant();
+            let open = match (flow.name(), flow.addrs()) {
+                (flow, addrs) if is_pending => Data::EarlyOpen { flow, addrs, inbox },
+                (flow, addrs) => Data::Open { flow, addrs, inbox, flow_token },
+            };
+            self.announce(&open, output)?;
             flow.note_opened(self.connection, self.link);
         }
 

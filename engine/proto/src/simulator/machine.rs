@@ -81,6 +81,8 @@ pub struct Kernels {
     /// Queries that wait at a socket's door.
     pub doors: Vec<(Rc<Socket>, Vec<u8>)>,
     pub ledger: Ledger,
+    /// The endpoints that have been in the shared directory.
+    pub shared_directory: Vec<u64>,
     /// As when an inbox's table of flows is crowded.
     pub forgets_marks: bool,
     /// False while datagrams may be forged.
@@ -144,6 +146,10 @@ impl Host for Process {
         let sockets = &self.kernels.borrow().sockets;
         let own = sockets.values().filter(|socket| socket.process.get() == self.id);
         own.map(|socket| socket.unread_bytes.get()).sum()
+    }
+
+    fn shares_memory_with(&self, endpoint: u64) -> bool {
+        self.kernels.borrow().shared_directory.contains(&endpoint)
     }
 
     fn send_from(

@@ -16,6 +16,8 @@ mod machine;
 mod network;
 mod scenario;
 #[cfg(test)]
+mod short_ways;
+#[cfg(test)]
 mod situations;
 #[cfg(test)]
 mod stage;

@@ -93,6 +93,8 @@ pub struct Network {
     /// By host.
     pub filters: Vec<(usize, Filter)>,
     pub listeners: BTreeMap<(LinkKind, SocketAddr), usize>,
+    /// Where shared memory finds each endpoint, by id.
+    pub shared_directory: BTreeMap<u64, SocketAddr>,
     pub ends: BTreeMap<ChannelId, End>,
     /// By process.
     pub arrived: BTreeMap<usize, VecDeque<(ChannelId, Item)>>,
@@ -119,6 +121,7 @@ impl Network {
             cuts: BTreeMap::new(),
             filters: Vec::new(),
             listeners: BTreeMap::new(),
+            shared_directory: BTreeMap::new(),
             ends: BTreeMap::new(),
             arrived: BTreeMap::new(),
             capture: None,
@@ -198,7 +201,7 @@ impl Network {
         }
     }
 
-    /// FlowAddrs a channel without a word to its other end.
+    /// Ends a channel without a word to its other end.
     pub fn fail(&mut self, channel: ChannelId) {
         self.wires.remove(&channel);
         self.ends.entry(channel).and_modify(|end| end.has_failed = true);
@@ -341,7 +344,7 @@ impl Link for Adapter<'_> {
     fn max_packet_bytes(&self) -> usize {
         match self.link {
             LinkKind::Verbs => 2 << 10,
-            LinkKind::Tcp => 128 << 10,
+            LinkKind::Tcp | LinkKind::Shm => 128 << 10,
         }
     }
 
@@ -351,6 +354,12 @@ impl Link for Adapter<'_> {
         self.network.open_end(channel, self.process, self.link, from, to);
         self.network.post(channel, Item::Request(padded(greeting)));
         Ok(channel)
+    }
+
+    /// The channel stays within the callee's host, where no fault of the network reaches it.
+    fn connect_by_id(&mut self, endpoint: u64, greeting: &[u8]) -> io::Result<ChannelId> {
+        let to = self.network.shared_directory[&endpoint];
+        self.connect(to.ip(), to, greeting)
     }
 
     fn accept(&mut self, channel: ChannelId, greeting: &[u8]) {

@@ -13,7 +13,7 @@ use super::world::{Sabotage, World};
 use crate::datagram::{Kind, MAX_MESSAGE_BYTES};
 use crate::discovery::REST_WHEN_FRUITLESS;
 use crate::link::LinkKind;
-use crate::{Metric, SendError, SendPolicy};
+use crate::{FlowAddrs, Metric, SendError, SendPolicy};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
@@ -57,7 +57,7 @@ enum Fault {
         host: usize,
         filter: Filter,
     },
-    /// The receiver's process addrs, and another begins when the fault does.
+    /// The receiver's process ends, and another begins when the fault does.
     Death {
         receiver: usize,
         is_orderly: bool,
@@ -82,7 +82,7 @@ struct Scenario {
     receivers: Vec<Rc<Socket>>,
     /// By stream: its receiver, and whether it has met the stall of the first.
     streams: Vec<(usize, bool)>,
-    /// With the time at which each addrs.
+    /// With the time at which each ends.
     faults: Vec<(Duration, Fault)>,
     has_narrowed: bool,
 }
@@ -116,6 +116,7 @@ impl Scenario {
             1 if weather == Weather::Chaos => vec![LinkKind::Verbs],
             _ => vec![LinkKind::Verbs, LinkKind::Tcp],
         };
+        world.config.links.splice(..0, (seed % 8 == 7).then_some(LinkKind::Shm));
         world.config.key = vec![7; random.usize(..2) * 16];
         world.config.limits.reassembly_bytes = MAX_MESSAGE_BYTES + (64 << 10);
         if weather == Weather::Chaos {
@@ -188,6 +189,7 @@ impl Scenario {
                 self.begin_fault(time, lasts);
             }
             let stream = self.random.usize(..self.streams.len());
+            let stream = self.add_stream_beside(stream).unwrap_or(stream);
             (0..self.random.usize(1..8)).for_each(|_| self.send(stream));
             let pause = Duration::from_micros(1 << self.random.u32(3..18));
             self.world.run_for(pause);
@@ -199,6 +201,24 @@ impl Scenario {
         if self.has_narrowed {
             self.world.run_for(REST_WHEN_FRUITLESS + SECOND);
         }
+    }
+
+    /// Now and then a new socket follows an old one to its receiver, or the latest gets replies. Not
+    /// in weather that allows no fallback, which a new flow may rightly need.
+    fn add_stream_beside(&mut self, old: usize) -> Option<usize> {
+        let may_fall_back = matches!(self.weather, Weather::Blockades | Weather::Chaos);
+        let is_reply = self.weather == Weather::Blockades && self.random.bool();
+        let old = if is_reply { self.streams.len() - 1 } else { old };
+        let (receiver, process) = (self.streams[old].0, self.world.streams[old].process);
+        let FlowAddrs { kind, source, destination } = self.world.streams[old].addrs;
+        let socket = self.receivers.get(receiver).filter(|_| kind == Kind::Udp)?.clone();
+        (may_fall_back && self.can_send(old) && self.random.u8(..6) == 0).then_some(())?;
+        self.streams.push((if is_reply { usize::MAX } else { receiver }, false));
+        if is_reply {
+            return Some(self.world.stream(&socket, source));
+        }
+        let origin = self.world.bind(process, kind, self.rail, 6000 + self.streams.len() as u16);
+        Some(self.world.stream(&origin, destination))
     }
 
     fn can_send(&self, stream: usize) -> bool {
@@ -396,8 +416,7 @@ impl Scenario {
             let (lost, fell_back) =
                 (world.lost(id), world.counted_where(id, |it| matches!(it, Metric::FellBack(_))));
             assert!(missing <= lost, "{missing} datagrams vanished uncounted from process {id}");
-            let acknowledged = world.counted(id, Metric::Sent(LinkKind::Verbs))
-                + world.counted(id, Metric::Sent(LinkKind::Tcp));
+            let acknowledged = world.counted_where(id, |it| matches!(it, Metric::Sent(_)));
             assert_eq!((acknowledged + lost, fell_back), (missing + linked, kernel), "miscounted");
             assert_eq!(world.counted(id, Metric::Malformed), 0, "an endpoint broke the protocol");
             match self.weather {

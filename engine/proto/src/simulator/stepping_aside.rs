@@ -63,6 +63,22 @@ fn a_blocked_link_is_left_within_half_a_second_and_taken_again_when_it_works() {
 }
 
 #[test]
+fn slow_answers_delay_the_verdict_only_by_their_own_round_trips() {
+    for (delay_ms, was_working) in (10..80).step_by(5).flat_map(|it| [(it, false), (it, true)]) {
+        let (mut world, _) = pair(Kind::Udp, |_, config| config.links = vec![LinkKind::Tcp]);
+        if was_working {
+            carry(&mut world, STREAM, 10 * MILLISECOND);
+        }
+        world.datagram_delay = delay_ms * MILLISECOND;
+        world.network.filters.push((RECEIVER, Filter::DropsBothWays));
+        let wait = time_to_step_aside(&mut world);
+        // Two to find the peer, up to six to ask after it, and one for the recall.
+        let round_trips = 9 * 2 * world.datagram_delay;
+        assert!(wait < SECOND / 2 + round_trips, "{wait:?} with {delay_ms} ms, {was_working}");
+    }
+}
+
+#[test]
 fn what_arrived_unacknowledged_is_not_sent_again_through_the_kernel() {
     let (mut world, _) = connected(Kind::Udp);
     world.network.filters.push((SENDER, Filter::DropsIncoming));

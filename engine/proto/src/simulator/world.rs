@@ -48,6 +48,19 @@ enum Mail {
     Unreachable(SocketAddr),
 }
 
+impl Node {
+    fn read_mail(&mut self) {
+        for letter in std::mem::take(&mut self.mail) {
+            match letter {
+                Mail::Datagram(Datagram { from, to, bytes }) => {
+                    self.endpoint.handle_discovery(from, to.ip(), &bytes)
+                }
+                Mail::Unreachable(destination) => self.endpoint.handle_unreachable(destination),
+            }
+        }
+    }
+}
+
 pub struct Stream {
     pub process: usize,
     pub origin: Rc<Socket>,
@@ -256,6 +269,13 @@ impl World {
                 listeners: Vec::new(),
             };
             for &link in &node.endpoint.config().links {
+                if link == LinkKind::Shm {
+                    let address = SocketAddr::new(address(host, VIRTUAL), 20_000 + id as u16);
+                    self.network.listeners.insert((link, address), id);
+                    self.network.shared_directory.insert(node.endpoint.id(), address);
+                    self.kernels.borrow_mut().shared_directory.push(node.endpoint.id());
+                    continue;
+                }
                 for rail in (0..RAILS).filter(|rail| is_usable(link, *rail)) {
                     let address = SocketAddr::new(address(host, rail), 20_000 + id as u16);
                     locality.listeners.push(Listener { link, address });
@@ -364,7 +384,6 @@ impl World {
         if !node.is_alive || node.is_stopped {
             return false;
         }
-        let mail = std::mem::take(&mut node.mail);
         let items = self.network.arrived.remove(&id).unwrap_or_default();
         let doors: Vec<_> = self
             .kernels
@@ -373,20 +392,13 @@ impl World {
             .extract_if(.., |(socket, _)| socket.process.get() == id)
             .collect();
         let is_due = node.endpoint.deadline().is_some_and(|at| at <= self.network.now);
-        if mail.is_empty() && items.is_empty() && doors.is_empty() && !is_due {
+        if node.mail.is_empty() && items.is_empty() && doors.is_empty() && !is_due {
             return false;
         }
         node.endpoint.set_time(self.network.now);
         items.into_iter().for_each(|(channel, item)| self.report(id, channel, item));
+        self.nodes[id].read_mail();
         self.act(id, |endpoint| {
-            for letter in mail {
-                match letter {
-                    Mail::Datagram(Datagram { from, to, bytes }) => {
-                        endpoint.handle_discovery(from, to.ip(), &bytes)
-                    }
-                    Mail::Unreachable(destination) => endpoint.handle_unreachable(destination),
-                }
-            }
             doors.iter().for_each(|(socket, query)| endpoint.handle_relayed(socket, query));
             endpoint.handle_timers();
         });
@@ -416,6 +428,9 @@ impl World {
             Item::End(why) => Event::Ended { channel, why: *why },
             Item::Heartbeat => return,
         };
+        if self.nodes[id].endpoint.follows_proof(link, &event) {
+            self.nodes[id].read_mail();
+        }
         self.nodes[id].endpoint.handle_link_event(link, event);
     }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::discovery::Body;
 use super::greeting::Cause;
-use super::{Listener, record, tagged};
+use super::{Encoded, Field, Listener, record, tagged};
 use crate::datagram::Kind;
 
 /// A keyed digest of a handshake.
@@ -33,12 +33,42 @@ record! {
     }
 }
 
+/// What an endpoint understands beyond the first release. It is one byte after `Resume`, where that
+/// release ignores it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Features(u8);
+
+impl Features {
+    const EARLY_FLOWS: u8 = 1;
+    const OWN: Self = Self(Self::EARLY_FLOWS);
+
+    /// `rest` is what follows a `Resume`.
+    pub fn after_resume(rest: &[u8]) -> Self {
+        Self(rest.first().copied().unwrap_or(0))
+    }
+
+    /// Whether it knows `EarlyProof` and `EarlyOpen`.
+    pub fn has_early_flows(self) -> bool {
+        self.0 & Self::EARLY_FLOWS != 0
+    }
+}
+
+impl Control {
+    pub fn to_packet(&self) -> Encoded {
+        let mut packet = self.encode();
+        if matches!(self, Self::Resume { .. }) {
+            Features::OWN.0.put(&mut packet);
+        }
+        packet
+    }
+}
+
 tagged! {
     Control {
         1 => Hello { hello: Hello, signature: Signature },
         2 => Welcome { signature: Signature },
         3 => Refuse { cause: Cause },
-        /// FlowAddrs the replay of stalls that starts a connection, and lets data flow. It acknowledges
+        /// Ends the replay of stalls that starts a connection, and lets data flow. It acknowledges
         /// `packets` of the earlier `connection`.
         4 => Resume { connection: u64, packets: u64, segment_bytes: u32 },
         5 => Listeners { listeners: Vec<Listener> },
@@ -68,5 +98,7 @@ tagged! {
         2 => Moved,
         /// The session has too many flows.
         3 => FlowLimit,
+        /// The proof of an `EarlyOpen` has not come. Open the flow again once it is granted.
+        4 => Unproved,
     }
 }

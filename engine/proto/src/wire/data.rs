@@ -29,6 +29,13 @@ impl Segment {
     }
 }
 
+impl Data {
+    #[inline]
+    pub fn is_early_open(packet: &[u8]) -> bool {
+        packet.first() == Some(&4)
+    }
+}
+
 tagged! {
     Data {
         1 => Segment { segment: Segment },
@@ -36,5 +43,7 @@ tagged! {
         2 => Open { flow: u64, addrs: FlowAddrs, inbox: u64, flow_token: u64 },
         /// The flow is over. A datagram sent only in part is dropped.
         3 => Retire { flow: u64 },
+        /// An `Open` whose proof travels beside it.
+        4 => EarlyOpen { flow: u64, addrs: FlowAddrs, inbox: u64 },
     }
 }

@@ -49,6 +49,17 @@ record! {
     }
 }
 
+record! {
+    /// What discovery would win for a flow in the other direction, if it took this name.
+    #[derive(Copy)]
+    ReplyGrant {
+        flow: u64,
+        inbox: u64,
+        flow_token: u64,
+        resume_token: u64,
+    }
+}
+
 tagged! {
     Body {
         /// In every version: the message was of another version than the one given here.
@@ -69,6 +80,8 @@ tagged! {
         7 => Recall { asker: Asker, flow: u64, flow_token: u64, connection: u64 },
         /// The flow's last number that reached the socket, or 0.
         8 => Recalled { delivered: u64 },
+        /// A proof that no query has preceded, granted only if `inbox` still names the destination.
+        9 => EarlyProof { asker: Asker, flow: u64, inbox: u64, reply: ReplyGrant },
     }
 }
 

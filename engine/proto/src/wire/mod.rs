@@ -140,7 +140,20 @@ macro_rules! integers {
 integers!(u8, u16, u32, u64);
 
 tagged!(@field Kind { 1 => Udp, 2 => Rds, });
-tagged!(@field LinkKind { 1 => Verbs, 2 => Tcp, });
+
+impl Field for LinkKind {
+    fn put<const N: usize>(&self, out: &mut Encoded<N>) {
+        out.append(match self {
+            Self::Verbs => &[1],
+            Self::Tcp => &[2],
+            Self::Shm => unreachable!("shared memory has no listeners"),
+        });
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        [Self::Verbs, Self::Tcp].get(usize::from(u8::take(input)?.checked_sub(1)?)).copied()
+    }
+}
 
 impl<const LENGTH: usize> Field for [u8; LENGTH] {
     fn put<const N: usize>(&self, out: &mut Encoded<N>) {
@@ -246,6 +259,10 @@ impl FlowAddrs {
     #[inline]
     pub fn envelope(self, tos: u8, ttl: u8) -> Envelope {
         Envelope { kind: self.kind, source: self.source, destination: self.destination, tos, ttl }
+    }
+
+    pub(crate) fn reversed(self) -> Self {
+        Self { source: self.destination, destination: self.source, ..self }
     }
 
     /// An envelope with Linux's default header fields.

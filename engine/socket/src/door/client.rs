@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::io::IoSlice;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,9 +16,9 @@ use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::{Fork, PrivateFd};
 use keelgram_sys::section::uncancellable;
 use keelgram_sys::{Errno, Result, process, raw, sleep};
-use rustix::net::RecvFlags;
 
-use crate::door::message::{DoorMessage, Purpose, receive_grant};
+use crate::door::message::{Answer, DoorMessage, Purpose, receive_answer};
+use crate::door::ring::{MAX_RINGS, OutboundRing};
 use crate::door::{DoorName, trust};
 use crate::runtime::order::{Rank, Ranked};
 use crate::send::Datagram;
@@ -40,6 +41,9 @@ const CONNECTION_FILE_BYTES: usize = 1 << 20;
 /// The connections that an RDS sender, or one with an overdraft, may leave full.
 const MANY_FULL_CONNECTIONS: usize = 31;
 
+/// Datagrams through a door after which a ring is worth its setting up.
+const RING_AFTER: u32 = 32;
+
 /// A door, and the user who must have opened it if the kernel names one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DoorAddress {
@@ -49,7 +53,7 @@ pub(crate) struct DoorAddress {
 
 pub(crate) enum Outcome {
     Sent,
-    /// Nothing was sent: the inbox is now among the mapped ones.
+    /// Nothing was sent: the sender has been given the inbox, or a ring.
     Granted,
     /// Nothing more fits until a holder answers.
     Full {
@@ -73,6 +77,9 @@ struct DoorClient {
     began_at: Tick,
     /// The beacon when it was last looked up, and when that was.
     beacon: (Option<u32>, Tick),
+    /// Datagrams sent since the last ring was granted.
+    sent: u32,
+    rings: Vec<Arc<OutboundRing>>,
 }
 
 struct Connection {
@@ -144,10 +151,18 @@ impl DoorClients {
             false => (0..TRIES).find_map(|_| door.send_one(origin, record, payload)),
         };
         if matches!(outcome, Some(Outcome::Sent)) {
-            client.drops = 0;
+            (client.drops, client.sent) = (0, client.sent.saturating_add(1));
         }
         client.full_since = outcome.is_none().then(|| client.full_since.unwrap_or(now));
         outcome.unwrap_or(Outcome::Full { since: client.full_since.unwrap_or(now) })
+    }
+
+    pub fn ring(
+        &self,
+        door: DoorName,
+        ends: (SocketAddr, SocketAddr),
+    ) -> Option<Arc<OutboundRing>> {
+        self.get(door)?.lock().rings.iter().find(|it| it.is_open() && it.ends() == ends).cloned()
     }
 
     /// Tells the holder, with the next datagram, of one that was dropped.
@@ -260,12 +275,14 @@ impl DoorAddress {
             return None;
         }
         for _ in 0..TRIES {
+            let purpose =
+                if client.sent < RING_AFTER { Purpose::Datagram } else { Purpose::Stream };
             let connection =
                 match client.connection.take().map_or_else(|| self.open_connection(), Ok) {
                     Ok(connection) => client.connection.insert(connection),
                     Err(error) => return failure(error),
                 };
-            match connection.send(origin, record, datagram.parts) {
+            match connection.send(purpose, origin, record, datagram.parts) {
                 Ok(()) => return Some(Outcome::Sent),
                 Err(Errno::AGAIN)
                     if client.full_connections < client.max_full_connections(may_overdraw)
@@ -288,6 +305,9 @@ impl DoorAddress {
                         }
                     } else {
                         client.missed_grants = 0;
+                        if purpose == Purpose::Stream && origin.sender().may_sleep_for(datagram) {
+                            client.connection.iter().for_each(Connection::await_grant);
+                        }
                     }
                     if client.end_answered_connection(origin.runtime()) {
                         return Some(Outcome::Granted);
@@ -344,6 +364,8 @@ impl DoorClient {
             drops: 0,
             began_at: now,
             beacon,
+            sent: 0,
+            rings: Vec::new(),
         }
     }
 
@@ -385,9 +407,26 @@ impl DoorClient {
     /// Returns whether the answer was a grant.
     fn end_answered_connection(&mut self, runtime: &Runtime) -> bool {
         self.full_connections = 0;
-        let inbox = self.connection.take().and_then(Connection::into_grant);
-        inbox.as_ref().inspect(|inbox| inbox.note_drops(std::mem::take(&mut self.drops)));
-        inbox.map(|inbox| runtime.mapped_inboxes().insert(self.name, inbox)).is_some()
+        let answer = self.connection.take().and_then(|it| receive_answer(it.fd.as_fd()));
+        answer.and_then(|answer| self.take_grant(answer, runtime)).is_some()
+    }
+
+    fn take_grant(&mut self, answer: Answer, runtime: &Runtime) -> Option<()> {
+        match answer {
+            Answer::Inbox(files) => {
+                let (file, doorbell) = (files.first()?.as_fd(), files.get(1)?.as_fd());
+                let inbox = Inbox::open_for_writing(file, doorbell).ok()?;
+                inbox.note_drops(std::mem::take(&mut self.drops));
+                runtime.mapped_inboxes().insert(self.name, inbox);
+            }
+            Answer::Ring(record, files) => {
+                self.sent = 0;
+                let ring = OutboundRing::open(self.name, &record, files.first()?.as_fd())?;
+                self.rings.retain(|old| old.is_open() && old.ends() != ring.ends());
+                (self.rings.len() < MAX_RINGS).then(|| self.rings.push(Arc::new(ring)))?;
+            }
+        }
+        Some(())
     }
 }
 
@@ -404,6 +443,7 @@ impl Connection {
 
     fn send(
         &mut self,
+        purpose: Purpose,
         origin: &Arc<Socket>,
         record: &Record,
         payload: &[IoSlice<'_>],
@@ -416,7 +456,7 @@ impl Connection {
             self.origin = origin.cookie();
         }
         let proof = self.proof.as_ref().map(|file| file.as_fd());
-        DoorMessage::send(self.fd.as_fd(), Purpose::Datagram, record, payload, proof)?;
+        DoorMessage::send(self.fd.as_fd(), purpose, record, payload, proof)?;
         self.file_bytes += DoorMessage::file_bytes(payload).unwrap_or(0);
         Ok(())
     }
@@ -430,11 +470,6 @@ impl Connection {
     fn await_grant(&self) {
         let mut answer = [raw::poll_entry(self.fd.as_raw_fd(), libc::POLLIN)];
         let _ = uncancellable(|| sleep::poll(&mut answer, Some(GRANT_WAIT), None));
-    }
-
-    fn into_grant(self) -> Option<Inbox> {
-        let files = receive_grant(self.fd.as_fd(), RecvFlags::empty()).ok()?;
-        Inbox::open_for_writing(files.first()?.as_fd(), files.get(1)?.as_fd()).ok()
     }
 }
 

@@ -17,6 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const FORMAT: [u8; 4] = *b"KGd\x01";
 const GRANT: [u8; 4] = *b"KGg\x01";
+const RING_GRANT: [u8; 4] = *b"KGr\x01";
 /// A longer payload travels in a file, since it might not fit the connection's buffer.
 const INLINE_BYTES: usize = 1 << 16;
 
@@ -32,6 +33,8 @@ pub enum Purpose {
     Query,
     /// A new holder shows the socket and asks for what belongs to it.
     Claim,
+    /// A `Datagram`, as the first release sees it, from a busy sender that would take a ring.
+    Stream,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -40,7 +43,8 @@ struct Head {
     format: [u8; 4],
     purpose: u8,
     is_payload_in_file: u8,
-    reserved: [u8; 2],
+    wants_ring: u8,
+    reserved: u8,
     sent_at: u64,
     record: Record,
 }
@@ -76,9 +80,10 @@ impl DoorMessage {
         let now = clock_gettime(ClockId::Monotonic);
         let head = Head {
             format: FORMAT,
-            purpose: purpose as u8,
+            purpose: if purpose == Purpose::Stream { Purpose::Datagram } else { purpose } as u8,
             is_payload_in_file: is_large.into(),
-            reserved: [0; 2],
+            wants_ring: (purpose == Purpose::Stream).into(),
+            reserved: 0,
             sent_at: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
             record: *record,
         };
@@ -102,7 +107,10 @@ impl DoorMessage {
         let (head, inline) =
             Head::read_from_prefix(bytes).ok().filter(|it| it.0.format == FORMAT)?;
         let purposes = [Purpose::OneDatagram, Purpose::Datagram, Purpose::Query, Purpose::Claim];
-        let purpose = *purposes.get(usize::from(head.purpose))?;
+        let purpose = match *purposes.get(usize::from(head.purpose))? {
+            Purpose::Datagram if head.wants_ring == 1 => Purpose::Stream,
+            purpose => purpose,
+        };
         let mut files = files.into_iter();
         let payload = match head.is_payload_in_file {
             0 => inline.to_vec(),
@@ -128,6 +136,27 @@ pub fn receive_grant(connection: BorrowedFd<'_>, flags: RecvFlags) -> Result<Fil
     let mut format = [0; GRANT.len()];
     let (_, files) = receive_with_files(connection, &mut format, flags)?;
     Ok(if format == GRANT { files } else { Files::new() })
+}
+
+/// Sends the file of a ring for the flow of `record`.
+pub fn send_ring(connection: BorrowedFd<'_>, record: &Record, file: BorrowedFd<'_>) -> Result<()> {
+    send_with_files(connection, &[&RING_GRANT, record.as_bytes()].map(IoSlice::new), &[file])
+}
+
+/// What a holder has answered to datagrams.
+pub enum Answer {
+    Inbox(Files),
+    Ring(Record, Files),
+}
+
+pub fn receive_answer(connection: BorrowedFd<'_>) -> Option<Answer> {
+    let mut room = [0; GRANT.len() + size_of::<Record>()];
+    let (length, files) = receive_with_files(connection, &mut room, RecvFlags::empty()).ok()?;
+    match room[..length].split_first_chunk()? {
+        (&GRANT, _) => Some(Answer::Inbox(files)),
+        (&RING_GRANT, record) => Some(Answer::Ring(Record::read_from_bytes(record).ok()?, files)),
+        _ => None,
+    }
 }
 
 fn send_with_files(

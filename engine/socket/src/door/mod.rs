@@ -6,6 +6,7 @@
 
 pub(crate) mod client;
 pub(crate) mod message;
+pub(crate) mod ring;
 pub(crate) mod server;
 pub(crate) mod sign;
 pub(crate) mod trust;
@@ -57,10 +58,15 @@ impl DoorName {
 
     /// Returns the connection and the user who opened the door.
     pub(crate) fn connect(self) -> Result<(OwnedFd, u32)> {
-        let connection = fd::despite_limit(|| new_socket(SocketFlags::CLOEXEC))?;
+        let connection = new_caller()?;
         rustix::net::connect(&connection, &self.address()?)?;
         let user = raw::peer_user(connection.as_raw_fd())?;
         Ok((connection, user))
+    }
+
+    /// Makes the door readable. One that refuses is readable already, or gone.
+    pub(crate) fn knock(self, caller: OwnedFd) {
+        let _ = self.address().and_then(|address| rustix::net::connect(caller, &address));
     }
 
     /// The door's beacon, if a hook has read the socket. Costs a walk over the host's Unix listeners.
@@ -83,6 +89,10 @@ pub(crate) fn name_of(fd: BorrowedFd<'_>) -> Option<String> {
 
 pub(crate) fn rds_address_of(fd: BorrowedFd<'_>) -> Option<SocketAddr> {
     name_of(fd)?.strip_prefix(RDS_PREFIX)?.parse().ok()
+}
+
+fn new_caller() -> Result<OwnedFd> {
+    fd::despite_limit(|| new_socket(SocketFlags::CLOEXEC))
 }
 
 pub(crate) fn new_socket(flags: SocketFlags) -> Result<OwnedFd> {

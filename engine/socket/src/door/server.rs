@@ -15,7 +15,7 @@ use keelgram_sys::{Errno, Result, fd, raw, sleep, throttled};
 use rustix::net::{Shutdown, SocketFlags};
 use smallvec::SmallVec;
 
-use crate::door::message::{DoorMessage, Purpose, send_grant};
+use crate::door::message::{DoorMessage, Purpose, send_grant, send_ring};
 use crate::{Socket, backpressure, udp};
 
 /// Connections answered together, whose datagrams are put in the order they were sent.
@@ -31,6 +31,14 @@ struct Caller {
     connection: OwnedFd,
     wants_grant: bool,
     is_new_holder: bool,
+    ring: Option<RingRequest>,
+}
+
+/// A flow that has been vetted.
+struct RingRequest {
+    record: Record,
+    user: u32,
+    warrant: Option<OwnedFd>,
 }
 
 #[derive(Default)]
@@ -121,7 +129,8 @@ impl<'a> DoorServer<'a> {
     fn read_caller(self, connection: OwnedFd, batch: &mut Batch) {
         let Ok(user) = raw::peer_user(connection.as_raw_fd()) else { return };
         let is_trusted = self.socket.trust().trusts(user);
-        let mut caller = Caller { connection, wants_grant: false, is_new_holder: false };
+        let mut caller =
+            Caller { connection, wants_grant: false, is_new_holder: false, ring: None };
         let mut buffer = self.socket.runtime().door_buffer();
         buffer.resize(DoorMessage::BUFFER_BYTES, 0);
         let mut vetted = None;
@@ -154,16 +163,22 @@ impl<'a> DoorServer<'a> {
                     let shown = message.proof.map(|socket| raw::cookie(socket.as_raw_fd()));
                     caller.is_new_holder = shown == Some(Ok(self.socket.cookie()));
                 }
-                Purpose::OneDatagram | Purpose::Datagram => {
+                Purpose::OneDatagram | Purpose::Datagram | Purpose::Stream => {
                     batch.bytes += message.payload.len() + size_of::<Record>();
                     let stranger = (!is_trusted).then_some(user);
-                    batch.datagrams.extend(self.screen(message, stranger, &mut vetted));
+                    if let Some(mut message) = self.screen(message, stranger, &mut vetted) {
+                        let (record, warrant) = (message.record, message.proof.take());
+                        if purpose == Purpose::Stream && !is_trusted {
+                            caller.ring = Some(RingRequest { record, user, warrant });
+                        }
+                        batch.datagrams.push(message);
+                    }
                     if batch.bytes > MAX_BATCH_BYTES {
                         self.admit_datagrams(batch);
                     }
                 }
             }
-            if purpose != Purpose::Datagram {
+            if !matches!(purpose, Purpose::Datagram | Purpose::Stream) {
                 break;
             }
             caller.wants_grant = is_trusted;
@@ -181,7 +196,6 @@ impl<'a> DoorServer<'a> {
         stranger: Option<u32>,
         vetted: &mut Option<Record>,
     ) -> Option<DoorMessage> {
-        let proof = message.proof.take();
         if self.socket.kind() == Kind::Udp && message.payload.len() > MAX_UDP_BYTES {
             stats::add(Counter::RxErrors, 1);
             return None;
@@ -190,13 +204,10 @@ impl<'a> DoorServer<'a> {
         let record = &mut message.record;
         let ends = |record: &Record| (record.source(), record.destination());
         let known = vetted.filter(|vetted| ends(vetted) == ends(record)).map(|it| it.interface);
-        let Some(interface) = known
-            .or_else(|| self.socket.trust().vet(record, user, proof.as_ref().map(AsFd::as_fd)))
-        else {
-            stats::add(Loss::Untrusted.into(), 1);
-            self.inbox.note_drops(1);
-            let source = record.source();
-            throttled!(warn, "dropped a datagram from user {user}, who does not hold {source}");
+        let Some(interface) = known.or_else(|| {
+            self.socket.trust().vet(record, user, message.proof.as_ref().map(AsFd::as_fd))
+        }) else {
+            self.refuse(record, user);
             return None;
         };
         record.interface = interface;
@@ -208,17 +219,29 @@ impl<'a> DoorServer<'a> {
         Some(message)
     }
 
+    pub(super) fn refuse(self, record: &Record, user: u32) {
+        stats::add(Loss::Untrusted.into(), 1);
+        self.inbox.note_drops(1);
+        let source = record.source();
+        throttled!(warn, "dropped a datagram from user {user}, who does not hold {source}");
+    }
+
     fn admit_datagrams(self, batch: &mut Batch) {
+        self.socket.rings().answer();
         batch.datagrams.sort_by_key(|message| message.sent_at);
         for DoorMessage { mut record, payload, .. } in batch.datagrams.drain(..) {
             self.inbox.note_drops(std::mem::take(&mut record.drops));
-            let loss = backpressure::reason_to_shed(self.inbox)
-                .or_else(|| self.push_message(&record, &payload).is_err().then_some(Loss::NoRoom));
-            if let Some(reason) = loss.map(Counter::from) {
-                self.inbox.note_drops(1);
-                stats::add(reason, 1);
-                throttled!(warn, "{}: from {}. {}", reason.name(), record.source(), reason.help());
-            }
+            self.admit(&record, &payload);
+        }
+    }
+
+    pub(super) fn admit(self, record: &Record, payload: &[u8]) {
+        let loss = backpressure::reason_to_shed(self.inbox)
+            .or_else(|| self.push_message(record, payload).is_err().then_some(Loss::NoRoom));
+        if let Some(reason) = loss.map(Counter::from) {
+            self.inbox.note_drops(1);
+            stats::add(reason, 1);
+            throttled!(warn, "{}: from {}. {}", reason.name(), record.source(), reason.help());
         }
     }
 
@@ -238,6 +261,10 @@ impl<'a> DoorServer<'a> {
             } else if caller.wants_grant {
                 let files = [self.socket.share_inbox_file(), self.inbox.doorbell_fd()];
                 let _ = send_grant(caller.connection.as_fd(), &files);
+            } else if let Some(RingRequest { record, user, warrant }) = caller.ring {
+                self.socket.rings().open(record, user, warrant, |file| {
+                    send_ring(caller.connection.as_fd(), &record, file)
+                });
             }
         }
     }

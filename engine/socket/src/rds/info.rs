@@ -109,7 +109,7 @@ impl Table {
             *next = [next[0].wrapping_add(session.sent), next[1].wrapping_add(session.received)];
             match session.link {
                 Some(LinkKind::Verbs) => (*transport, *flags) = ("infiniband", CONNECTED),
-                Some(LinkKind::Tcp) => (*transport, *flags) = ("tcp", CONNECTED),
+                Some(LinkKind::Tcp | LinkKind::Shm) => (*transport, *flags) = ("tcp", CONNECTED),
                 None => {}
             }
         }

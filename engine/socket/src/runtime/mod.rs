@@ -22,6 +22,7 @@ use crate::pool::{InboxHandle, InboxPool};
 use crate::registry::{Index, Registry};
 use crate::runtime::order::{Guard, Rank, Ranked};
 use crate::udp::headroom::Headroom;
+use crate::wait::link_use;
 
 /// A child inherits all of it but `local`, which it makes anew.
 pub struct Runtime {
@@ -84,9 +85,19 @@ impl Runtime {
     /// Lets this thread do the links' work.
     #[inline]
     pub fn progress(&'static self) {
-        if self.has_sessions() {
+        if link_use::polls_links(self) {
             self.net().progress();
         }
+    }
+
+    /// Call before each send of a batch, whose datagrams to other hosts then leave together.
+    #[inline]
+    pub fn hold_next_send(&self) {
+        self.local.get().into_iter().for_each(|local| local.net.hold_next_send());
+    }
+
+    pub fn end_batch(&'static self) {
+        self.local.get().into_iter().for_each(|local| local.net.end_batch());
     }
 
     pub(crate) fn has_links(&self) -> bool {
@@ -162,6 +173,10 @@ impl Runtime {
 
     /// Call before `fork`. The parent then drops the result.
     pub fn freeze(&'static self) -> Frozen {
+        for socket in self.registry.all() {
+            socket.inbox().set(Flags::SHARED, true);
+            socket.rings().close();
+        }
         let (registry, sockets) = self.registry.lock();
         let frozen =
             Frozen { runtime: self, sockets, _registry: registry, _pool: self.pool.end_epoch() };

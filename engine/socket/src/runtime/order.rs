@@ -15,6 +15,7 @@ pub(crate) enum Rank {
     AbsorberBuffer,
     DoorClient,
     DoorClientList,
+    InboundRings,
     /// The driver's, under which sessions call back into the sockets.
     Net,
     Headroom,

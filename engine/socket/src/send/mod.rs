@@ -29,7 +29,7 @@ use crate::send::cache::{Cacheable, CachedPath, SendCache, SendKey};
 use crate::send::role::{Audience, Role};
 use crate::send::routes::{Origin, Path, Route, Routes, Target};
 use crate::udp::send::Corked;
-use crate::wait::{Wait, pattern};
+use crate::wait::{Wait, link_use, pattern};
 use crate::{Socket, capture};
 
 /// How soon a waiting sender notices that the receiver was killed.
@@ -191,6 +191,7 @@ impl<'a> Sender<'a> {
                     self.state.sending.lock().cache = datagram.cacheable.map(cache);
                 })
             }
+            Path::Door(_) if self.send_by_ring(&route, &record, datagram) => Ok(()),
             Path::Door(door) => {
                 record.arrived_at = clock::wall_time();
                 let terms = self.terms(target);
@@ -233,8 +234,17 @@ impl<'a> Sender<'a> {
         }
     }
 
+    fn send_by_ring(self, route: &Route, record: &Record, datagram: &Datagram<'_>) -> bool {
+        let is_sent = route.ring.as_ref().is_some_and(|ring| ring.send(record, datagram.parts));
+        if is_sent {
+            self.count_sent(datagram.bytes);
+        }
+        is_sent
+    }
+
     #[inline(never)]
     fn send_by_link(self, envelope: &Envelope, parts: &[IoSlice<'_>]) -> Result<(), SendError> {
+        link_use::note_remote_datagram();
         self.socket.runtime().net().send(self.socket, envelope, parts)
     }
 

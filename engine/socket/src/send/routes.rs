@@ -18,6 +18,7 @@ use keelgram_sys::{diag, sockaddr, throttled};
 use crate::Runtime;
 use crate::door::DoorName;
 use crate::door::client::DoorAddress;
+use crate::door::ring::OutboundRing;
 use crate::door::sign::Sign;
 
 /// How long an unused route still vouches for a host that the routing table has lost.
@@ -66,6 +67,8 @@ pub(crate) struct Route {
     pub source: SocketAddr,
     pub interface: u32,
     pub path: Path,
+    /// Tried before the door.
+    pub ring: Option<Arc<OutboundRing>>,
     /// The last datagram went through the kernel.
     pub used_kernel: bool,
     query: Query,
@@ -83,6 +86,7 @@ impl Route {
         self.checked_at == now
             && self.bindings == bindings
             && !matches!(&self.path, Path::Inbox { inbox, epoch } if inbox.epoch() != *epoch)
+            && self.ring.as_ref().is_none_or(|ring| ring.is_open())
     }
 
     /// Asks the kernel, using what is still good of `old`.
@@ -101,10 +105,17 @@ impl Route {
             _ if origin.was_asked_by_kernel => Path::Kernel(Fallback::NoEngine),
             RouteKind::Local | RouteKind::Unicast => Path::Net,
         };
+        route.ring = match route.path {
+            Path::Door(door) => {
+                origin.runtime.door_clients().ring(door.name, (route.source, target.destination))
+            }
+            _ => None,
+        };
         // Nothing would tell us when these change.
         let is_fleeting = match &route.path {
             Path::Inbox { inbox, .. } => inbox.is_in_doubt(now),
-            Path::Door(_) | Path::Kernel(Fallback::NoSocket) | Path::Unrouted => true,
+            Path::Door(_) => route.ring.is_none(),
+            Path::Kernel(Fallback::NoSocket) | Path::Unrouted => true,
             Path::Net | Path::Kernel(_) => false,
         };
         route.checked_at = if is_fleeting { Tick::default() } else { now };
@@ -119,7 +130,7 @@ impl Route {
 
     /// The door turned out to lead nowhere.
     pub fn fall_back(&mut self, reason: Fallback, now: Tick) {
-        (self.path, self.checked_at) = (Path::Kernel(reason), now);
+        (self.path, self.ring, self.checked_at) = (Path::Kernel(reason), None, now);
     }
 
     fn from_routing_table(origin: Origin, target: Target, old: Option<&Self>, now: Tick) -> Self {
@@ -153,6 +164,7 @@ impl Route {
             source: sockaddr::scoped(source, target.source_port, interface),
             interface,
             path: Path::Unrouted,
+            ring: None,
             used_kernel: false,
             query,
             kind: route_kind,
@@ -275,7 +287,8 @@ impl Route {
         let age = now.since(self.routed_at);
         match &self.path {
             Path::Inbox { inbox, epoch } => age < TABLE_LIFE && inbox.epoch() == *epoch,
-            Path::Door(_) | Path::Unrouted => false,
+            Path::Door(_) => age < TABLE_LIFE && self.ring.is_some(),
+            Path::Unrouted => false,
             Path::Kernel(_) => age < TABLE_LIFE,
             Path::Net => age < REMOTE_MEMORY,
         }

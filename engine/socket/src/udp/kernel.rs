@@ -120,6 +120,7 @@ impl<'a> KernelSocket<'a> {
     pub(crate) fn take_over_receiving(self) {
         self.inbox.fence_kernel();
         self.inbox.set(Flags::KERNEL_ONLY, true);
+        self.socket.rings().close();
         self.inbox.invalidate_routes();
         if let Some(door) = self.socket.door().own() {
             let _ = rustix::net::shutdown(door, Shutdown::Read);

@@ -1,6 +1,7 @@
 //! Waiting: spin while that has been paying, then sleep.
 
 mod kernel_skip;
+pub(crate) mod link_use;
 pub(crate) mod pattern;
 pub(crate) mod waiter;
 
@@ -126,7 +127,7 @@ impl Wait {
         let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
         SPIN_BACKOFF.with(|backoff| {
             let earlier = backoff.replace(SpinBackoff::FRESH);
-            let (has_links, mut now) = (self.runtime.has_sessions(), self.started);
+            let (has_links, mut now) = (link_use::polls_links(self.runtime), self.started);
             loop {
                 for _ in 0..if has_links { 1 } else { POLLS_PER_CLOCK } {
                     if has_links {
@@ -166,7 +167,8 @@ impl Wait {
         let sleep = |entries: &mut Entries| {
             self.sleep_with(longest, |timeout| sleep::poll(entries, timeout, mask))
         };
-        let Some(armed) = self.runtime.has_sessions().then(|| self.runtime.net().arm()).flatten()
+        let Some(armed) =
+            link_use::polls_links(self.runtime).then(|| self.runtime.net().arm()).flatten()
         else {
             return sleep(entries);
         };

@@ -57,7 +57,8 @@ impl<'a> Waiter<'a> {
 
     #[inline(always)]
     pub(crate) fn has_datagram(self) -> bool {
-        self.inbox.has_data() && !self.socket.receiver().is_abandoned()
+        (self.inbox.has_data() || self.socket.rings().poll() && self.inbox.has_data())
+            && !self.socket.receiver().is_abandoned()
     }
 
     /// `has_datagram` for a spin.

@@ -1,0 +1,39 @@
+//! Which threads do the links' work while they wait.
+//!
+//! It costs a lock on each turn of a spin and, over TCP, a system call. So a thread whose traffic is
+//! all local leaves the links to the background thread, until it next meets another host.
+
+use std::cell::Cell;
+
+use keelgram_sys::background;
+
+use crate::Runtime;
+
+/// Local datagrams that a thread reads in a row before it leaves the links.
+const LOCAL_AFTER: u16 = 256;
+
+thread_local! {
+    static LOCAL_READS: Cell<u16> = const { Cell::new(0) };
+}
+
+#[inline]
+pub(crate) fn polls_links(runtime: &Runtime) -> bool {
+    runtime.has_sessions() && (LOCAL_READS.get() < LOCAL_AFTER || !background::is_running())
+}
+
+#[inline]
+pub(crate) fn note_remote_datagram() {
+    LOCAL_READS.set(0);
+}
+
+/// Call only while the process has sessions.
+#[inline]
+pub(crate) fn note_local_read(runtime: &'static Runtime) {
+    let reads = LOCAL_READS.get();
+    if reads < LOCAL_AFTER {
+        LOCAL_READS.set(reads + 1);
+        if reads + 1 == LOCAL_AFTER {
+            runtime.net().end_polling();
+        }
+    }
+}
