@@ -27,6 +27,7 @@ COLUMNS = {
     "setup_us": "set-up µs each",
     "each_kib": "KiB each",
     "core_percent": "% of a core",
+    "instructions": "instructions",
     "posts": "posted requests",
     "allocations": "allocations",
     "hand_offs": "hand-offs",

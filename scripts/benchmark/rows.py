@@ -4,7 +4,7 @@ import resource
 from collections.abc import Callable
 from dataclasses import replace
 
-from . import go, staged, tools
+from . import go, paths, staged, tools
 from .hosts import Pair, Settings
 from .model import Contender, Place, Round, Row, Target, ratio, value
 
@@ -263,6 +263,7 @@ ROWS = [
         Target("added, dynamic", added_start_up("keelgram", "plain"), "ms", at_most=10),
         Target("added, static", added_start_up("static", "static-plain"), "ms", at_most=10),
     ]),
+    *paths.ROWS,
     Row("tcp-latency", "TCP link: latency, 64 B", Place.NAMESPACES, [
         latency("keelgram", "Keelgram", TCP), TCP_LATENCY, UDP_LATENCY,
     ], [times("over plain TCP's", "median_us", "keelgram", "tcp", at_most=1.3)]),
@@ -285,14 +286,14 @@ ROWS = [
         qperf("keelgram-rds", "Keelgram AF_RDS, polling", VERBS_POLLING, "rds_lat", 64),
         qperf("kernel-rds", "Kernel RDS", None, "rds_lat", 64),
     ], [
-        times("over ib_send_lat's", "median_us", "keelgram", "ib_send_lat", at_most=1.5),
+        times("over ib_send_lat's", "median_us", "keelgram", "ib_send_lat", at_most=1.25),
         times("over kernel RDS's", "mean_us", "keelgram-rds", "kernel-rds", at_most=0.5),
     ], repeats=2),
     Row("verbs-bulk", "Verbs: delivered bytes, 64 KiB", Place.GUEST, [
         qperf("keelgram", "Keelgram AF_RDS", VERBS_POLLING, "rds_bw", 64 * KIB),
         IB_SEND_BW,
         qperf("kernel-rds", "Kernel RDS", None, "rds_bw", 64 * KIB),
-    ], [times("over ib_send_bw's", "mb_per_second", "keelgram", "ib_send_bw", at_least=0.8)], repeats=2),
+    ], [times("over ib_send_bw's", "mb_per_second", "keelgram", "ib_send_bw", at_least=0.9)], repeats=2),
     Row("verbs-counted", "Verbs: work for each datagram", Place.GUEST, [
         Contender("keelgram", "Keelgram, polling (sockperf)", lambda pair: tools.sockperf_work(pair, VERBS_POLLING)),
     ], [

@@ -24,7 +24,7 @@ def build(directory: Path) -> None:
             subprocess.run(["cc", "-O2", "-Wall", "-o", program, source], check=True)
 
 
-def _command(pair: Pair, program: str, **options: object) -> list[object]:
+def command_for(pair: Pair, program: str, **options: object) -> list[object]:
     return [pair.programs / program, *(f"{name}={value}" for name, value in options.items())]
 
 
@@ -36,13 +36,13 @@ def result(output: str) -> Sample:
 def run(pair: Pair, settings: Settings | None, program: str, **options: object) -> Sample:
     """Runs a program that forks and pins both ends itself."""
     cpus = {"client_cpu": pair.client.cpu, "server_cpu": pair.server.cpu}
-    command = _command(pair, program, port=next_port(), **{**cpus, **options})
+    command = command_for(pair, program, port=next_port(), **{**cpus, **options})
     with replace(pair.client, cpu=None).start(command, settings) as process:
         return result(process.finish())
 
 
 def idle_peers(pair: Pair, settings: Settings, peers: int) -> Sample:
-    command = _command(pair, "idle_peers", address=pair.server.address, port=next_port(), peers=peers)
+    command = command_for(pair, "idle_peers", address=pair.server.address, port=next_port(), peers=peers)
     with tempfile.TemporaryDirectory() as directory:
         stats = Path(directory, "hub.json")
         with pair.server.start(command, {**settings, "KEELGRAM_STATS_FILE": str(stats)}) as hub:
@@ -53,7 +53,7 @@ def idle_peers(pair: Pair, settings: Settings, peers: int) -> Sample:
 
 
 def bystander(pair: Pair, settings: Settings | None, **options: object) -> Sample:
-    command = _command(pair, "bystander", address=pair.server.address, port=next_port(), **options)
+    command = command_for(pair, "bystander", address=pair.server.address, port=next_port(), **options)
     with pair.server.start(command, settings) as server:
         server.expect("ready")
         with pair.client.start([*command, "role=clients"], settings) as clients:
@@ -65,7 +65,7 @@ def instructions(pair: Pair, settings: Settings | None, **options: object) -> Sa
     calls = 10_000
     with tempfile.TemporaryDirectory() as directory:
         callgrind = ["valgrind", "--tool=callgrind", f"--callgrind-out-file={directory}/out"]
-        command = [*callgrind, *_command(pair, "unrouted", port=next_port(), calls=calls, **options)]
+        command = [*callgrind, *command_for(pair, "unrouted", port=next_port(), calls=calls, **options)]
         with pair.client.start(command, settings) as process:
             process.finish()
         dumps = [dump.read_text() for dump in Path(directory).iterdir()]
