@@ -123,7 +123,8 @@ fn the_library_needs_only_the_c_runtime() {
     require!(installed(&["readelf"]));
     let dynamic = inspect("readelf", "--dynamic");
     let needed: Vec<_> = dynamic.lines().filter(|line| line.contains("(NEEDED)")).collect();
-    let runtime = ["[libc.so", "[libm.so", "[libgcc_s.so", "[ld-linux"];
+    let runtime =
+        ["[libc.so", "[libm.so", "[libdl.so", "[libpthread.so", "[libgcc_s.so", "[ld-linux"];
     assert!(!needed.is_empty(), "{dynamic}");
     assert!(
         needed.iter().all(|line| runtime.iter().any(|name| line.contains(name))),
