@@ -6,10 +6,9 @@ pub fn link() {
     let Some(root) = std::env::var("GLIBC_SYSROOT").ok().filter(|root| !root.is_empty()) else {
         return;
     };
-    // These are searched before any link argument's directories.
-    println!("cargo::rustc-link-search=native={root}/usr/lib64");
-    println!("cargo::rustc-link-search=native={root}/lib64");
     for argument in [
+        format!("-L{root}/usr/lib64"),
+        format!("-L{root}/lib64"),
         format!("--sysroot={root}"),
         // Debian's gcc takes the builder's own start files, whatever the sysroot.
         format!("-B{root}/usr/lib64"),

@@ -32,10 +32,11 @@ fn the_flag_lists_ports_that_never_wait() {
 #[test]
 fn a_receiver_that_is_exiting_takes_nothing_more() {
     const RATE: u64 = 4000;
+    // Each life outlasts the second for which a sender that found nobody keeps to the kernel.
     const BRIEF: &str = "import ctypes, select, socket
 s = socket.socket(type=socket.SOCK_DGRAM); s.bind(('10.77.1.2', 5000))
 read = 0
-while read < 2000 or select.select([s], [], [], 0)[0]: read += len(s.recv(1))
+while read < 6000 or select.select([s], [], [], 0)[0]: read += len(s.recv(1))
 print(f'read={read}', flush=True)
 ctypes.CDLL(None).exit(0)";
     let found = require!(confirm(|| {
@@ -43,7 +44,7 @@ ctypes.CDLL(None).exit(0)";
         let send = format!("send --to 10.77.1.2:5000 --rate {RATE}");
         let _sender = a.command(example("numbered_stream")).words(send).routed(PORTS).spawn();
         let machine = MachineDelay::watch();
-        let lives = [(); 4]
+        let lives = [(); 3]
             .map(|()| b.command(harness::PYTHON).args(["-Sc", BRIEF]).routed(PORTS).succeed());
         let unread = |life: &harness::Output| {
             (life.counter("rx_tcp") + life.counter("rx_kernel")).saturating_sub(life.field("read"))

@@ -37,6 +37,9 @@ fn read_while_changing_hands(way: &str, check: impl Fn(Vec<u64>)) {
         let holders = b.python("abi-tests/programs/changing_holders.py").args([way, kind]);
         let holders = holders.routed(5000).env("KEELGRAM_STALL_TIMEOUT", "30s").spawn().ready();
         let sender = send(&a, &format!("{options} --count {COUNT} --rate 4000"));
+        // A successor that is slow to start cannot be told from a program without the library, and
+        // would rightly be sent kernel UDP.
+        let sender = sender.env("KEELGRAM_DISCOVERY_TIMEOUT", "10s");
         let sent = sender.env("KEELGRAM_LINGER", "30s").succeed();
         assert_eq!(sent.counter("tx_tcp"), COUNT + 1, "{sent}");
         wait_until("the stream ends", || holders.stdout().contains("ended"));

@@ -8,6 +8,8 @@ use rustix::fs::{Mode, OFlags};
 use super::{fd, process};
 
 const STEP_BYTES: usize = 4096;
+/// Above what small programs use, and below the usual limit.
+const OUT_OF_THE_WAY: i32 = 1000;
 
 /// `None` also after `chroot`, when a path may name anything.
 pub fn read(path: &str) -> Option<String> {
@@ -16,6 +18,8 @@ pub fn read(path: &str) -> Option<String> {
     }
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let file = fd::despite_limit(|| rustix::fs::open(path, flags, Mode::empty())).ok()?;
+    // The lowest free number is the program's, and some of these files take milliseconds to read.
+    let file = rustix::io::fcntl_dupfd_cloexec(&file, OUT_OF_THE_WAY).unwrap_or(file);
     let mut bytes = Vec::new();
     loop {
         bytes.try_reserve(STEP_BYTES).ok()?;
