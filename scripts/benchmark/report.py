@@ -117,11 +117,24 @@ def for_terminal(results: Json) -> str:
     return "\n\n".join([*sections, _targets(results["rows"], True), _provenance(results)])
 
 
+def _summary(row: Json) -> list[str]:
+    """The row's first figure for its first contender, and its comparisons."""
+    first = row["contenders"][0]
+    metric = next((key for key in COLUMNS if figures_of(first, key)), None)
+    figure = f"{rounded(statistics.median(figures_of(first, metric)))} {COLUMNS[metric]}" if metric else ""
+    comparisons = (
+        f"{target['text']} {with_unit(rounded(statistics.median(target['figures'])), target['unit'])}"
+        for target in row["targets"]
+        if target["figures"]
+    )
+    return [row["title"], figure, "; ".join(comparisons)]
+
+
 def update_manual(page: Path, results: Json) -> None:
     """Replaces what lies between the page's two marks."""
-    sections = [f"Measured by {_provenance(results)}", "## Targets", _targets(results["rows"], False)]
-    sections.append("## Figures")
-    for row in results["rows"]:
-        sections += [f"### {_heading(row)}", _figures(row, False)]
+    sections = [f"Measured by {_provenance(results)}"]
+    for place in Place:
+        if lines := [_summary(row) for row in results["rows"] if row["place"] == place.value]:
+            sections += [f"### {place.value.capitalize()}", table([["Work", "Keelgram", "Compared"], *lines], False)]
     text = "\n\n".join([START, *sections, END])
     page.write_text(re.sub(f"{START}.*{END}", lambda _: text, page.read_text(), flags=re.DOTALL))
