@@ -215,6 +215,41 @@ static void a_lenient_filter_keeps_the_routes_and_covers_every_thread(void)
     }
 }
 
+static void a_process_dies_with_the_only_thread_that_a_filter_kills(void)
+{
+    for (int way = 0, status; way < WAYS; way++) {
+        pid_t child = IN_CHILD({
+            CHECK(!prctl(PR_SET_DUMPABLE, 0));
+            pass(pair_on(FIRST_PORT), 1);
+            signal(SIGSYS, ignore);
+            REFUSE(way, SECCOMP_RET_KILL_THREAD, SYS_getpgid);
+            getpgid(0);
+        });
+
+        CHECK(waitpid(child, &status, 0) == child);
+        printf("signal=%d ", WTERMSIG(status));
+    }
+}
+
+/* Filters often list the operations that a call may be asked for. */
+static void a_filter_kills_on_one_argument(void)
+{
+    enum { POPULATE_WRITE = 23 };
+    const int advice[] = { MADV_DONTDUMP, MADV_DONTFORK, POPULATE_WRITE };
+
+    for (int i = 0; i < COUNT(advice); i++) {
+        struct sock_filter steps[] = { BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_madvise, 0, 3),
+            BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 32), BPF_JUMP(BPF_JMP | BPF_JEQ, advice[i], 0, 1),
+            BPF_STMT(BPF_RET, KILL), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW) };
+        struct sock_fprog program = { COUNT(steps), steps };
+
+        reap(IN_CHILD({
+            CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
+            pass(pair_on(FIRST_PORT), 1);
+        }));
+    }
+}
+
 static void a_filter_that_is_refused_changes_nothing(void)
 {
     struct pair pair = pair_on(FIRST_PORT);
@@ -275,6 +310,8 @@ static void a_lenient_filter_is_inherited_from_any_program(void)
 {
     reap(IN_CHILD(refuse_unseen(SYS_mount, KILL)));
     reap(IN_CHILD(refuse_unseen(SYS_sched_getparam, KILL)));
+    for (int i = 0; i < COUNT(actions); i++)
+        reap(IN_CHILD(refuse_unseen(SYS_wait4, actions[i])));
     reap(IN_CHILD(refuse_unseen(SYS_clone3, SECCOMP_RET_ERRNO | ENOSYS)));
 }
 
@@ -287,6 +324,8 @@ static const struct test_case cases[] = {
     CASE(strict_mode_leaves_read_and_write, "mixed"),
     CASE(threads_that_already_wait_get_the_filter_too, "mixed"),
     CASE(a_lenient_filter_keeps_the_routes_and_covers_every_thread, ""),
+    CASE(a_process_dies_with_the_only_thread_that_a_filter_kills, ""),
+    CASE(a_filter_kills_on_one_argument, "mixed"),
     CASE(a_filter_that_is_refused_changes_nothing, "root"),
     CASE(a_strict_filter_is_inherited_from_a_program_with_the_library, "mixed"),
     CASE(a_strict_filter_is_inherited_from_any_program, "mixed"),

@@ -42,6 +42,14 @@ fn privileges() {
 }
 
 #[test]
+fn privileges_where_glibc_hides_its_count_of_threads() {
+    // As before 2.34, `dlsym` then finds no such variable.
+    let flags = ["-Wl,-z,now,--defsym=__nptl_nthreads=0,--export-dynamic"];
+    let program = build_c("abi-tests/cases/privileges.c", "privileges-uncounted", &flags);
+    cases::compare_with_kernel(|host| host.command(&program));
+}
+
+#[test]
 fn sandboxes() {
     compare("sandboxes");
 }

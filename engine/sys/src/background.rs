@@ -2,6 +2,7 @@
 //! readable or their time comes.
 
 mod census;
+mod last_thread;
 mod placement;
 mod pthread;
 mod thread;
@@ -18,6 +19,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 
+pub use self::last_thread::expect_killed_threads;
 use self::thread::Thread;
 use crate::clock::Tick;
 use crate::fd::{Fork, PrivateFd, borrow};
@@ -158,6 +160,10 @@ pub fn is_running() -> bool {
     REACTOR.get().is_some() && !sandbox::is_shut_out()
 }
 
+fn wake() {
+    REACTOR.get().filter(|_| is_running()).inspect(|reactor| reactor.wake());
+}
+
 /// Whether the program has no thread but the caller, and the library has one.
 pub fn is_alone_with_caller() -> bool {
     REACTOR.get().is_some_and(|reactor| reactor.thread.is_alone_with_caller())
@@ -287,8 +293,9 @@ impl Reactor {
         let _section = Section::enter();
         let mut events = Vec::with_capacity(64);
         let mut due = Vec::new();
+        let mut checks = last_thread::Checks::default();
         while !self.thread.must_stop() {
-            self.sleep();
+            self.sleep(checks.run());
             let _ =
                 epoll::wait(&self.epoll, spare_capacity(&mut events), Some(&Default::default()));
             let now = Instant::now();
@@ -315,9 +322,9 @@ impl Reactor {
         }
     }
 
-    fn sleep(&self) {
+    fn sleep(&self, latest: Option<Instant>) {
         let mut schedule = self.schedule.lock();
-        let until = schedule.timers.first().map(|&(at, _)| at);
+        let until = schedule.timers.first().map(|&(at, _)| at).into_iter().chain(latest).min();
         schedule.asleep = Some(until);
         drop(schedule);
         let timeout = until.map(|at| at.saturating_duration_since(Instant::now()));

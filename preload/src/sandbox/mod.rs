@@ -54,6 +54,9 @@ pub unsafe fn install_filter(
         return in_kernel(program, flags);
     }
     verdict.record();
+    if sandbox::may_kill_one_thread(steps) {
+        background::expect_killed_threads();
+    }
     let install = || in_kernel(program, flags);
     // Installed apart, the same filter would be another one, which `ALL_THREADS` later refuses.
     let is_for_thread = || flags & ALL_THREADS == 0 && background::follows_caller();

@@ -9,6 +9,7 @@ use rustix::process::{Pid, getpid};
 use rustix::thread::gettid;
 
 use super::census::Census;
+use super::last_thread;
 use super::placement::Placement;
 use super::pthread::Pthread;
 use crate::lock::Lock;
@@ -123,7 +124,7 @@ impl Running {
         let spawned = Pthread::spawn(work);
         raw::mask_signals(libc::SIG_SETMASK, mask);
         let (handle, census) = (spawned?, Census::find());
-        census.inspect(|census| census.leave_out_one());
+        census.map_or_else(last_thread::watch_starter, Census::leave_out_one);
         let (id, mut placement) = (handle.id().unwrap_or_else(gettid), Placement::default());
         placement.avoid_caller(id);
         Ok(Self { handle, id, starter: process::thread(), census, placement })

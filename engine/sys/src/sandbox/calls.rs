@@ -13,6 +13,8 @@ pub enum Need {
     MayFail,
     /// It is made only if every such call is allowed.
     Optional,
+    /// Only rdma-core makes it, which is loaded only if every such call is allowed.
+    ForVerbs,
 }
 
 pub struct Call {
@@ -25,6 +27,7 @@ pub struct Call {
 
 /// An argument that varies. As a descriptor, an address or a size it is invalid.
 const ANY: i64 = -1;
+const RDMA_VERBS_IOCTL: i64 = 0xc018_1b01;
 const NO_PROCESS: i64 = i32::MAX as i64;
 const THREAD: c_int = CLONE_VM
     | CLONE_FS
@@ -50,6 +53,7 @@ impl Call {
             Need::Required => fate == Fate::Runs,
             Need::MayFail => fate != Fate::Worse,
             Need::Optional => true,
+            Need::ForVerbs => fate != Fate::Worse || !super::has_admitted_verbs(),
         }
     }
 }
@@ -87,6 +91,8 @@ calls! {
 
     Required: SYS_epoll_create1(EPOLL_CLOEXEC), SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_wait,
         SYS_eventfd2(0, EFD_CLOEXEC), SYS_futex(ANY, FUTEX_WAIT), SYS_futex(ANY, FUTEX_CMP_REQUEUE),
+        SYS_futex(ANY, FUTEX_WAKE | FUTEX_PRIVATE_FLAG),
+        SYS_futex(ANY, FUTEX_WAIT_BITSET | FUTEX_PRIVATE_FLAG),
         SYS_nanosleep, SYS_poll, SYS_pselect6;
     MayFail: SYS_epoll_pwait2, SYS_sched_yield;
 
@@ -94,12 +100,14 @@ calls! {
         SYS_fcntl(ANY, F_ADD_SEALS), SYS_fcntl(ANY, F_GET_SEALS), SYS_ioctl(ANY, FIONREAD),
         SYS_fstatfs, SYS_ftruncate, SYS_getdents64, SYS_memfd_create, SYS_newfstatat, SYS_openat,
         SYS_pread64, SYS_read, SYS_writev;
-    MayFail: SYS_access, SYS_fallocate, SYS_lseek, SYS_readlink, SYS_statx;
+    MayFail: SYS_access, SYS_fallocate, SYS_fcntl(ANY, F_SETFD), SYS_lseek, SYS_readlink, SYS_statx;
 
     Required: SYS_mmap(0, ANY, PROT_NONE, MAP_SHARED),
         SYS_mmap(0, ANY, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS),
         SYS_mprotect(ANY, ANY, PROT_READ | PROT_WRITE), SYS_mremap, SYS_munmap;
-    MayFail: SYS_brk, SYS_madvise(ANY, ANY, MADV_DONTDUMP), SYS_mlock2, SYS_munlock;
+    MayFail: SYS_brk, SYS_madvise(ANY, ANY, MADV_DONTDUMP), SYS_madvise(ANY, ANY, MADV_DONTFORK),
+        SYS_madvise(ANY, ANY, MADV_DONTNEED), SYS_madvise(ANY, ANY, MADV_POPULATE_WRITE),
+        SYS_mlock2, SYS_munlock;
 
     Required: SYS_clone(THREAD), SYS_exit, SYS_geteuid, SYS_getppid, SYS_getrandom(ANY, ANY, 0),
         SYS_gettid, SYS_kill(NO_PROCESS, 0), SYS_prlimit64(0, RLIMIT_NOFILE), SYS_rseq,
@@ -109,6 +117,8 @@ calls! {
 
     Optional: SYS_sched_getaffinity, SYS_sched_getparam, SYS_sched_setaffinity,
         SYS_sched_setscheduler;
+    ForVerbs: SYS_mmap(0, ANY, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED | MAP_DENYWRITE),
+        SYS_fcntl(ANY, F_SETFL), SYS_ioctl(ANY, RDMA_VERBS_IOCTL);
 }
 
 #[cfg(test)]

@@ -21,6 +21,11 @@ pub(super) fn run(program: &[sock_filter], call: &Call) -> Fate {
     }
 }
 
+pub fn may_kill_one_thread(program: &[sock_filter]) -> bool {
+    let kills = |step: &sock_filter| step.k & SECCOMP_RET_ACTION_FULL == SECCOMP_RET_KILL_THREAD;
+    program.iter().any(|step| u32::from(step.code) & 7 == BPF_RET && kills(step))
+}
+
 /// `None` for a program that the kernel would refuse, or that divides by zero.
 fn interpret(program: &[sock_filter], data: &[u32; 16]) -> Option<u32> {
     let (mut a, mut x, mut memory, mut next) = (0u32, 0u32, [0; 16], 0);
@@ -109,6 +114,22 @@ mod tests {
         assert_eq!(obstacle(SYS_munlock, -1, fails), None);
         assert_eq!(obstacle(SYS_munlock, -1, SECCOMP_RET_TRAP), Some("munlock"));
         assert_eq!(obstacle(SYS_sched_setaffinity, -1, SECCOMP_RET_KILL_PROCESS), None);
+    }
+
+    #[test]
+    fn a_ban_on_executable_mappings_costs_only_verbs() {
+        let program = [
+            step(BPF_LD | BPF_ABS, 0, 0, 0),
+            step(BPF_JMP | BPF_JEQ, SYS_mmap as u32, 0, 3),
+            step(BPF_LD | BPF_ABS, 32, 0, 0),
+            step(BPF_JMP | BPF_JSET, PROT_EXEC as u32, 0, 1),
+            step(BPF_RET, SECCOMP_RET_KILL_PROCESS, 0, 0),
+            step(BPF_RET, SECCOMP_RET_ALLOW, 0, 0),
+        ];
+        let verdict = Verdict::of(&program);
+        assert_eq!(verdict.obstacle(), None);
+        verdict.record();
+        assert!(!super::super::admit_verbs() && super::super::allows_optional_calls());
     }
 
     proptest! {

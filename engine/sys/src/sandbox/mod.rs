@@ -10,9 +10,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use calls::{CALLS, Call, Need};
+pub use filter::may_kill_one_thread;
 use libc::sock_filter;
 
 static IS_SHUT_OUT: AtomicBool = AtomicBool::new(false);
+static HAS_ADMITTED_VERBS: AtomicBool = AtomicBool::new(false);
 static REFUSED: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
 
 /// What a filter does with a call.
@@ -66,6 +68,16 @@ pub fn is_shut_out() -> bool {
 pub fn shut_out() {
     IS_SHUT_OUT.store(true, Relaxed);
     super::section::take_care_always();
+}
+
+/// Whether rdma-core may be loaded. If so, later filters must bear its calls too.
+pub fn admit_verbs() -> bool {
+    let is_allowed = allows_all(|call| call.need == Need::ForVerbs);
+    HAS_ADMITTED_VERBS.fetch_or(is_allowed, Relaxed) || is_allowed
+}
+
+fn has_admitted_verbs() -> bool {
+    HAS_ADMITTED_VERBS.load(Relaxed)
 }
 
 /// For one of the listed calls.

@@ -2,8 +2,8 @@
 //! the program never sees tries each call, with arguments that make it fail harmlessly.
 
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -50,10 +50,14 @@ pub fn run() -> Verdict {
     verdict
 }
 
-/// The call that the child is at, and whether it ended there by choice, because the call failed.
 struct Progress {
+    /// The call that the child is at.
     index: AtomicUsize,
-    has_failed: AtomicUsize,
+    /// It ended there by choice, because the call failed.
+    has_failed: AtomicBool,
+    /// The first child begins with `wait4`, which the parent dares only once it has seen it run.
+    has_tried_waiting: AtomicBool,
+    can_wait: AtomicBool,
 }
 
 /// Each call that does not run costs one child.
@@ -61,11 +65,18 @@ fn judge(progress: &Progress, verdict: &mut Verdict) -> Result<()> {
     let mut first = 0;
     while first < CALLS.len() {
         progress.index.store(first, SeqCst);
+        let had_tried_waiting = progress.has_tried_waiting.load(SeqCst);
         try_in_child(progress)?;
+        if !had_tried_waiting
+            && progress.has_tried_waiting.load(SeqCst)
+            && !progress.can_wait.load(SeqCst)
+        {
+            continue;
+        }
         let end = progress.index.load(SeqCst);
         verdict.0[first..end].fill(Fate::Runs);
         let Some(call) = CALLS.get(end) else { break };
-        if progress.has_failed.swap(0, SeqCst) != 0 {
+        if progress.has_failed.swap(false, SeqCst) {
             verdict.0[end] = Fate::Fails;
         }
         if !call.bears(verdict.0[end]) {
@@ -76,24 +87,42 @@ fn judge(progress: &Progress, verdict: &mut Verdict) -> Result<()> {
     Ok(())
 }
 
+/// Where `wait4` is refused the child stays a zombie, which the program's own waits pass over.
 fn try_in_child(progress: &Progress) -> Result<()> {
-    // SAFETY: a fork that sends no `SIGCHLD`, and whose child makes only system calls.
-    let child = unsafe { raw::syscall(libc::SYS_clone, [0; 6]) }?;
+    // SAFETY: a fork that sends no `SIGCHLD` and returns to the parent once the child, which makes
+    // only system calls, has ended.
+    let child =
+        unsafe { raw::syscall(libc::SYS_clone, [libc::CLONE_VFORK as usize, 0, 0, 0, 0, 0]) }?;
     if child == 0 {
-        // A filter that kills would otherwise leave a core dump.
-        let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
-        let rest = &CALLS[progress.index.load(SeqCst)..];
-        rest.iter()
-            .take_while(|call| runs(call))
-            .for_each(|_| _ = progress.index.fetch_add(1, SeqCst));
-        progress.has_failed.store(1, SeqCst);
+        try_calls(progress);
         // SAFETY: takes no pointer.
         let _ = unsafe { raw::syscall(libc::SYS_exit_group, [0; 6]) };
         std::process::abort();
     }
+    if progress.can_wait.load(SeqCst) {
+        let _ = wait_for(child);
+    }
+    Ok(())
+}
+
+fn try_calls(progress: &Progress) {
+    // A filter that kills would otherwise leave a core dump.
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    if !progress.has_tried_waiting.swap(true, SeqCst) {
+        if wait_for(i32::MAX as usize) != Err(Errno::CHILD) {
+            return;
+        }
+        progress.can_wait.store(true, SeqCst);
+    }
+    let rest = &CALLS[progress.index.load(SeqCst)..];
+    rest.iter().take_while(|call| runs(call)).for_each(|_| _ = progress.index.fetch_add(1, SeqCst));
+    progress.has_failed.store(true, SeqCst);
+}
+
+fn wait_for(child: usize) -> Result<usize> {
     let arguments = [child, 0, libc::__WCLONE as usize, 0, 0, 0];
     // SAFETY: takes no pointer.
-    rustix::io::retry_on_intr(|| unsafe { raw::syscall(libc::SYS_wait4, arguments) }).map(drop)
+    rustix::io::retry_on_intr(|| unsafe { raw::syscall(libc::SYS_wait4, arguments) })
 }
 
 fn runs(call: &Call) -> bool {

@@ -92,6 +92,9 @@ pub(super) fn usable_library() -> Result<&'static Library, String> {
     }
     access(CONNECTION_MANAGER, Access::READ_OK | Access::WRITE_OK)
         .map_err(|error| format!("cannot use {CONNECTION_MANAGER}: {error}"))?;
+    if !keelgram_sys::sandbox::admit_verbs() {
+        return Err("a seccomp filter refuses calls that rdma-core makes".to_owned());
+    }
     Ok(Library::get()?)
 }
 
