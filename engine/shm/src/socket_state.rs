@@ -108,7 +108,9 @@ fields! {
     424 => _unused: [AtomicU64; 7];
     /// `IPV6_MTU` is set, to a value that Linux does not give back.
     480 => has_own_mtu: Field<bool>, set_has_own_mtu(bool);
-    488 => _spare: [AtomicU64; 3];
+    /// The program's `SO_RCVBUF` while the library has the kernel's queue deeper, and otherwise 0.
+    488 => deepened_from: Field<u32>, set_deepened_from(u32);
+    496 => _spare: [AtomicU64; 2];
 }
 
 impl SocketState {

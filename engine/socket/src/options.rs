@@ -12,6 +12,7 @@ use keelgram_proto::Kind;
 use keelgram_shm::{Flags, Inbox, Reports, SocketState};
 use keelgram_sys::raw;
 
+use crate::udp::headroom;
 use crate::{Socket, rds};
 
 /// Where an option's value is kept.
@@ -35,7 +36,7 @@ const MIRRORED: [(c_int, c_int, Mirror); 36] = {
         (SOL_SOCKET, SO_TIMESTAMPING, Mirror::Report(Reports::TIMESTAMPING)),
         (SOL_SOCKET, SO_TIMESTAMPING_NEW, Mirror::Report(Reports::TIMESTAMPING_NEW)),
         (SOL_SOCKET, SO_REUSEPORT, Mirror::Number(|it, n| it.set_reuses_port(n != 0))),
-        (SOL_SOCKET, SO_RCVBUF, Mirror::Number(|it, n| it.set_receive_buffer_bytes(n as usize))),
+        (SOL_SOCKET, SO_RCVBUF, Mirror::Number(headroom::note_own_size)),
         (SOL_SOCKET, SO_SNDBUF, Mirror::Number(|it, n| it.set_send_buffer_bytes(n as usize))),
         (SOL_SOCKET, SO_RCVTIMEO, Mirror::Timeout(SocketState::set_receive_timeout)),
         (SOL_SOCKET, SO_SNDTIMEO, Mirror::Timeout(SocketState::set_send_timeout)),

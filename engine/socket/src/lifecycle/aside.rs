@@ -26,6 +26,7 @@ pub fn turn_senders_away(runtime: &'static Runtime) {
     sockets.iter().for_each(|socket| socket.kernel().take_over_receiving());
     runtime.net().drain();
     background::end();
+    crate::udp::headroom::end(runtime);
 }
 
 /// Moves what waits at the doors into the inboxes, which can be read with no system call.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use keelgram_proto::Kind;
-use keelgram_shm::Flags;
+use keelgram_shm::{Flags, SocketState};
 use keelgram_sys::background::{Handle, Next, Task};
 use keelgram_sys::{background, raw, sandbox};
 
@@ -62,7 +62,23 @@ impl Headroom {
     }
 }
 
-/// Gives every socket its own size back, before the program or its successor can see another.
+/// The size that the program gave the socket's queue, or that it began with.
+pub(super) fn own_size(socket: &Arc<Socket>) -> Option<i32> {
+    let noted = || Some(socket.inbox().state().deepened_from() as i32).filter(|&bytes| bytes != 0);
+    // The queue may be deepened while the kernel is asked.
+    noted().or_else(|| {
+        let kernels = socket.kernel().with_fd(size).flatten();
+        noted().or(kernels)
+    })
+}
+
+/// Any holder has set a size, which stands even if it is the one that the library had chosen.
+pub(crate) fn note_own_size(state: &SocketState, bytes: u32) {
+    state.set_deepened_from(0);
+    state.set_receive_buffer_bytes(bytes as usize);
+}
+
+/// Gives every socket its own size back, before the library stops hiding the other.
 pub fn end(runtime: &'static Runtime) {
     *runtime.headroom() = Headroom::default();
 }
@@ -99,6 +115,7 @@ impl DeepQueue {
             && !socket.inbox().has(Flags::NO_WAIT);
         let deepen = |fd| {
             let own_bytes = size(fd).filter(|&bytes| bytes < AMPLE_BYTES)?;
+            socket.inbox().state().set_deepened_from(own_bytes as u32);
             resize(fd, DEEP_BYTES);
             Some(Self { socket: Arc::downgrade(socket), own_bytes, deep_bytes: size(fd)? })
         };
@@ -113,12 +130,14 @@ impl DeepQueue {
 
 impl Drop for DeepQueue {
     fn drop(&mut self) {
-        let restore = |fd| {
-            if size(fd) == Some(self.deep_bytes) {
+        let Some(socket) = self.socket.upgrade() else { return };
+        let state = socket.inbox().state();
+        socket.kernel().with_fd(|fd| {
+            if state.deepened_from() != 0 && size(fd) == Some(self.deep_bytes) {
                 resize(fd, self.own_bytes / 2);
             }
-        };
-        self.socket.upgrade().and_then(|socket| socket.kernel().with_fd(restore));
+        });
+        state.set_deepened_from(0);
     }
 }
 

@@ -222,9 +222,8 @@ impl<'a> Udp<'a> {
 
     /// The program must not see a queue that the library has deepened.
     fn amend_receive_buffer(self, value: &mut [u8]) {
-        headroom::end(self.socket.runtime());
-        let (level, name) = (libc::SOL_SOCKET, libc::SO_RCVBUF);
-        self.socket.descriptors().with_any(|fd| raw::get_option_bytes(fd, level, name, value));
+        let own = headroom::own_size(self.socket).map(i32::to_ne_bytes);
+        value.iter_mut().zip(own.into_iter().flatten()).for_each(|(byte, own)| *byte = own);
     }
 
     /// `FIONREAD`.
@@ -250,6 +249,9 @@ impl<'a> Udp<'a> {
     pub fn amend_option(self, name: c_int, value: &mut [u8]) {
         if name == libc::SO_RCVBUF {
             return self.amend_receive_buffer(value);
+        }
+        if name == libc::SO_MEMINFO {
+            self.amend_receive_buffer(value.get_mut(size_of::<u32>()..).unwrap_or_default());
         }
         let Some(first) = value.first_chunk_mut() else { return };
         let (kernels, queue) = (i32::from_ne_bytes(*first), self.inbox.queue());
