@@ -52,6 +52,14 @@ static void lock(rlim_t limit, int flags)
     printf(", resident %d, counted %d, little shared memory %d\n", is_resident & 1, status_kib("VmLck") > 1024, status_kib("RssShmem") < 512);
 }
 
+static void use_most_of_the_limit(void)
+{
+    if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 2 * MIB, 2 * MIB }) || setuid(NOBODY) || mlockall(MCL_FUTURE))
+        err(1, "locking");
+    exchange_on(47000);
+    printf("mapped %d\n", mmap(NULL, 3 * MIB / 2, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+}
+
 int main(int argc, char **argv)
 {
     const struct {
@@ -67,6 +75,10 @@ int main(int argc, char **argv)
         { "with_no_limit", 0, MCL_CURRENT | MCL_FUTURE },
     };
 
+    if (argc == 1)
+        puts("use_most_of_the_limit root");
+    else if (!strcmp(argv[1], "use_most_of_the_limit"))
+        use_most_of_the_limit();
     for (size_t index = 0; index < sizeof cases / sizeof *cases; index++)
         if (argc == 1)
             printf("%s root\n", cases[index].name);

@@ -46,7 +46,11 @@ impl Pthread {
             libc::pthread_attr_destroy(attributes);
             error
         };
-        if error == 0 { Ok(Self(thread)) } else { Err(io::Error::from_raw_os_error(error)) }
+        if error != 0 {
+            return Err(io::Error::from_raw_os_error(error));
+        }
+        unlock_stack(thread);
+        Ok(Self(thread))
     }
 
     /// The thread may be starving and unable to say. The number of its clock is `!id << 3`, and flags.
@@ -61,6 +65,15 @@ impl Pthread {
         // SAFETY: the thread is joined once.
         unsafe { libc::pthread_join(self.0, null_mut()) };
     }
+}
+
+/// After `mlockall(MCL_FUTURE)` the stack would count against the program's limit. glibc keeps a
+/// thread's descriptor at the top of its stack, within a few pages.
+fn unlock_stack(thread: pthread_t) {
+    const BYTES: usize = STACK_BYTES - (16 << 10);
+    let start = std::ptr::without_provenance_mut(thread as usize - BYTES);
+    // SAFETY: unlocking changes no content.
+    let _ = unsafe { rustix::mm::munlock(start, BYTES) };
 }
 
 /// glibc takes every library's thread-local variables out of the stack that it is asked for.
