@@ -1,12 +1,15 @@
 """The library lives on what the program leaves: descriptors and address space."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import resource
+import socket
+import struct
 
-from suite import Gate, case, main, open_descriptors, proc_status, warm
-from udp_probe import ANY, at, child, client, echo, server, udp
+from suite import Gate, case, main, open_descriptors, proc_status, until, warm
+from udp_probe import ANY, at, attempt, child, client, echo, server, udp
 
 MIB = 1 << 20
 
@@ -134,6 +137,60 @@ def sockets_leave_a_program_its_address_space():
     assert 1 <= inboxes() <= 4
     mmap.mmap(-1, 590 * MIB)
     warm(held[-1], client(k=19))
+
+
+@case
+def a_limit_set_after_the_sockets_is_all_the_programs():
+    def execute():
+        os.execv("/bin/sh", ["sh", "-c", f'[ "$(ulimit -Hv)" = {most >> 10} ]'])
+
+    most = (proc_status("VmSize") << 10) + 100 * MIB
+    s, c = warm(server(), client())
+    limit(resource.RLIMIT_AS, most)
+    mmap.mmap(-1, 90 * MIB).close()
+    assert attempt(mmap.mmap, -1, 200 * MIB) == "ENOMEM"
+    assert resource.getrlimit(resource.RLIMIT_AS) == (most, most)
+    assert resource.prlimit(os.getpid(), resource.RLIMIT_AS, (most - MIB, most)) == (most, most)
+    assert resource.prlimit(0, resource.RLIMIT_AS) == (most - MIB, most)
+    assert child(execute)() == ""
+    warm(s, c)
+
+
+@case("mixed", "root", "KEELGRAM_LINKS=tcp")
+def a_queue_deepened_for_a_crowd_shows_the_programs_size():
+    so_rcvbufforce, so_meminfo = 33, 55
+
+    def shown(s):
+        memory = struct.unpack("2i", s.getsockopt(socket.SOL_SOCKET, so_meminfo, 8))
+        return {s.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF), memory[1]}
+
+    def in_kernel(s):
+        size, length = ctypes.c_int(), ctypes.c_int(4)
+        unhooked = ctypes.CDLL("libc.so.6").getsockopt
+        unhooked(s.fileno(), socket.SOL_SOCKET, socket.SO_RCVBUF, ctypes.byref(size), ctypes.byref(length))
+        return size.value
+
+    def ask():
+        crowd.wait()
+        c = client()
+        for _ in range(20):
+            c.send(b"a")
+            c.recv(9)
+
+    crowd = Gate()
+    askers = [child(ask) for _ in range(12)]
+    s, resized = server(), server(k=1)
+    own = in_kernel(s)
+    for _ in askers:
+        crowd.open()
+    for _ in range(20 * len(askers)):
+        echo(s)
+    deep = until(lambda: in_kernel(resized) > own and in_kernel(resized))
+    assert shown(s) == {own} and child(lambda: shown(s) == {own})() == "True"
+    resized.setsockopt(socket.SOL_SOCKET, so_rcvbufforce, deep // 2)
+    until(lambda: in_kernel(s) == own)
+    assert shown(resized) == {deep}
+    assert all(asker() == "ok" for asker in askers)
 
 
 @case("KEELGRAM_INBOX_SIZE=8M")

@@ -1,5 +1,6 @@
 """Shortages, kills, stops and corruption: nothing hangs, and nothing arrives twice or damaged."""
 
+import ctypes
 import itertools
 import mmap
 import os
@@ -87,7 +88,9 @@ def with_little_address_space_to_spare_for_sessions():
 @case(NEVER, PATIENT, *SESSIONS)
 def a_session_goes_on_when_the_address_space_is_used_up():
     (s, c), payload, room = warm_pair(), bytes(60000), bytearray(60000)
-    set_limit(proc_status("VmSize") << 10, resource.RLIMIT_AS)
+    # Past the hook, which would make room for the library.
+    limits = struct.pack("Qq", proc_status("VmSize") << 10, resource.getrlimit(resource.RLIMIT_AS)[1])
+    assert ctypes.CDLL("libc.so.6").setrlimit(resource.RLIMIT_AS, limits) == 0
     for _ in range(3):
         sent = sum(attempt(c.send, payload, socket.MSG_DONTWAIT) != "EAGAIN" for _ in range(100))
         assert sent > 8 and all(s.recv_into(room) == len(payload) for _ in range(sent))

@@ -203,6 +203,9 @@ functions! {
     unsafe fn capset(header: *mut c_void, sets: *const c_void) -> c_int;
     safe fn unshare(flags: c_int) -> c_int;
     safe fn setns(fd: c_int, kinds: c_int) -> c_int;
+    unsafe fn getrlimit(resource: c_uint, old: *mut [u64; 2]) -> c_int;
+    unsafe fn setrlimit(resource: c_uint, new: *const [u64; 2]) -> c_int;
+    unsafe fn prlimit(id: pid_t, resource: c_uint, new: *const [u64; 2], old: *mut [u64; 2]) -> c_int;
     safe fn mlockall(flags: c_int) -> c_int;
     unsafe fn chroot(path: *const c_char) -> c_int;
     safe fn setuid(user: uid_t) -> c_int;

@@ -5,6 +5,7 @@ mod creating;
 mod descriptors;
 mod forking;
 mod generic;
+mod limits;
 mod memory;
 mod naming;
 mod privileges;

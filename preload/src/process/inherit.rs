@@ -9,6 +9,7 @@ use std::os::fd::{IntoRawFd, RawFd};
 use keelgram_socket::handover::SocketFds;
 use keelgram_socket::{Runtime, handover};
 use keelgram_sys::fd::{self, borrow};
+use keelgram_sys::memory::budget::address_limit;
 use keelgram_sys::{process, raw};
 use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::{FdFlags, fcntl_getfd};
@@ -81,6 +82,7 @@ fn close(fd: RawFd) {
 pub fn around_exec(exec: impl FnOnce() -> c_int) -> c_int {
     let prepare = || call::inside(|| lifecycle::start().then(pack)).flatten();
     let numbers = files::may_have_sockets().then(prepare).flatten().unwrap_or_default();
+    call::inside(address_limit::restore);
     let result = exec();
     numbers.filter(|&fd| handover::is_parcel(fd)).for_each(close);
     lifecycle::stay();

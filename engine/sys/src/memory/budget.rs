@@ -1,6 +1,8 @@
 //! How much address space and memory the library may take. Under a limit, that is a quarter of what
 //! the program has left free.
 
+pub mod address_limit;
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
@@ -62,8 +64,19 @@ pub fn spare_address_space() -> usize {
 pub(crate) fn spare_beside(arena: usize) -> usize {
     let Some(limit) = getrlimit(Resource::As).current else { return usize::MAX };
     let held = LEDGER.mapped.load(Relaxed) + arena;
-    let used = procfs::number("/proc/self/statm").map_or(held, |pages: usize| pages * PAGE_BYTES);
-    spare(limit as usize, used, held)
+    spare(limit as usize, used_address_space().unwrap_or(held), held)
+}
+
+/// All that the library has mapped, if `limit` would not have allowed that much, and otherwise 0.
+fn held_if_beyond_share(limit: usize) -> usize {
+    let arena = if LEDGER.has_thread.load(Relaxed) { ARENA_BYTES } else { 0 };
+    let held = LEDGER.mapped.load(Relaxed) + arena;
+    let is_beyond = held > 0 && spare(limit, used_address_space().unwrap_or(held), held) == 0;
+    if is_beyond { held } else { 0 }
+}
+
+fn used_address_space() -> Option<usize> {
+    procfs::number("/proc/self/statm").map(|pages: usize| pages * PAGE_BYTES)
 }
 
 /// `held` is the library's part of `used`.
