@@ -39,10 +39,11 @@ def shared_counts(length):
     return memoryview(mmap.mmap(-1, 4 * length)).cast("I")
 
 
-def through_kernel():
-    """The datagrams that have been read from kernel UDP on this host."""
+def through_kernel(counter="InDatagrams"):
+    """The datagrams that have been read from kernel UDP on this host, or another of its counts."""
     with open("/proc/net/snmp") as table:
-        return int([line for line in table if line.startswith("Udp:")][1].split()[1])
+        names, values = (line.split() for line in table if line.startswith("Udp:"))
+    return int(values[names.index(counter)])
 
 
 def udp_and_rds_work():
@@ -220,8 +221,9 @@ def receivers_killed_and_stopped_at_random_points():
     assert counts.count(0) <= kills, counts.count(0)
 
 
-@case(NEVER)
+@case(NEVER, "mixed")
 def a_blocked_sender_outlives_its_killed_receiver():
+    """Linux closes a dying process's door before its socket, which for that moment is a plain one."""
     gate, completed = Gate(), shared_counts(1)
 
     def receive():
@@ -235,6 +237,7 @@ def a_blocked_sender_outlives_its_killed_receiver():
     gate.wait()
     sender = child(send_for_ever, 0, completed)
     until(lambda: (before := completed[0]) > 100 and not time.sleep(0.2) and completed[0] == before)
+    assert through_kernel("OutDatagrams") == 0
     kill(receiver)
     assert sender() == "ECONNREFUSED"
 
