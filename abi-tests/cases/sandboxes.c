@@ -3,6 +3,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 
 #define SESSIONS "KEELGRAM_LINKS=tcp mixed"
 #define KILL SECCOMP_RET_KILL_PROCESS
@@ -250,6 +251,26 @@ static void a_filter_kills_on_one_argument(void)
     }
 }
 
+static void serve_other_hosts(int port)
+{
+    struct sockaddr_in address = loopback(port);
+
+    address.sin_addr.s_addr = INADDR_ANY;
+    pass((struct pair){ bound_to(address), client_of(port) }, 1);
+    usleep(100000);
+}
+
+static void a_filter_forbids_changes_to_the_shared_directory(void)
+{
+    const int calls[] = { SYS_fchmodat, SYS_renameat, SYS_unlinkat };
+
+    CHECK(!mkdir("shared", 0700));
+    for (int i = 0; i < COUNT(calls); i++) {
+        reap(IN_CHILD(REFUSE(BY_PRCTL, KILL, calls[i]), serve_other_hosts(FIRST_PORT)));
+        reap(IN_CHILD(serve_other_hosts(FIRST_PORT), REFUSE(BY_PRCTL, KILL, calls[i]), serve_other_hosts(FIRST_PORT + 1)));
+    }
+}
+
 static void a_filter_that_is_refused_changes_nothing(void)
 {
     struct pair pair = pair_on(FIRST_PORT);
@@ -326,6 +347,7 @@ static const struct test_case cases[] = {
     CASE(a_lenient_filter_keeps_the_routes_and_covers_every_thread, ""),
     CASE(a_process_dies_with_the_only_thread_that_a_filter_kills, ""),
     CASE(a_filter_kills_on_one_argument, "mixed"),
+    CASE(a_filter_forbids_changes_to_the_shared_directory, "KEELGRAM_SHARED_DIR=shared mixed"),
     CASE(a_filter_that_is_refused_changes_nothing, "root"),
     CASE(a_strict_filter_is_inherited_from_a_program_with_the_library, "mixed"),
     CASE(a_strict_filter_is_inherited_from_any_program, "mixed"),

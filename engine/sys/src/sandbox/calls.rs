@@ -15,6 +15,8 @@ pub enum Need {
     Optional,
     /// Only rdma-core makes it, which is loaded only if every such call is allowed.
     ForVerbs,
+    /// Likewise, for the link through a shared directory.
+    ForSharedDirectory,
 }
 
 pub struct Call {
@@ -53,7 +55,9 @@ impl Call {
             Need::Required => fate == Fate::Runs,
             Need::MayFail => fate != Fate::Worse,
             Need::Optional => true,
-            Need::ForVerbs => fate != Fate::Worse || !super::has_admitted_verbs(),
+            Need::ForVerbs | Need::ForSharedDirectory => {
+                fate != Fate::Worse || !super::is_admitted(self.need)
+            }
         }
     }
 }
@@ -119,6 +123,8 @@ calls! {
         SYS_sched_setscheduler;
     ForVerbs: SYS_mmap(0, ANY, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_FIXED | MAP_DENYWRITE),
         SYS_fcntl(ANY, F_SETFL), SYS_ioctl(ANY, RDMA_VERBS_IOCTL);
+    ForSharedDirectory: SYS_socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
+        SYS_fchmodat, SYS_renameat, SYS_unlinkat;
 }
 
 #[cfg(test)]
@@ -133,7 +139,10 @@ mod tests {
         let page = std::fs::read_to_string(manual).unwrap();
         let lines = page.lines().filter_map(|line| line.strip_prefix("SystemCallFilter="));
         let listed: BTreeSet<_> = lines.flat_map(str::split_whitespace).collect();
-        let needed = CALLS.iter().filter(|call| call.need != Need::Optional).map(Call::name);
+        let needed = CALLS
+            .iter()
+            .filter(|it| matches!(it.need, Need::Required | Need::MayFail))
+            .map(Call::name);
         assert_eq!(listed, needed.collect());
     }
 }

@@ -6,15 +6,16 @@ pub mod mark;
 mod probe;
 
 use std::ffi::c_long;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use calls::{CALLS, Call, Need};
 pub use filter::may_kill_one_thread;
 use libc::sock_filter;
 
 static IS_SHUT_OUT: AtomicBool = AtomicBool::new(false);
-static HAS_ADMITTED_VERBS: AtomicBool = AtomicBool::new(false);
+/// A bit for each `Need` of a link that may be in use.
+static ADMITTED: AtomicU8 = AtomicU8::new(0);
 static REFUSED: [AtomicBool; CALLS.len()] = [const { AtomicBool::new(false) }; CALLS.len()];
 
 /// What a filter does with a call.
@@ -70,14 +71,25 @@ pub fn shut_out() {
     super::section::take_care_always();
 }
 
-/// Whether rdma-core may be loaded. If so, later filters must bear its calls too.
+/// Whether rdma-core may be loaded.
 pub fn admit_verbs() -> bool {
-    let is_allowed = allows_all(|call| call.need == Need::ForVerbs);
-    HAS_ADMITTED_VERBS.fetch_or(is_allowed, Relaxed) || is_allowed
+    admit(Need::ForVerbs)
 }
 
-fn has_admitted_verbs() -> bool {
-    HAS_ADMITTED_VERBS.load(Relaxed)
+pub fn admit_shared_directory() -> bool {
+    admit(Need::ForSharedDirectory)
+}
+
+/// Once a link is admitted, later filters must bear its calls too.
+fn admit(need: Need) -> bool {
+    if allows_all(|call| call.need == need) {
+        ADMITTED.fetch_or(1 << need as u8, Relaxed);
+    }
+    is_admitted(need)
+}
+
+fn is_admitted(need: Need) -> bool {
+    ADMITTED.load(Relaxed) & 1 << need as u8 != 0
 }
 
 /// For one of the listed calls.

@@ -60,7 +60,8 @@ pub struct ShmLink {
 fn directory() -> Option<Directory> {
     let settings = settings::get();
     let path = settings.shared_dir.as_deref();
-    path.filter(|_| settings.allows(settings::LinkChoice::Shm)).map(Directory::new)
+    let path = path.filter(|_| settings.allows(settings::LinkChoice::Shm));
+    path.filter(|_| keelgram_sys::sandbox::admit_shared_directory()).map(Directory::new)
 }
 
 /// Whether the engine with this id is in the shared directory.
