@@ -113,6 +113,22 @@ def converse(role, kind):
             print(client.recv(99).decode(), flush=True)
 
 
+def mirror(count):
+    """Answers each request with its source port."""
+    server = bound()
+    for _ in range(int(count)):
+        _, source = server.recvfrom(9)
+        server.sendto(b"%d" % source[1], source)
+
+
+def fresh_sockets(count):
+    """Makes each request from a new socket."""
+    for _ in range(int(count)):
+        with unbound(is_rds=False) as client:
+            client.sendto(b"?", (HOST, PORT))
+            assert client.recvfrom(9) == (b"%d" % client.getsockname()[1], (HOST, PORT))
+
+
 def garbage():
     """Sends seeded noise, bare and behind a true preamble, to the test receiver's own ports."""
     noise = random.Random(1)

@@ -2,10 +2,9 @@
 
 import json
 import re
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,13 +12,14 @@ from . import staged
 from .hosts import FIRST_PORT, Host, Pair, Settings, next_port
 from .model import Contender, Place, Row, Target, ratio, value
 from .process import Failed, number
+from .slow_path import slow_path
 from .tools import Sample
 
 DEFAULTS: Settings = {}
 TCP: Settings = {"KEELGRAM_LINKS": "tcp"}
 PORT_STEP = 1000
 """Between the ports of requests.c's workers."""
-ROUND_TRIP_US = 4000
+ROUND_TRIP_SECONDS = 0.02
 USERS = (60001, 60002)
 ZONE = "$TTL 60\n@ SOA ns host 1 60 60 60 60\n@ NS ns\nns A 192.0.2.1\n"
 NAMED_OPTIONS = """
@@ -102,17 +102,13 @@ def beside_session(pair: Pair) -> Sample:
         return _ask(near, DEFAULTS, port, beside=pair.server.address)
 
 
-def fresh_sockets(pair: Pair, settings: Settings | None, is_slow: bool) -> Sample:
-    def discipline(action: str, *words: str) -> None:
-        command = ["tc", "qdisc", action, "dev", "near", "root", *words]
-        if (result := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-            raise Failed(f"tc cannot delay packets: {result.stderr.strip()}")
+def fresh_sockets(pair: Pair, settings: Settings | None) -> Sample:
+    return requests(pair, None, fresh=1) if settings is None else counted(pair, settings, "tx_tcp", fresh=1)
 
-    with ExitStack() as stack:
-        if is_slow:
-            discipline("add", "netem", "delay", f"{ROUND_TRIP_US}us")
-            stack.callback(discipline, "del")
-        return requests(pair, None, fresh=1) if settings is None else counted(pair, settings, "tx_tcp", fresh=1)
+
+def fresh_sockets_far_apart(pair: Pair, settings: Settings | None) -> Sample:
+    with slow_path(pair, ROUND_TRIP_SECONDS) as slow:
+        return fresh_sockets(slow, settings)
 
 
 def session_instructions(pair: Pair, settings: Settings) -> Sample:
@@ -209,10 +205,10 @@ ROWS = [
         Contender("udp", "Kernel UDP (requests.c)", lambda pair: requests(_unpinned(pair), None, 8, threads=1)),
     ], [Target("threads over processes", ratio("per_second", "threads", "processes"), "×", at_least=0.9)]),
     Row("tcp-fresh-socket", "A new socket for each request", Place.NAMESPACES,
-        versus_udp("requests.c", lambda pair, settings: fresh_sockets(pair, settings, is_slow=False)),
+        versus_udp("requests.c", fresh_sockets),
         [Target("time over UDP's", ratio("median_us", "keelgram", "udp"), "×", at_most=3)]),
-    Row("tcp-fresh-slow", "A new socket for each request, on a path of 4 ms", Place.NAMESPACES,
-        versus_udp("requests.c", lambda pair, settings: fresh_sockets(pair, settings, is_slow=True)),
+    Row("tcp-fresh-slow", "A new socket for each request, on a path of 20 ms", Place.NAMESPACES,
+        versus_udp("requests.c", fresh_sockets_far_apart),
         [Target("round trips", ratio("median_us", "keelgram", "udp"), "", at_most=1.1)]),
     Row("tcp-bursts", "Bursts of 32, by sendmmsg and recvmmsg", Place.NAMESPACES,
         versus_udp("requests.c", lambda pair, settings: requests(pair, settings, burst=32)), ABOVE_UDP),

@@ -56,7 +56,7 @@ fn a_paused_reader_in_another_container_loses_nothing_and_no_file_is_left() {
 fn shared_memory_can_be_the_only_link_and_a_killed_process_is_cleared_away() {
     let (a, b) = require!(Host::pair(1));
     let shared = directory(&a, 0o700);
-    let only = |command| sharing(command, &shared).env("KEELGRAM_LINKS", "shm,verbs");
+    let only = |command| sharing(command, &shared).env("KEELGRAM_LINKS", "shm");
     let (receiver, sender) = (only(receive(&b)).spawn().ready(), only(send(&a, "")).spawn());
     receiver.wait_for("flowing");
     [sender, receiver].into_iter().for_each(|process| _ = process.stop(Signal::KILL));

@@ -2,7 +2,7 @@
 
 use harness::{Host, Process, Signal, example, installed, require};
 
-use crate::{SERVER, assert_carried, assert_fell_back, receive, send, stream};
+use crate::{SERVER, assert_carried, assert_fell_back, peer_script, receive, send, stream};
 
 fn plain_receiver(host: &Host) -> Process {
     host.command(example("numbered_stream"))
@@ -84,4 +84,16 @@ fn a_firewall_needs_only_the_documented_ports() {
     let receiver = receive(&b).env("KEELGRAM_LISTEN_PORTS", "6560-6563").spawn().ready();
     let sent = send(&a, "--count 100").env("KEELGRAM_LISTEN_PORTS", "6560-6563").succeed();
     assert_carried(&sent, receiver);
+}
+
+#[test]
+fn a_new_socket_for_a_known_peer_costs_one_proof_and_its_grant() {
+    let (a, b) = require!(Host::pair(1));
+    let server = peer_script(&b, "mirror 100").routed(5000).spawn().ready();
+    let client = peer_script(&a, "fresh_sockets 100").routed(5000).succeed();
+    for end in [client, server.succeed()] {
+        assert_eq!(end.counter("rx_tcp"), 100, "{end}");
+        // Each end would send 400 if every flow asked. A busy machine adds some repeats.
+        assert!(end.counter("discovery_sent") < 200, "{end}");
+    }
 }

@@ -11,24 +11,36 @@ const HOLD: Duration = Duration::from_micros(100);
 /// How long the end of a stream waits if the program then neither sends nor receives.
 const TAIL: Duration = Duration::from_millis(1);
 
+/// What is known to follow a send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Company {
+    None,
+    /// The rest of a `sendmmsg`.
+    Batch,
+    /// Other threads wait for the lock. The last of them writes for all.
+    Threads,
+}
+
 #[derive(Default)]
 pub struct Coalescer {
     streak: u32,
     last_send: Option<Instant>,
     held_since: Option<Instant>,
+    awaits_threads: bool,
 }
 
 impl Coalescer {
     /// Notes a send that began at `now`, and says whether its write may wait.
-    pub fn holds(&mut self, now: Instant) -> bool {
+    pub fn holds(&mut self, company: Company, now: Instant) -> bool {
         let is_streaming = self.last_send.replace(now).is_some_and(|last| now - last < STREAM_GAP);
         self.streak = if is_streaming { self.streak.saturating_add(1) } else { 0 };
-        self.streak >= PROMPT_SENDS && now - *self.held_since.get_or_insert(now) < HOLD
+        let is_stream = self.streak >= PROMPT_SENDS;
+        self.awaits_threads |= company == Company::Threads && !is_stream;
+        (is_stream || company != Company::None) && now - *self.held_since.get_or_insert(now) < HOLD
     }
 
-    /// Notes a send that the program has promised to follow with another.
-    pub fn hold(&mut self, now: Instant) {
-        self.held_since.get_or_insert(now);
+    pub fn awaits_threads(&self) -> bool {
+        self.awaits_threads
     }
 
     /// Whether the program has sent since it last received.
@@ -51,7 +63,7 @@ impl Coalescer {
     }
 
     pub fn flushed(&mut self) {
-        self.held_since = None;
+        (self.held_since, self.awaits_threads) = (None, false);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -66,7 +78,7 @@ mod tests {
     fn writes(sends: u32, gap: Duration, receives_between: bool) -> usize {
         let (mut coalescer, start) = (Coalescer::default(), Instant::now());
         let is_written = |send: &u32| {
-            let is_held = coalescer.holds(start + gap * *send);
+            let is_held = coalescer.holds(Company::None, start + gap * *send);
             if !is_held {
                 coalescer.flushed();
             }
@@ -84,5 +96,15 @@ mod tests {
         assert_eq!(writes(1000, microsecond, false), 13);
         assert_eq!(writes(1000, microsecond, true), 1000);
         assert_eq!(writes(1000, microsecond * 50, false), 1000);
+    }
+
+    #[test]
+    fn a_send_waits_for_its_company_but_not_for_long() {
+        for company in [Company::Batch, Company::Threads] {
+            let (mut coalescer, start) = (Coalescer::default(), Instant::now());
+            assert!(coalescer.holds(company, start));
+            assert_eq!(coalescer.awaits_threads(), company == Company::Threads);
+            assert!(!coalescer.holds(company, start + HOLD));
+        }
     }
 }

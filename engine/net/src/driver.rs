@@ -17,7 +17,7 @@ use keelgram_sys::raw;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::coalescer::Coalescer;
+use crate::coalescer::{Coalescer, Company};
 use crate::discovery_socket::DiscoverySocket;
 use crate::host::Process;
 use crate::lease::PollerLease;
@@ -122,6 +122,11 @@ fn read_discovery<S: Sockets>(endpoint: &mut Endpoint<Process<S>>) {
     }
 }
 
+#[inline]
+fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    one.zip(other).map(|(one, other)| one.min(other)).or(one).or(other)
+}
+
 impl LinkSet {
     fn open() -> Self {
         let open = |kind| {
@@ -220,7 +225,7 @@ impl<S: Sockets> Driver<S> {
         origin: &S::Socket,
         envelope: &Envelope,
         payload: &[IoSlice<'_>],
-        is_in_batch: bool,
+        company: Company,
     ) -> Result<(), SendError> {
         let mut result = self.endpoint.send(origin, envelope, payload);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
@@ -229,10 +234,7 @@ impl<S: Sockets> Driver<S> {
         }
         self.endpoint.host_mut().has_news = true;
         let may_be_stream = self.coalescer.has_just_sent();
-        if is_in_batch {
-            self.coalescer.hold(self.now);
-        }
-        if is_in_batch || self.coalescer.holds(self.now) {
+        if self.coalescer.holds(company, self.now) {
             self.endpoint.transmit(&mut self.links);
             self.wake_in_time();
         } else {
@@ -242,6 +244,12 @@ impl<S: Sockets> Driver<S> {
             }
         }
         result
+    }
+
+    /// Whether datagrams wait for the last of the threads that are queued for the lock.
+    #[inline]
+    pub fn awaits_threads(&self) -> bool {
+        self.coalescer.awaits_threads()
     }
 
     /// Takes in what the links have, and sends what follows from it.
@@ -296,8 +304,8 @@ impl<S: Sockets> Driver<S> {
 
     fn deadline(&mut self) -> Option<Instant> {
         let rows = self.rows.deadline(&mut self.endpoint, self.now);
-        let others = [self.lease.deadline(self.endpoint.deadline()), self.coalescer.deadline()];
-        others.into_iter().flatten().chain(rows).min()
+        let timer = self.lease.deadline(self.endpoint.deadline());
+        earliest(earliest(timer, rows), self.coalescer.deadline())
     }
 
     fn wake_in_time(&mut self) {
@@ -330,9 +338,14 @@ impl<S: Sockets> Driver<S> {
 
     /// Returns the descriptor to sleep on, or `None` if enough threads sleep on it already.
     pub fn arm(&mut self) -> Option<RawFd> {
-        let is_leader = self.lease.on_sleep();
+        if !self.lease.on_sleep() {
+            self.coalescer.end_stream();
+            self.endpoint.handle_reading();
+            self.flush();
+            return None;
+        }
         self.poll_for_program();
-        is_leader.then(|| self.links.data_fd(&self.any_data).as_raw_fd())
+        Some(self.links.data_fd(&self.any_data).as_raw_fd())
     }
 
     pub fn disarm(&mut self, was_leader: bool) {

@@ -56,6 +56,10 @@ impl<S: Sockets> Host for Process<S> {
         S::is_reader_unseen(socket)
     }
 
+    fn has_kernel_backlog(socket: &S::Socket) -> bool {
+        S::has_kernel_backlog(socket)
+    }
+
     fn unread_bytes(&self) -> usize {
         self.sockets.unread_bytes()
     }

@@ -17,6 +17,7 @@ use keelgram_sys::lock::Lock;
 use keelgram_sys::section::uncancellable;
 use keelgram_sys::{background, fork_lock, process, reserve, sleep, throttled};
 
+use crate::coalescer::Company;
 use crate::driver::{self, Driver};
 use crate::shared_port::SharedPort;
 use crate::{Sockets, host, takeover};
@@ -101,7 +102,13 @@ impl<S: Sockets> Net<S> {
     ) -> Option<R> {
         let driver = state.driver.as_mut()?;
         driver.set_time(now);
-        let result = uncancellable(|| work(driver));
+        let result = uncancellable(|| {
+            let result = work(driver);
+            if driver.awaits_threads() && self.queued.load(Relaxed) == 0 {
+                driver.flush();
+            }
+            result
+        });
         self.is_active
             .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
         if !driver.endpoint.host().notices.is_empty() {
@@ -199,7 +206,14 @@ impl<S: Sockets> Net<S> {
         if is_in_batch {
             HAS_HELD.set(true);
         }
-        let sent = self.with_driver(|driver| driver.send(origin, envelope, payload, is_in_batch));
+        let sent = self.with_driver(|driver| {
+            let company = match self.queued.load(Relaxed) {
+                _ if is_in_batch => Company::Batch,
+                0 => Company::None,
+                _ => Company::Threads,
+            };
+            driver.send(origin, envelope, payload, company)
+        });
         sent.unwrap_or(Err(SendError::Kernel(Fallback::Resources)))
     }
 

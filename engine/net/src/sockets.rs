@@ -17,6 +17,7 @@ pub trait Sockets: Send + Sync + 'static {
     fn send_policy(socket: &Self::Socket, addrs: FlowAddrs) -> SendPolicy;
     fn backlog(socket: &Self::Socket) -> Backlog;
     fn is_reader_unseen(socket: &Self::Socket) -> bool;
+    fn has_kernel_backlog(socket: &Self::Socket) -> bool;
     fn send_from(socket: &Self::Socket, envelope: &Envelope, bytes: &[u8]) -> io::Result<()>;
 
     fn unread_bytes(&self) -> usize;

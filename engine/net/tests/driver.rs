@@ -100,6 +100,10 @@ impl Sockets for Ports {
         false
     }
 
+    fn has_kernel_backlog(_: &Arc<Port>) -> bool {
+        false
+    }
+
     fn send_from(port: &Arc<Port>, envelope: &Envelope, bytes: &[u8]) -> io::Result<()> {
         port.kernel.send_to(bytes, envelope.destination).map(drop)
     }

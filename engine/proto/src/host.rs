@@ -29,6 +29,8 @@ pub trait Host {
     fn backlog(socket: &Self::Socket) -> Backlog;
     /// Whether the program reads the socket only where the library cannot see.
     fn is_reader_unseen(socket: &Self::Socket) -> bool;
+    /// Whether the socket has never been read, and has datagrams in its kernel queue.
+    fn has_kernel_backlog(socket: &Self::Socket) -> bool;
 
     /// What all of the process's sockets hold unread. It may visit each.
     fn unread_bytes(&self) -> usize;

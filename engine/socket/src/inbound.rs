@@ -7,6 +7,7 @@ use keelgram_net::Sockets;
 use keelgram_proto::{
     Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Kind, LinkKind, Located, SendPolicy,
 };
+use keelgram_shm::Flags;
 use keelgram_sys::clock::Tick;
 
 use crate::remote::{Holder, InboundRoute};
@@ -54,6 +55,10 @@ impl Sockets for Inbound {
 
     fn is_reader_unseen(socket: &Arc<Socket>) -> bool {
         socket.kind() == Kind::Udp && socket.inbox().is_reader_unseen(Tick::now())
+    }
+
+    fn has_kernel_backlog(socket: &Arc<Socket>) -> bool {
+        !socket.inbox().has(Flags::READER_SEEN) && socket.kernel().may_have_datagram()
     }
 
     fn send_from(socket: &Arc<Socket>, envelope: &Envelope, bytes: &[u8]) -> io::Result<()> {

@@ -119,8 +119,9 @@ impl<'a> Service<'a> {
             }
             let settings = settings::get();
             let is_private = self.socket.names().local.is_some_and(|name| name.ip().is_loopback());
-            let has_far_link =
-                settings.allows(LinkChoice::Verbs) || settings.allows(LinkChoice::Tcp);
+            let has_far_link = settings.allows(LinkChoice::Verbs)
+                || settings.allows(LinkChoice::Tcp)
+                || settings.shared_dir.is_some();
             if has_far_link && !(is_private && settings.allows(LinkChoice::Shm)) {
                 self.socket.runtime().net().serve();
                 if self.socket.kind() == Kind::Rds {

@@ -23,6 +23,7 @@ pub(super) fn send<H: Host>(
     let (addrs, offer) = (flow.addrs(), lookup.offer().filter(|_| is_for_holder));
     let is_recall = lookup.recall_rest().is_some();
     let (endpoint, private_port, grant) = (cx.endpoint_id, cx.config.private_port, flow.grant());
+    let is_repeat = lookup.sends() > 0 || flow.state().fallback().is_some();
     let early = offer.filter(|_| lookup.is_early());
     let early = early.and_then(|offer| Some((offer.inbox, grant_reply(flow, offer, cx)?)));
     let message = |is_detoured: bool| {
@@ -31,7 +32,7 @@ pub(super) fn send<H: Host>(
             (_, Some((inbox, reply))) => {
                 Body::EarlyProof { asker, flow: flow.name(), inbox, reply }
             }
-            (None, _) => Body::Query { asker, is_repeat: lookup.sends() > 0 },
+            (None, _) => Body::Query { asker, is_repeat },
             _ if is_recall => Body::Recall {
                 asker,
                 flow: flow.name(),

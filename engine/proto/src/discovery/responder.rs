@@ -44,11 +44,11 @@ impl<'a, H: Host> Responder<'a, H> {
             return;
         }
         if asker.addrs.is_ping() {
-            return self.answer(nonce, asker, None);
+            return self.answer(nonce, asker, is_repeat, None);
         }
         let query = Message { nonce, body: Body::Query { asker, is_repeat } }.encode();
         let body = match self.cx.host.locate(asker.addrs, &query) {
-            Located::Here(socket) => return self.answer(nonce, asker, Some(&socket)),
+            Located::Here(socket) => return self.answer(nonce, asker, is_repeat, Some(&socket)),
             Located::Relayed if is_repeat && self.cx.admits(peer) => Body::Relayed,
             Located::Relayed => return,
             _ if !self.screen(peer) => Body::Denial { cause: Denial::NotAPeer },
@@ -60,7 +60,8 @@ impl<'a, H: Host> Responder<'a, H> {
 
     /// Some process on this host says that `bytes` is a query for `socket`.
     pub(crate) fn on_relayed(&mut self, socket: &H::Socket, bytes: &[u8]) {
-        let Some(Ok(Message { nonce, body: Body::Query { asker, .. } })) = Message::decode(bytes)
+        let Some(Ok(Message { nonce, body: Body::Query { asker, is_repeat } })) =
+            Message::decode(bytes)
         else {
             return self.cx.host.count(Metric::Malformed, 1);
         };
@@ -68,7 +69,7 @@ impl<'a, H: Host> Responder<'a, H> {
         if self.may_answer(asker.addrs.source.ip())
             && self.cx.host.open(asker.addrs).is_some_and(is_same)
         {
-            self.answer(nonce, asker, Some(socket));
+            self.answer(nonce, asker, is_repeat, Some(socket));
         }
     }
 
@@ -174,7 +175,7 @@ impl<'a, H: Host> Responder<'a, H> {
         is_admitted
     }
 
-    fn answer(&mut self, nonce: u64, asker: Asker, socket: Option<&H::Socket>) {
+    fn answer(&mut self, nonce: u64, asker: Asker, is_repeat: bool, socket: Option<&H::Socket>) {
         let FlowAddrs { kind, source, destination } = asker.addrs;
         if !self.screen(source.ip()) {
             return self.reply(nonce, asker, Body::Denial { cause: Denial::NotAPeer });
@@ -182,6 +183,11 @@ impl<'a, H: Host> Responder<'a, H> {
         let udp_socket = socket.filter(|_| kind == Kind::Udp);
         if udp_socket.is_some_and(H::is_reader_unseen) {
             return self.reply(nonce, asker, Body::Denial { cause: Denial::ReaderUnseen });
+        }
+        // The asker may have used the kernel. If it took a link and then had to leave it, the socket
+        // could not order three unread runs of the flow.
+        if is_repeat && udp_socket.is_some_and(H::has_kernel_backlog) {
+            return self.reply(nonce, asker, Body::Relayed);
         }
         debug!(from = %source, to = %destination, "answering");
         let cx = &mut *self.cx;

@@ -29,6 +29,7 @@ pub struct Socket {
     /// Whether a reader takes each datagram as it comes.
     pub is_read: Cell<bool>,
     pub is_reader_unseen: Cell<bool>,
+    pub has_kernel_backlog: Cell<bool>,
     pub terms: Cell<SendPolicy>,
     /// What `SO_RXQ_OVFL` would report.
     pub drops: Cell<u64>,
@@ -49,6 +50,7 @@ impl Socket {
             is_stalled: false.into(),
             is_read: true.into(),
             is_reader_unseen: false.into(),
+            has_kernel_backlog: false.into(),
             terms: Cell::default(),
             drops: 0.into(),
             reads: 0.into(),
@@ -140,6 +142,10 @@ impl Host for Process {
 
     fn is_reader_unseen(socket: &Rc<Socket>) -> bool {
         socket.is_reader_unseen.get()
+    }
+
+    fn has_kernel_backlog(socket: &Rc<Socket>) -> bool {
+        socket.has_kernel_backlog.get()
     }
 
     fn unread_bytes(&self) -> usize {

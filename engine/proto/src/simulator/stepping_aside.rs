@@ -192,3 +192,19 @@ fn a_no_wait_sender_drops_at_once_and_the_receiver_learns_how_many() {
     assert!(socket.drops.get() > 80);
     assert_eq!(socket.drops.get(), world.counted(SENDER, Metric::Lost(Loss::NoWait)));
 }
+
+#[test]
+fn a_flow_keeps_to_the_kernel_until_what_it_sent_there_is_being_read() {
+    let (mut world, socket) = pair(Kind::Udp, |_, _| {});
+    world.datagram_loss_percent = 100;
+    assert_falls_back(&mut world, STREAM, SECOND, Fallback::NoEngine);
+    world.datagram_loss_percent = 0;
+    for has_backlog in [true, false] {
+        socket.has_kernel_backlog.set(has_backlog);
+        let is_linked = (0..50).any(|_| {
+            world.run_for(100 * MILLISECOND);
+            world.send(STREAM, 100).is_ok()
+        });
+        assert_eq!(is_linked, !has_backlog);
+    }
+}
