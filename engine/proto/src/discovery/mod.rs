@@ -115,11 +115,17 @@ impl Discovery {
                     self.responder(sessions, cx).on_early_proof(nonce, asker, flow, inbox, reply);
                 }
             }
-            Body::Recall { asker, flow, flow_token, connection } => {
+            Body::Recall { asker, flow, flow_token, connection, inbox } => {
                 let is_direct = !asker.is_detoured && to == asker.addrs.destination.ip();
                 if from == asker.private_address() && is_direct {
                     let mut responder = self.responder(sessions, cx);
-                    responder.on_recall(nonce, asker, (flow, flow_token), connection, flows);
+                    responder.on_recall(
+                        nonce,
+                        asker,
+                        (flow, flow_token),
+                        (connection, inbox),
+                        flows,
+                    );
                 }
             }
             reply => {

@@ -38,6 +38,7 @@ pub(super) fn send<H: Host>(
                 flow: flow.name(),
                 flow_token: grant.flow_token,
                 connection: flow.last_opening().map_or(0, |opening| opening.connection),
+                inbox: grant.inbox,
             },
             _ => Body::Proof { asker, flow: flow.name(), resume_token: grant.resume_token },
         };

@@ -123,7 +123,7 @@ impl<'a, H: Host> Responder<'a, H> {
         nonce: u64,
         asker: Asker,
         (flow, flow_token): (u64, u64),
-        connection: u64,
+        (connection, inbox): (u64, u64),
         flows: &mut Flows<H::Socket>,
     ) {
         let peer = asker.addrs.source.ip();
@@ -136,7 +136,10 @@ impl<'a, H: Host> Responder<'a, H> {
         if ![tag, cx.secrets.flow_token(ticket, flow, asker.addrs)].contains(&flow_token) {
             return;
         }
-        let Some((route, _)) = cx.host.open(asker.addrs) else { return };
+        // A socket that has taken the port since cannot say what the one before it got.
+        let target =
+            cx.host.open(asker.addrs).filter(|it| cx.socket_secret(&it.1).inbox() == inbox);
+        let Some((route, _)) = target else { return };
         let identities = self.sessions.to(peer).map(|session| session.identity());
         let own: Vec<_> = identities.filter(|it| it.key.issued == ticket).map(|it| it.id).collect();
         let in_sessions = own

@@ -14,6 +14,7 @@ use crate::flow::{self, Fate, Flow, Grant, Heard, Lookup, MAX_REST};
 use crate::host::{Host, Notice};
 use crate::reason::{Fallback, Loss, Refusal};
 use crate::session::{Peer, SessionKey, Sessions};
+use crate::wire::Ticket;
 use crate::wire::discovery::{Body, Denial, Offer, ReplyGrant};
 use crate::wire::greeting::Cause;
 
@@ -140,8 +141,6 @@ impl<'a, H: Host> Router<'a, H> {
                 self.flow.backoff_mut().set_ask_at(now);
             }
             1..MAX_SETBACKS => self.ask_later(),
-            // One more answer leads to a recall, which settles what is in doubt.
-            _ if self.flow.is_in_doubt() && self.flow.backoff().rejections() == 1 => {}
             _ => return self.fall_back(Fallback::NoLink),
         }
         self.seek_route();
@@ -151,6 +150,9 @@ impl<'a, H: Host> Router<'a, H> {
     pub(crate) fn fall_back(&mut self, reason: Fallback) {
         debug!(?reason, "no link");
         self.disconnect();
+        if reason == Fallback::NoLink && self.flow.is_in_doubt() && self.can_use_kernel() {
+            return self.recall(REST_WHEN_BLOCKED);
+        }
         self.ask_later();
         let (flow, cx) = (&mut *self.flow, &mut *self.cx);
         let addrs = flow.addrs();
@@ -219,10 +221,13 @@ impl<'a, H: Host> Router<'a, H> {
             key.issued == ticket && !key.is_loopback_callee && session.joins(own, peer)
         });
         let session = session.filter(|it| it.is_up() && !it.sends_flow_named(reply.flow))?;
-        let (id, endpoint) = (session.identity().id, session.identity().peer.endpoint);
+        let (id, Peer { endpoint, port, .. }) = (session.identity().id, session.identity().peer);
         let ReplyGrant { flow, inbox, flow_token, resume_token } = reply;
         self.flow.rename(flow);
-        self.attach(id, Grant { endpoint, inbox, flow_token, resume_token, is_pending: false });
+        self.attach(
+            id,
+            Grant { endpoint, port, inbox, flow_token, resume_token, is_pending: false },
+        );
         Some(())
     }
 
@@ -234,7 +239,10 @@ impl<'a, H: Host> Router<'a, H> {
         let session = self.sessions.get_mut(id).filter(|session| session.takes_early_flows())?;
         let Peer { endpoint, port, ticket, .. } = session.identity().peer;
         let flow_token = ticket.tag;
-        self.attach(id, Grant { endpoint, inbox, flow_token, resume_token: 0, is_pending: true });
+        self.attach(
+            id,
+            Grant { endpoint, port, inbox, flow_token, resume_token: 0, is_pending: true },
+        );
         let offer = Offer { endpoint, port, inbox, ticket, listeners: Vec::new() };
         let lookup = self.new_lookup().into_early(offer);
         self.begin_lookup(lookup);
@@ -422,14 +430,12 @@ impl<'a, H: Host> Router<'a, H> {
         }
         // A firewall that rejects connections ends each session as the peer's death would.
         let grant = self.flow.grant();
-        let backoff = self.flow.backoff();
-        let enough = if backoff.setbacks() < MAX_SETBACKS { REJECTIONS_WHEN_BLOCKED } else { 1 };
-        let is_rejected = backoff.rejections() >= enough
+        let is_rejected = self.flow.backoff().rejections() >= REJECTIONS_WHEN_BLOCKED
             && (grant.endpoint, grant.inbox) == (offer.endpoint, offer.inbox)
             && self.flow.state().fallback().is_none()
             && known.is_none();
         if is_rejected && self.can_use_kernel() {
-            self.recall(offer, REST_WHEN_BLOCKED);
+            self.recall(REST_WHEN_BLOCKED);
         } else if let Some(lookup) = self.flow.state_mut().lookup_mut() {
             lookup.note_answer(offer, self.cx.now);
             self.advance_lookup();
@@ -453,8 +459,8 @@ impl<'a, H: Host> Router<'a, H> {
         let Some(lookup) = self.end_lookup() else { return };
         let (is_early, Some(offer)) = (lookup.is_early(), lookup.into_offer()) else { return };
         debug!("granted");
-        let Offer { endpoint, inbox, .. } = offer;
-        let grant = Grant { endpoint, inbox, flow_token, resume_token, is_pending: false };
+        let Offer { endpoint, port, inbox, .. } = offer;
+        let grant = Grant { endpoint, port, inbox, flow_token, resume_token, is_pending: false };
         if is_early && self.flow.session().is_some() {
             return self.flow.set_grant(grant, self.cx);
         }
@@ -519,13 +525,16 @@ impl<'a, H: Host> Router<'a, H> {
     }
 
     fn recall_from_session(&mut self, rest: Duration) {
-        let Some(id) = self.flow.session().filter(|_| self.can_use_kernel()) else { return };
-        let Peer { endpoint, port, ticket, .. } = self.sessions[id].identity().peer;
-        let inbox = self.flow.grant().inbox;
-        self.recall(Offer { endpoint, port, inbox, ticket, listeners: Vec::new() }, rest);
+        if self.flow.session().is_some() && self.can_use_kernel() {
+            self.recall(rest);
+        }
     }
 
-    fn recall(&mut self, offer: Offer, rest: Duration) {
+    /// Asks the endpoint that last granted the flow.
+    fn recall(&mut self, rest: Duration) {
+        let Grant { endpoint, port, inbox, .. } = self.flow.grant();
+        let offer =
+            Offer { endpoint, port, inbox, ticket: Ticket::default(), listeners: Vec::new() };
         debug!("recalling");
         let has_left = self.flow.last_opening().is_some();
         self.disconnect();

@@ -72,6 +72,8 @@ pub(crate) struct Flow<S> {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Grant {
     pub endpoint: u64,
+    /// That endpoint's private port.
+    pub port: u16,
     /// Names the destination socket.
     pub inbox: u64,
     /// Opens the flow on a session with that endpoint.

@@ -77,7 +77,7 @@ tagged! {
         6 => Grant { flow_token: u64, resume_token: u64 },
         /// To the holder's private port: no link works, so the flow goes on through the kernel.
         /// Nothing more may be delivered from `connection`. The first release ignores this.
-        7 => Recall { asker: Asker, flow: u64, flow_token: u64, connection: u64 },
+        7 => Recall { asker: Asker, flow: u64, flow_token: u64, connection: u64, inbox: u64 },
         /// The flow's last number that reached the socket, or 0.
         8 => Recalled { delivered: u64 },
         /// A proof that no query has preceded, granted only if `inbox` still names the destination.

@@ -283,7 +283,7 @@ impl FlowAddrs {
 
 record! {
     /// What one endpoint gives another to know it by. Only those two ever see it.
-    #[derive(Copy)]
+    #[derive(Copy, Default)]
     Ticket {
         name: u64,
         /// Only the issuer can work this out from the name, so it shows who accepted a channel.
