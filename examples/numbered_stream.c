@@ -5,6 +5,7 @@
 #include "address.h"
 
 #include <errno.h>
+#include <net/if.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -22,6 +23,7 @@ static const char usage[] =
     "  --family N           use RDS under this address family\n"
     "  --buffer BYTES       SO_SNDBUF of the sender, SO_RCVBUF of the receiver\n"
     "  --second-port PORT   run a second stream, of 200 datagrams a second, to this port\n"
+    "  --interface NAME     the destination is a multicast group, on this interface\n"
     "Sender, which also stops in good order on SIGINT and SIGTERM:\n"
     "  --count N            stop after N datagrams\n"
     "  --seconds N          stop after N seconds\n"
@@ -63,6 +65,7 @@ struct stream {
 static struct stream first = { .min_size = 64 }, second = { .min_size = 64, .rate = SECOND_RATE };
 static long family, buffer_size, second_port, seconds, allow_loss;
 static long count_limit = -1, pause_after = 10, idle_ms = 30000;
+static const char *interface;
 static atomic_bool stopping, paused;
 static unsigned char pattern[LARGEST + PATTERN_PERIOD];
 
@@ -116,6 +119,19 @@ static long size_of(const struct stream *stream, long number)
     return stream->min_size + ((mixed >> 20) % (span + 1) >> (mixed >> 60));
 }
 
+/* A receiver joins the group to which it is bound. */
+static void use_interface(const struct stream *stream, int ip_family)
+{
+    struct group_req request = { .gr_interface = if_nametoindex(interface) };
+    int level = ip_family == AF_INET ? IPPROTO_IP : IPPROTO_IPV6, on = 1;
+
+    memcpy(&request.gr_group, &stream->local.any, stream->local.length);
+    if (setsockopt(stream->fd, SOL_SOCKET, SO_BINDTODEVICE, interface, strlen(interface)) < 0
+        || setsockopt(stream->fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) < 0
+        || (!stream->peer.length && setsockopt(stream->fd, level, MCAST_JOIN_GROUP, &request, sizeof request) < 0))
+        err(1, "%s", interface);
+}
+
 static void open_socket(struct stream *stream, int buffer_option, int forced_option)
 {
     int ip_family = (stream->local.length ? stream->local : stream->peer).any.sa_family;
@@ -127,6 +143,8 @@ static void open_socket(struct stream *stream, int buffer_option, int forced_opt
     if (size && setsockopt(stream->fd, SOL_SOCKET, forced_option, &size, sizeof size) < 0
         && setsockopt(stream->fd, SOL_SOCKET, buffer_option, &size, sizeof size) < 0)
         err(1, "setting the buffer size");
+    if (interface)
+        use_interface(stream, ip_family);
     if (stream->local.length && bind(stream->fd, &stream->local.any, stream->local.length) < 0)
         err(1, "bind");
 }
@@ -294,6 +312,8 @@ static void parse_options(int argc, char **argv)
             first.local = parse_address(argv[i]);
         else if (i < argc && !strcmp(name, "--to"))
             first.peer = parse_address(argv[i]);
+        else if (i < argc && !strcmp(name, "--interface"))
+            interface = argv[i];
         else if (i == argc || !numbers[n].name || (*numbers[n].value = strtol(argv[i], &rest, 10)) < 0 || *rest)
             errx(2, "bad option %s\n%s", name, usage);
     }

@@ -9,6 +9,7 @@ from .hosts import Pair, Settings
 from .model import Contender, Place, Round, Row, Target, ratio, value
 
 SHM: Settings = {}
+GROUPS: Settings = {"KEELGRAM_GROUPS": "239.1.1.0/24"}
 TCP: Settings = {"KEELGRAM_LINKS": "tcp"}
 # Emulation stretches a round trip far past the default spin, and discovery past its timeout.
 VERBS_POLLING: Settings = {"KEELGRAM_LINKS": "verbs", "KEELGRAM_SPIN": "20ms", "KEELGRAM_DISCOVERY_TIMEOUT": "5s"}
@@ -246,6 +247,15 @@ ROWS = [
     Row("backlog", "A deep queue", Place.HOST, [backlog("usual", 1500), backlog("tenfold", 15_000)],
         tenfold(("cpu_us", "time a datagram"), ("each_kib", "memory a datagram"))),
     beside_stuck_client("bystander", Place.HOST, SHM),
+    Row("group-latency", "Multicast: latency with one member, 64 B", Place.HOST, [
+        own("keelgram", "Keelgram, multicast", GROUPS, "group"),
+        own("unicast", "Keelgram, unicast", SHM, "group", unicast=1),
+        own("udp", "Kernel multicast", None, "group"),
+    ], [times("over routed unicast's", "median_us", "keelgram", "unicast", at_most=1.3)], repeats=3),
+    Row("group-rate", "Multicast: delivered rate to four members together, 64 B", Place.HOST, [
+        own("keelgram", "Keelgram", GROUPS, "group", members=4, milliseconds=1000),
+        own("udp", "Kernel multicast", None, "group", members=4, milliseconds=1000),
+    ], [times("over kernel multicast's", "per_second", "keelgram", "udp", at_least=15), NONE_LOST], repeats=3),
     Row("go-latency", "Go: latency, 64 B", Place.HOST, go_pair(go.latency, "udp"),
         go_targets("below UDP's", "median_us", is_inverse=True, at_least=5)),
     Row("go-rate", "Go: delivered rate, 64 B", Place.HOST, go_pair(go.rate, "udp"),

@@ -13,6 +13,7 @@ mod hosting;
 mod lab;
 mod link_faults;
 mod mixed_releases;
+mod multicast;
 mod over_verbs;
 mod profiles;
 mod side;
@@ -113,6 +114,7 @@ fn guest_trials() -> Vec<Trial> {
         trials("guest::failover", failover::CASES, || Ok(Hosts::guest())),
         trials("guest::failover", failover::LONG_CASES, || Ok(Hosts::guest())),
         trials("guest::failover", failover::ADAPTER_CASES, || Ok(Hosts::guest())),
+        trials("guest::multicast", multicast::CASES, || Ok(Hosts::guest())),
         profiles::NAMES.into_iter().flat_map(profile_trials).collect(),
         trials("guest::fabric", fabric::CASES, verbs),
         trials("guest::hosting", hosting::CASES, verbs),

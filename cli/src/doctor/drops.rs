@@ -20,7 +20,13 @@ const ABSORB: &str = "Where senders cannot be routed, give the receiver --absorb
 const LARGER_BUFFERS: &str = "sysctl -w net.core.rmem_max=8388608 net.core.rmem_default=8388608";
 
 pub fn check(report: &mut Report, engines: &[Engine]) {
-    let read = || procfs::udp_sockets(Path::new("/proc/self"));
+    let members = engines.iter().flat_map(Engine::sockets).filter(|it| it.discards_copies);
+    let members: Vec<_> = members.map(|it| it.inode).collect();
+    let read = || {
+        let mut sockets = procfs::udp_sockets(Path::new("/proc/self"));
+        sockets.retain(|inode, _| !members.contains(inode));
+        sockets
+    };
     let before = read();
     if before.values().all(|socket| socket.drops == 0) {
         return report.ok(TOPIC, "no open UDP socket has dropped a datagram");

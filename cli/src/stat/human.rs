@@ -2,7 +2,7 @@
 
 use keelgram_ops::stats::Counter;
 
-use super::snapshot::{Process, Session, Snapshot, Socket, Wait};
+use super::snapshot::{Group, Process, Session, Snapshot, Socket, Wait};
 use crate::text::{bytes, printable, table};
 use crate::unrouted;
 
@@ -83,11 +83,28 @@ fn process(process: &Process) -> String {
             ["PEER", "RAIL", "LINK", "SENT", "RECEIVED", "UNACKED", "STALLED", "FAILOVERS"];
         text += &table(INDENT, heading, &rows);
     }
+    if !process.groups.is_empty() {
+        let rows: Vec<_> = process.groups.iter().map(group).collect();
+        text +=
+            &table(INDENT, ["GROUP", "SOURCE", "MEMBER", "BY", "LAG", "REPAIRS", "STATE"], &rows);
+    }
     if !process.waits.is_empty() {
         let rows: Vec<_> = process.waits.iter().take(MOST_WAITS).map(wait).collect();
         text += &table(INDENT, ["WAITED FOR", "KIND", "TIME", "REFUSED SENDS"], &rows);
     }
     text
+}
+
+fn group(group: &Group) -> [String; 7] {
+    [
+        group.group.to_string(),
+        group.source.to_string(),
+        group.member_name(),
+        group.by.into(),
+        group.lag.to_string(),
+        group.repairs.to_string(),
+        if group.left_behind { "left behind" } else { "flowing" }.into(),
+    ]
 }
 
 fn wait(wait: &Wait) -> [String; 4] {

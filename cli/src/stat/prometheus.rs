@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use keelgram_ops::stats::Counter;
 
-use super::snapshot::{Process, Session, Snapshot, Socket, Wait};
+use super::snapshot::{Group, Process, Session, Snapshot, Socket, Wait};
 use crate::text::printable;
 
 /// A gauge's name, its help and how to read it.
@@ -22,6 +22,12 @@ const SESSION_GAUGES: [Gauge<Session>; 3] = [
     ("peer_sessions", "Sessions with this peer on this rail and link.", |_| 1),
     ("peer_unacknowledged", "Datagrams not yet acknowledged.", |session| session.unacknowledged),
     ("peer_stalled_ports", "Ports that the peer has stalled.", |session| session.stalled_ports),
+];
+
+const GROUP_GAUGES: [Gauge<Group>; 3] = [
+    ("group_members", "Routed members of this feed at this host.", |it| (it.by != "kernel").into()),
+    ("group_lag", "Datagrams that those members have yet to get.", |it| it.lag),
+    ("group_member_repairs", "Datagrams repaired for them since they joined.", |it| it.repairs),
 ];
 
 /// A counter's name, its help and how to read it.
@@ -64,6 +70,18 @@ pub fn render(snapshot: &Snapshot) -> String {
             })
         });
         text += &family(name, "counter", help, samples);
+    }
+    for (name, help, read) in GROUP_GAUGES {
+        let samples = processes().flat_map(|process| {
+            process.groups.iter().map(move |row @ Group { group, source, by, .. }| {
+                let member = row.member_name();
+                let own = format!(
+                    ",group=\"{group}\",source=\"{source}\",member=\"{member}\",by=\"{by}\""
+                );
+                (labels(process) + &own, read(row) as f64)
+            })
+        });
+        text += &family(name, "gauge", help, samples);
     }
     for (name, help, read) in SESSION_GAUGES {
         let samples = processes().flat_map(|process| {

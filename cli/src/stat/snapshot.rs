@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use keelgram_ops::stats::Counter;
+use keelgram_ops::stats::groups::{Carriage, GroupRow};
 use keelgram_ops::stats::sessions::SessionRow;
 use keelgram_ops::stats::waits::WaitRow;
 use keelgram_proto::Kind;
@@ -36,6 +37,21 @@ pub struct Process {
     pub sessions: Vec<Session>,
     /// The longest first.
     pub waits: Vec<Wait>,
+    pub groups: Vec<Group>,
+}
+
+/// One member of a feed that this process sends, or one feed that it receives.
+#[derive(Serialize)]
+pub struct Group {
+    pub group: SocketAddr,
+    pub source: SocketAddr,
+    pub direction: &'static str,
+    /// The member's host. `None` in a feed that is received, or that has no routed member.
+    pub member: Option<IpAddr>,
+    pub by: &'static str,
+    pub lag: u64,
+    pub repairs: u64,
+    pub left_behind: bool,
 }
 
 /// Each a second.
@@ -57,7 +73,7 @@ pub struct Socket {
     pub limit_bytes: u64,
     pub stalled: bool,
     pub high_water_bytes: u64,
-    /// `None` where the kernel has no UDP socket that could drop.
+    /// `None` where the kernel has no UDP socket that could drop, or counts discarded copies as drops.
     pub kernel_drops: Option<u64>,
 }
 
@@ -146,6 +162,7 @@ impl Process {
             sockets,
             sessions: engine.sessions.iter().map(Session::of).collect(),
             waits: waits.iter().map(Wait::of).collect(),
+            groups: engine.groups.iter().map(Group::of).collect(),
         })
     }
 
@@ -165,7 +182,7 @@ impl Socket {
             limit_bytes: row.quota_bytes as u64,
             stalled: row.is_stalled,
             high_water_bytes: row.high_water_bytes as u64,
-            kernel_drops: kernel.map(|socket| socket.drops),
+            kernel_drops: kernel.filter(|_| !row.discards_copies).map(|socket| socket.drops),
         }
     }
 
@@ -186,6 +203,31 @@ impl Wait {
 
     pub fn name(&self) -> String {
         self.receiver.map_or("others".into(), |address| address.to_string())
+    }
+}
+
+impl Group {
+    fn of(row: &GroupRow) -> Self {
+        Self {
+            group: row.group,
+            source: row.source,
+            direction: if row.is_sent { "sent" } else { "received" },
+            member: row.member.map(|member| member.ip()),
+            by: match row.carriage {
+                Carriage::Kernel => "kernel",
+                Carriage::SharedMemory => "shm",
+                Carriage::Session => "session",
+                Carriage::Fabric => "rdma-multicast",
+            },
+            lag: row.lag,
+            repairs: row.repairs,
+            left_behind: row.is_left_behind,
+        }
+    }
+
+    pub fn member_name(&self) -> String {
+        let unnamed = if self.direction == "sent" { "none" } else { "this process" };
+        self.member.map_or(unnamed.into(), |member| member.to_string())
     }
 }
 

@@ -32,7 +32,10 @@ impl DiscoverySocket {
 
     /// Where senders to groups announce themselves. Every binder gets each announcement.
     pub fn for_groups() -> io::Result<Self> {
-        Self::new(bind(settings::get().group_port(), true)?)
+        let socket = Self::new(bind(settings::get().group_port(), true)?)?;
+        // It hears the groups that the program's sockets join. An IPv6 socket starts with this off.
+        socket.enable(libc::SOL_IP, libc::IP_MULTICAST_ALL)?;
+        Ok(socket)
     }
 
     /// The engine's own port, which also hears of ICMP errors.

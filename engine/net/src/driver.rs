@@ -1,6 +1,7 @@
 //! Feeds the endpoint events and time, and carries out what it asks.
 
 use std::io::{self, IoSlice};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Instant;
 
@@ -384,6 +385,10 @@ impl<S: Sockets> Driver<S> {
         // A device or channel that is new since the last arming must wake the sleepers too.
         self.poll_links();
         next
+    }
+
+    pub fn listens_at(&self, link: LinkKind, address: IpAddr) -> bool {
+        self.network.listeners.iter().any(|it| it.link == link && it.address.ip() == address)
     }
 
     /// Whether a proof or a new connection may be waiting.

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use keelgram_ops::settings;
-use keelgram_proto::{Envelope, Fallback, FlowAddrs, SendError};
+use keelgram_proto::{Envelope, Fallback, FlowAddrs, LinkKind, SendError};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::lock::Lock;
@@ -274,6 +274,11 @@ impl<S: Sockets> Net<S> {
             driver.endpoint.unacknowledged_bytes(cookie)
         });
         bytes.unwrap_or(0)
+    }
+
+    /// Whether the verbs link listens at this local address.
+    pub fn has_verbs_at(&'static self, address: IpAddr) -> bool {
+        self.with_driver(|driver| driver.listens_at(LinkKind::Verbs, address)) == Some(true)
     }
 
     /// Forgets the unacknowledged messages from a socket to `destination`.

@@ -102,6 +102,37 @@ impl Inbox {
 }
 
 impl Store {
+    /// The number of a flow that has been opened, and has had no datagram.
+    pub const OPENED: u64 = 1;
+    const CLOSED: u64 = u64::MAX;
+
+    /// Opens a flow whose numbers start above [`Self::OPENED`], or notes that it is still in use. One
+    /// that has been closed stays so.
+    pub fn open_flow(&self, id: u64, now: Tick) {
+        if let Ok(flow) = self.flow(id) {
+            flow.used_at.store(now.0, Relaxed);
+            flow.sequence.fetch_max(Self::OPENED, SeqCst);
+        }
+    }
+
+    /// The last number of a flow that is open, and when it was last used.
+    pub fn open_flow_state(&self, id: u64) -> Option<(u64, Tick)> {
+        let flow = self.flow(id).ok()?;
+        let last = flow.sequence.load(SeqCst);
+        (Self::OPENED..Self::CLOSED)
+            .contains(&last)
+            .then(|| (last, Tick(flow.used_at.load(Relaxed))))
+    }
+
+    /// The numbers up to `sequence` were never meant for this socket, and so are not its losses.
+    pub fn skip_flow_to(&self, id: u64, sequence: u64) {
+        let _ = self.flow(id).map(|flow| flow.sequence.fetch_max(sequence, SeqCst));
+    }
+
+    pub fn close_flow(&self, id: u64) {
+        self.skip_flow_to(id, Self::CLOSED);
+    }
+
     /// The last number accepted from a flow, or 0.
     pub fn last_sequence(&self, flow: u64) -> u64 {
         self.flow(flow).map_or(0, |flow| flow.sequence.load(SeqCst))

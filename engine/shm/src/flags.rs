@@ -94,6 +94,8 @@ bitflags! {
         const REMOTE = 2;
         /// The socket had asked for packet info when it arrived.
         const LOCATED = 4;
+        /// It was sent to a multicast or broadcast address.
+        const GROUP = 8;
         /// It was moved here from the kernel socket.
         const ABSORBED = 128;
     }

@@ -105,7 +105,15 @@ fields! {
     408 => reuses_port: Field<bool>, set_reuses_port(bool);
     /// A BPF program chooses among the sockets that share its port.
     416 => is_steered: Field<bool>, set_steered(bool);
-    424 => _unused: [AtomicU64; 7];
+    /// It may have joined a multicast group.
+    424 => has_joined: Field<bool>, set_has_joined(bool);
+    /// It may have the filter that discards the kernel's copies of a feed.
+    432 => has_subscribed: Field<bool>, set_has_subscribed(bool);
+    /// The index given to `IP_MULTICAST_IF`, which Linux does not give back, or 0.
+    440 => multicast_device: Field<u32>, set_multicast_device(u32);
+    /// Random once a feed has needed it, and 0 until then. Senders know the socket by it.
+    448 => member_secret: AtomicU64;
+    456 => _unused: [AtomicU64; 3];
     /// `IPV6_MTU` is set, to a value that Linux does not give back.
     480 => has_own_mtu: Field<bool>, set_has_own_mtu(bool);
     /// The program's `SO_RCVBUF` while the library has the kernel's queue deeper, and otherwise 0.
@@ -162,7 +170,7 @@ impl SocketState {
         self.revision.load(Relaxed)
     }
 
-    fn revise(&self) {
+    pub fn revise(&self) {
         self.revision.fetch_add(1, Release);
     }
 
@@ -182,11 +190,17 @@ impl SocketState {
 
     /// Random words on which all holders agree. The first to ask chooses them.
     pub fn secret(&self, mut random: impl FnMut() -> u64) -> [u64; 2] {
-        self.secret.each_ref().map(|word| {
-            let _ = word.fetch_update(Relaxed, Relaxed, |old| (old == 0).then(|| random().max(1)));
-            word.load(Relaxed)
-        })
+        self.secret.each_ref().map(|word| choose_once(word, &mut random))
     }
+
+    pub fn member_secret(&self, random: impl FnMut() -> u64) -> u64 {
+        choose_once(&self.member_secret, random)
+    }
+}
+
+fn choose_once(word: &AtomicU64, mut random: impl FnMut() -> u64) -> u64 {
+    let _ = word.fetch_update(Relaxed, Relaxed, |old| (old == 0).then(|| random().max(1)));
+    word.load(Relaxed)
 }
 
 #[derive(FromBytes)]

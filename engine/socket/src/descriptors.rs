@@ -83,6 +83,7 @@ impl<'a> Descriptors<'a> {
     /// Runs `close`, which ends the descriptor `fd`.
     pub fn release<R>(self, fd: RawFd, close: impl FnOnce() -> R) -> R {
         if self.state.0.lock().descriptors == [fd] {
+            self.socket.runtime().multicast().closing(self.socket);
             self.socket.runtime().net().closing(self.socket.cookie());
         }
         let mut held = self.state.0.lock();
@@ -111,6 +112,16 @@ impl<'a> Descriptors<'a> {
             self.socket.service().watch_handover();
         }
         result
+    }
+
+    /// For a socket of the library's own, whose one descriptor may move or close without a hook.
+    pub(crate) fn replace_all(self, fd: Option<RawFd>) {
+        self.state.0.lock().descriptors = fd.into_iter().collect();
+    }
+
+    pub(crate) fn abandon(self) {
+        self.replace_all(None);
+        self.retire();
     }
 
     /// Lets go of a socket that has no descriptor here. Other processes may still hold it.

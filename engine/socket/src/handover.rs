@@ -23,6 +23,7 @@ use smallvec::SmallVec;
 use crate::door::message::{DoorMessage, Purpose, receive_grant, send_grant};
 use crate::door::sign::Sign;
 use crate::door::{DoorName, trust};
+use crate::multicast::Member;
 use crate::pool::InboxHandle;
 use crate::rds::Rds;
 use crate::{Runtime, Socket, door, rds, udp};
@@ -201,6 +202,8 @@ impl<'a> Handover<'a> {
     /// A parcel for the next program to unpack.
     pub fn pack(self) -> Result<OwnedFd> {
         self.socket.door().set_reader_seen(false);
+        // The next program may not have the library, and could then never remove the filter.
+        Member::new(self.socket).unsubscribe_all();
         parcel(|inlet| self.hand_over(inlet))
     }
 

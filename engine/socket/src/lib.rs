@@ -28,6 +28,7 @@ pub mod handover;
 mod inbound;
 pub mod lifecycle;
 mod mapped_inboxes;
+mod multicast;
 mod options;
 mod pool;
 pub mod rds;

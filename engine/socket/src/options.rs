@@ -76,6 +76,10 @@ bitflags! {
         const UNKNOWN = (1 << MIRRORED.len()) - 1;
         /// The first six rows.
         const TIMESTAMP_OPTIONS = 0b11_1111;
+        /// Something that decides how it sends to groups, or which of them it hears.
+        const GROUP_OPTIONS = 1 << 54;
+        /// It may hear more of some group than it did.
+        const JOINED = 1 << 55;
         const OWN_MTU = 1 << 56;
         /// A timeout was negative, which Linux reads back as none and obeys as no wait at all.
         const NO_RECEIVE_WAIT = 1 << 57;
@@ -122,7 +126,46 @@ impl Changes {
     /// What setting an option changes, whatever its value.
     pub fn by_option(level: c_int, name: c_int) -> Self {
         use libc::*;
+        let has_groups = settings::if_read().is_some_and(|it| !it.groups.is_empty());
         let name = match (level, name) {
+            (
+                SOL_IP | SOL_IPV6,
+                MCAST_JOIN_GROUP | MCAST_JOIN_SOURCE_GROUP | MCAST_UNBLOCK_SOURCE | MCAST_MSFILTER,
+            )
+            | (
+                SOL_IP,
+                IP_ADD_MEMBERSHIP | IP_ADD_SOURCE_MEMBERSHIP | IP_UNBLOCK_SOURCE | IP_MSFILTER,
+            )
+            | (SOL_IPV6, IPV6_ADD_MEMBERSHIP)
+                if has_groups =>
+            {
+                return Self::JOINED | Self::GROUP_OPTIONS;
+            }
+            (
+                SOL_IP | SOL_IPV6,
+                MCAST_LEAVE_GROUP | MCAST_LEAVE_SOURCE_GROUP | MCAST_BLOCK_SOURCE,
+            )
+            | (
+                SOL_IP,
+                IP_DROP_MEMBERSHIP
+                | IP_DROP_SOURCE_MEMBERSHIP
+                | IP_BLOCK_SOURCE
+                | IP_MULTICAST_IF
+                | IP_MULTICAST_TTL
+                | IP_MULTICAST_LOOP,
+            )
+            | (
+                SOL_IPV6,
+                IPV6_DROP_MEMBERSHIP | IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS
+                | IPV6_MULTICAST_LOOP,
+            )
+            | (SOL_SOCKET, SO_BROADCAST)
+                if has_groups =>
+            {
+                return Self::GROUP_OPTIONS;
+            }
+            // The filter that it removes is the library's.
+            (SOL_SOCKET, SO_DETACH_FILTER) if has_groups => return Self::KERNEL_RECEIVES,
             (SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_REUSEPORT_EBPF) => {
                 return Self::KERNEL_RECEIVES.union(Self::STEERED);
             }

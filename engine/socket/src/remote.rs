@@ -155,6 +155,10 @@ impl InboundRoute {
         {
             return Delivery::Moved;
         }
+        if self.socket.is_carrier() {
+            self.socket.runtime().multicast().deliver(&self.envelope, link, payload);
+            return Delivery::Accepted { stalled: false };
+        }
         if self.socket.inbox().stalled_since().is_some()
             && let Some(refusal) = self.refusal(payload.len())
         {

@@ -117,6 +117,7 @@ impl<'a> Service<'a> {
             if let Err(error) = self.start_tasks() {
                 fork_lock::when_free(move || background::warn_of_absence(&error));
             }
+            self.socket.runtime().multicast().serve(self.socket);
             let settings = settings::get();
             let is_private = self.socket.names().local.is_some_and(|name| name.ip().is_loopback());
             let has_far_link = settings.allows(LinkChoice::Verbs)
@@ -148,6 +149,7 @@ impl<'a> Service<'a> {
         }
         let absorbs = settings::get().absorb
             && self.socket.kind() == Kind::Udp
+            && !self.socket.is_carrier()
             && self.socket.door().own().is_some();
         if absorbs && !held.is_empty() && is_missing(&held.tasks().absorber) {
             held.tasks().absorber = Some(Absorber::start(self.socket, fd)?);

@@ -92,6 +92,12 @@ impl Socket {
         }
     }
 
+    /// Whether it is the multicast engine's own, and not the program's.
+    #[inline(always)]
+    pub(crate) fn is_carrier(&self) -> bool {
+        matches!(&self.protocol, Protocol::Udp(state) if state.is_carrier())
+    }
+
     /// The socket's identity on this host, the same in every holder.
     #[inline(always)]
     pub fn cookie(&self) -> u64 {

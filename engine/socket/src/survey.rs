@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use keelgram_ops::stats::groups::{self, GroupRow};
 use keelgram_ops::stats::messages::MessageRow;
 use keelgram_ops::stats::sessions::SessionRow;
 use keelgram_ops::stats::waits::WaitRow;
@@ -28,6 +29,7 @@ pub struct Engine {
     pub shares_network: bool,
     pub sessions: Vec<SessionRow>,
     pub waits: Vec<WaitRow>,
+    pub groups: Vec<GroupRow>,
     counters: Vec<u64>,
     pub(crate) messages: Vec<MessageRow>,
     pub(crate) inboxes: Vec<Store>,
@@ -44,6 +46,8 @@ pub struct SocketRow {
     pub high_water_bytes: usize,
     pub quota_bytes: usize,
     pub is_stalled: bool,
+    /// The kernel's count of its drops includes the copies of routed feeds, and so means nothing.
+    pub discards_copies: bool,
 }
 
 /// In order of process id.
@@ -85,6 +89,7 @@ impl Engine {
                 high_water_bytes: inbox.high_water_bytes(),
                 quota_bytes: inbox.quota_bytes(),
                 is_stalled: inbox.stalled_since().is_some(),
+                discards_copies: inbox.state().has_subscribed(),
             }
         };
         self.inboxes.iter().map(row).collect()
@@ -110,6 +115,8 @@ impl Engine {
                 engine.add_inbox(inbox.as_fd());
             } else if let Some(page) = Snapshot::read(&file) {
                 engine.add_page(page);
+            } else if let Some(rows) = groups::read(&file) {
+                engine.groups = rows;
             }
         }
         engine.named(process)

@@ -1,6 +1,6 @@
 //! Which socket the kernel would deliver to, asked through `sock_diag`.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -159,22 +159,43 @@ pub fn udp_holders(address: SocketAddr) -> Result<Vec<Found>> {
     for form in address.is_ipv4().then_some(address).into_iter().chain([sockaddr::mapped(address)])
     {
         let (family, wanted, _) = sockaddr::native(form.ip());
-        let request = InetRequest {
-            family_and_protocol: [family, libc::IPPROTO_UDP as u8, 0, 0],
-            states: u32::MAX,
-            id: SocketId {
-                ports: [address.port().to_be_bytes(), [0; 2]],
-                ..SocketId::new_zeroed()
-            },
-        };
-        let listed = SOCKETS.list(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |entry| {
-            let answer = InetAnswer::read_from_prefix(entry).ok().map(|(answer, _)| answer);
-            holders.extend(answer.filter(|it| it.id.addresses[0] == wanted).map(|it| it.found()));
-        });
-        // A kernel without IPv6 has no such list.
-        UDP_MODULE.interpret(listed)?;
+        list_port(family, address.port(), |it| {
+            holders.extend((it.id.addresses[0] == wanted).then(|| it.found()));
+        })?;
     }
     Ok(holders)
+}
+
+/// The UDP sockets whose binding lets them hear `group` on `interface`, whether or not they have
+/// joined it. This walks the kernel's whole table.
+pub fn udp_listeners(group: SocketAddr, interface: u32) -> Result<Vec<Found>> {
+    let mut listeners = Vec::new();
+    for form in group.is_ipv4().then_some(group).into_iter().chain([sockaddr::mapped(group)]) {
+        let (family, wanted, _) = sockaddr::native(form.ip());
+        let wildcards = [[0; 16], sockaddr::octets(Ipv4Addr::UNSPECIFIED.into())];
+        list_port(family, group.port(), |it| {
+            let address = it.id.addresses[0];
+            if (address == wanted || wildcards.contains(&address))
+                && [0, interface].contains(&it.id.interface)
+            {
+                listeners.push(it.found());
+            }
+        })?;
+    }
+    Ok(listeners)
+}
+
+fn list_port(family: u8, port: u16, mut visit: impl FnMut(InetAnswer)) -> Result<()> {
+    let request = InetRequest {
+        family_and_protocol: [family, libc::IPPROTO_UDP as u8, 0, 0],
+        states: u32::MAX,
+        id: SocketId { ports: [port.to_be_bytes(), [0; 2]], ..SocketId::new_zeroed() },
+    };
+    let listed = SOCKETS.list(SOCK_DIAG_BY_FAMILY, request.as_bytes(), |entry| {
+        InetAnswer::read_from_prefix(entry).into_iter().for_each(|(answer, _)| visit(answer));
+    });
+    // A kernel without IPv6 has no such list.
+    UDP_MODULE.interpret(listed).map(drop)
 }
 
 /// Whether a Unix socket is still open anywhere. Also false where the kernel cannot say.

@@ -54,7 +54,11 @@ pub fn words(raw: &[u8]) -> Option<[u64; 4]> {
 #[inline]
 pub fn scoped(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
     match ip {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+        // The second pair is multicast within one interface or one link.
+        IpAddr::V6(ip)
+            if ip.is_unicast_link_local()
+                || matches!(ip.segments()[0] & 0xff0f, 0xff01 | 0xff02) =>
+        {
             SocketAddrV6::new(ip, port, 0, interface).into()
         }
         _ => SocketAddr::new(ip, port),

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_ulong, c_void};
 use std::sync::Arc;
 
+use keelgram_ops::settings;
 use keelgram_socket::rds::{Rds, SOL_RDS, Table};
 use keelgram_socket::udp::Changes;
 use keelgram_socket::{Runtime, Socket, rds};
@@ -40,7 +41,13 @@ hooks! {
             let result = real::setsockopt(fd, level, name, value, length);
             if result == 0 && table::usage(fd) != Use::Foreign {
                 let value = abi::bytes(value, length as usize).unwrap_or_default();
+                if (level, name) == (libc::SOL_IP, libc::IP_MULTICAST_IF) {
+                    note_multicast_device(fd, value);
+                }
                 note_changes(fd, Changes::by_setting(level, name, value));
+            } else if result != 0 {
+                // Linux may change the mode of a source filter, and then fail.
+                note_changes(fd, Changes::by_option(level, name) & Changes::GROUP_OPTIONS);
             }
             result
         }
@@ -78,6 +85,19 @@ hooks! {
         }
         // SAFETY: the program's own arguments.
         unsafe { control_socket(fd, request, argument) }
+    }
+}
+
+/// Linux does not give back an interface that was chosen by its index, so the socket is routed now
+/// in order to keep it.
+fn note_multicast_device(fd: c_int, value: &[u8]) {
+    if settings::if_read().is_some_and(|settings| !settings.groups.is_empty()) {
+        let index = value.get(std::mem::offset_of!(libc::ip_mreqn, imr_ifindex)..);
+        let index = index.and_then(<[u8]>::first_chunk).map_or(0, |&it| u32::from_ne_bytes(it));
+        call::with_table(|| {
+            let socket = if index == 0 { files::socket(fd) } else { files::route(fd) };
+            socket.as_ref().and_then(|it| it.udp()).map(|udp| udp.set_multicast_device(index))
+        });
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) enum Sign {
     Steered,
     /// The door takes a segmented send in one piece.
     Joins,
+    /// A holder is changing the socket's filter. It is claimed for a moment, and never posted.
+    Filtering,
 }
 
 impl Sign {
@@ -25,11 +27,20 @@ impl Sign {
         open().and_then(|probe| rustix::net::connect(probe, &self.address(door)?)).is_ok()
     }
 
+    /// Puts it up until the result is closed. Fails if another has.
+    pub fn claim(self, door: DoorName) -> Result<OwnedFd> {
+        let socket = open()?;
+        rustix::net::shutdown(&socket, Shutdown::Read)?;
+        rustix::net::bind(&socket, &self.address(door)?)?;
+        Ok(socket)
+    }
+
     fn address(self, door: DoorName) -> Result<SocketAddrUnix> {
         let word = match self {
             Self::Unseen => "unseen",
             Self::Steered => "steered",
             Self::Joins => "joins",
+            Self::Filtering => "filtering",
         };
         SocketAddrUnix::new_abstract_name(format!("{door}/{word}").as_bytes())
     }
@@ -44,9 +55,7 @@ impl Signs {
     pub fn post(&self, sign: Sign, door: DoorName) -> Result<()> {
         let place = &self.0[sign as usize];
         if place.get().is_none() {
-            let socket = open()?;
-            rustix::net::shutdown(&socket, Shutdown::Read)?;
-            rustix::net::bind(&socket, &sign.address(door)?)?;
+            let socket = sign.claim(door)?;
             let _ = place.set(Box::new(PrivateFd::duplicate(socket.as_fd(), Fork::Keep)?));
         }
         Ok(())

@@ -23,6 +23,7 @@ pub fn turn_senders_away(runtime: &'static Runtime) {
     {
         sleep::briefly(Duration::from_millis(1));
     }
+    runtime.multicast().finish();
     sockets.iter().for_each(|socket| socket.kernel().take_over_receiving());
     runtime.net().drain();
     background::end();

@@ -24,6 +24,7 @@ pub fn before_becoming(runtime: &Runtime, user: u32) {
 
 /// The new user is not entitled to the inboxes that the old one was granted.
 pub fn after_changing_user(runtime: &'static Runtime) {
+    runtime.multicast().close_feeds();
     runtime.door_clients().clear();
     runtime.mapped_inboxes().clear();
     drop(runtime.pool().end_epoch());
@@ -64,6 +65,7 @@ pub fn finish(runtime: &'static Runtime) {
         while sockets.iter().any(is_needed) {
             let _ = sleep::poll(&mut [], Some(std::time::Duration::from_millis(1)), None);
         }
+        runtime.multicast().finish();
         runtime.net().drain();
         headroom::end(runtime);
         sockets.iter().for_each(|socket| socket.inbox().announce_exit());

@@ -18,6 +18,7 @@ use crate::door::client::DoorClients;
 use crate::door::trust::Warrant;
 use crate::inbound::Inbound;
 use crate::mapped_inboxes::MappedInboxes;
+use crate::multicast::{Multicast, MulticastState};
 use crate::pool::{InboxHandle, InboxPool};
 use crate::registry::{Index, Registry};
 use crate::runtime::order::{Guard, Rank, Ranked};
@@ -39,6 +40,7 @@ pub struct Runtime {
 /// `fork` takes none of these locks, so they may be held across slow calls.
 struct Local {
     net: Net<Inbound>,
+    multicast: MulticastState,
     door_clients: DoorClients,
     is_leaving: Ranked<bool>,
     redelivery_turn: Ranked<()>,
@@ -133,6 +135,10 @@ impl Runtime {
         &self.local().net
     }
 
+    pub(crate) fn multicast(&'static self) -> Multicast {
+        Multicast::new(self, &self.local().multicast)
+    }
+
     pub(crate) fn door_clients(&'static self) -> &'static DoorClients {
         &self.local().door_clients
     }
@@ -162,6 +168,7 @@ impl Runtime {
     fn local(&'static self) -> &'static Local {
         self.local.get_or_init(|| Local {
             net: Net::new(Inbound(self)),
+            multicast: MulticastState::new(),
             door_clients: DoorClients::new(),
             is_leaving: Ranked::new(Rank::Leaving, false),
             redelivery_turn: Ranked::new(Rank::Redelivery, ()),
@@ -214,7 +221,9 @@ impl Frozen {
         fd::close_unwanted_in_child();
         for socket in runtime.registry.all() {
             socket.service().begin_in_child();
-            if socket.descriptors().is_closed() {
+            if socket.is_carrier() {
+                socket.descriptors().abandon();
+            } else if socket.descriptors().is_closed() {
                 socket.descriptors().retire();
             }
         }

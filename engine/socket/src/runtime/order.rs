@@ -15,10 +15,13 @@ pub(crate) enum Rank {
     AbsorberBuffer,
     DoorClient,
     DoorClientList,
-    InboundRings,
+    GroupOutput,
     /// The driver's, under which sessions call back into the sockets.
     Net,
+    /// The multicast engine's, which sessions deliver to.
+    Groups,
     Headroom,
+    InboundRings,
     // `fork` takes the rest.
     Registry,
     InboxPool,

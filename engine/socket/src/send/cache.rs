@@ -34,8 +34,17 @@ pub(crate) struct SendCache {
 }
 
 pub(crate) enum CachedPath {
-    Inbox { record: Record, inbox: Arc<Inbox>, epoch: u32 },
+    Inbox {
+        record: Record,
+        inbox: Arc<Inbox>,
+        epoch: u32,
+    },
     Net(Envelope),
+    /// A group whose members are all on this host, each with its epoch.
+    Members {
+        record: Record,
+        inboxes: Box<[(Arc<Inbox>, u32)]>,
+    },
 }
 
 impl SendCache {

@@ -30,7 +30,7 @@ use crate::send::role::{Audience, Role};
 use crate::send::routes::{Origin, Path, Route, Routes, Target};
 use crate::udp::send::Corked;
 use crate::wait::{Wait, link_use, pattern};
-use crate::{Socket, capture};
+use crate::{Socket, capture, multicast};
 
 /// How soon a waiting sender notices that the receiver was killed.
 const LIVENESS_CHECK: Duration = Duration::from_millis(50);
@@ -416,6 +416,23 @@ impl<'a> Sender<'a> {
     fn admission(self, inbox: &Inbox, level: Level, since: Tick, target: &Target) -> Admission {
         let has_share = self.socket.kind() == Kind::Udp
             && self.state.sending.lock().shares.of(target.destination).has_room(inbox);
+        self.judge(inbox, level, since, target, has_share)
+    }
+
+    /// What becomes of a datagram for a group, at the member that has `inbox`.
+    pub(crate) fn admit_to_group(self, inbox: &Inbox, target: &Target) -> Admission {
+        let judge = |since| self.judge(inbox, inbox.level(), since, target, false);
+        inbox.confirm_stall().map_or(Admission::Write, judge)
+    }
+
+    fn judge(
+        self,
+        inbox: &Inbox,
+        level: Level,
+        since: Tick,
+        target: &Target,
+        has_share: bool,
+    ) -> Admission {
         let reader = || {
             let held_here = self.socket.runtime().registry().by_cookie(inbox.identity().0);
             held_here
@@ -517,7 +534,8 @@ impl<'a> Sender<'a> {
                 let refusal = self.socket.runtime().net().refusal(self.socket, &envelope);
                 matches!(refusal, Some(SendError::Stalled | SendError::QueueFull))
             }
-            Path::Kernel(_) | Path::Unrouted => false,
+            Path::Unrouted => multicast::send::would_refuse(self.socket, target),
+            Path::Kernel(_) => false,
         }
     }
 
@@ -526,18 +544,23 @@ impl<'a> Sender<'a> {
         let began = Instant::now();
         match self.route(target, Tick::now()).path {
             Path::Inbox { inbox, .. } if inbox.stalled_since().is_some() => {
-                // A spinning sender would jump the queue of those that sleep.
-                let has_ended =
-                    !inbox.has_sleeping_senders() && wait.spin(|| inbox.stalled_since().is_none());
-                if !has_ended && interruption().is_none() {
-                    let limit = settings::get().stall_timeout.unwrap_or(Duration::MAX);
-                    inbox.await_relief(wait.at_most(LIVENESS_CHECK.min(limit)));
-                }
+                self.await_inbox(&inbox, wait);
             }
             Path::Net if wait.spin(|| !self.would_refuse(target)) => {}
             _ => wait.nap(),
         }
         waits::add_wait(self.socket.kind(), target.destination, began.elapsed());
+    }
+
+    /// Returns when a stalled inbox may have room.
+    pub(crate) fn await_inbox(self, inbox: &Inbox, wait: &mut Wait) {
+        // A spinning sender would jump the queue of those that sleep.
+        let has_ended =
+            !inbox.has_sleeping_senders() && wait.spin(|| inbox.stalled_since().is_none());
+        if !has_ended && interruption().is_none() {
+            let limit = settings::get().stall_timeout.unwrap_or(Duration::MAX);
+            inbox.await_relief(wait.at_most(LIVENESS_CHECK.min(limit)));
+        }
     }
 
     /// Notes a refusal that the program will wait out with `poll` or its like.
@@ -643,6 +666,9 @@ impl<'a> Sender<'a> {
         let (record, inbox, epoch) = match way {
             _ if !holds => return None,
             CachedPath::Inbox { record, inbox, epoch } => (record, inbox, *epoch),
+            CachedPath::Members { record, inboxes } => {
+                return multicast::send::to_cached(record, inboxes, message.parts, bytes);
+            }
             CachedPath::Net(envelope) => {
                 let envelope = *envelope;
                 drop(sending);
@@ -658,6 +684,16 @@ impl<'a> Sender<'a> {
         drop(sending);
         self.count_sent(bytes);
         Some(bytes)
+    }
+
+    /// Has sends like this one go `way`, for as long as the tick and the count of bindings last.
+    pub(crate) fn cache(
+        self,
+        cacheable: Cacheable,
+        way: CachedPath,
+        (checked_at, bindings): (Tick, u32),
+    ) {
+        self.state.sending.lock().cache = Some(SendCache { cacheable, way, checked_at, bindings });
     }
 
     pub(crate) fn take_cork(self) -> Option<Corked> {

@@ -84,7 +84,10 @@ impl Memory {
     fn look(&mut self, socket: &Arc<Socket>, now: Instant) -> Option<Next> {
         let usage = socket.descriptors().with_any(Usage::of)??;
         let queue = KernelQueue::of(socket.inbox());
-        report_overflow(queue.take_new_drops(usage.drops));
+        // The kernel counts the copies that a member discards as drops.
+        if !socket.inbox().state().has_subscribed() {
+            report_overflow(queue.take_new_drops(usage.drops));
+        }
 
         let has_read = std::mem::replace(&mut self.reads, queue.reads()) != self.reads;
         let is_unread = usage.queued_bytes != 0 && !has_read;

@@ -1,12 +1,14 @@
 //! UDP's control messages: what a receive reports, and what a send may ask for.
 
+use std::cell::Cell;
 use std::ffi::c_int;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use keelgram_shm::{Record, RecordFlags, Reports, Store};
+use keelgram_sys::clock::Tick;
 use keelgram_sys::cmsg::{ControlWriter, control_messages};
 use keelgram_sys::raw::Received;
-use keelgram_sys::{clock, sockaddr};
+use keelgram_sys::{clock, route, sockaddr};
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -57,7 +59,7 @@ pub fn write_reports(reports: Reports, record: &Record, room: &mut [u8], receive
             Reports::PACKET_INFO,
             SOL_IP,
             libc::IP_PKTINFO,
-            [interface, if_located(ip.octets()), ip.octets()].as_bytes(),
+            [interface, if_located(own_address(record, ip).octets()), ip.octets()].as_bytes(),
         );
         report(Reports::TTL, SOL_IP, libc::IP_TTL, &ttl);
         report(Reports::TOS, SOL_IP, libc::IP_TOS, &[record.tos]);
@@ -71,6 +73,28 @@ pub fn write_reports(reports: Reports, record: &Record, room: &mut [u8], receive
     }
 }
 
+/// The address from which Linux would answer. For a group that takes a look at the routing table.
+fn own_address(record: &Record, destination: Ipv4Addr) -> Ipv4Addr {
+    thread_local! {
+        /// The last source that was looked up, when that was, and the answer.
+        static LAST: Cell<Option<(IpAddr, Tick, Ipv4Addr)>> = const { Cell::new(None) };
+    }
+    if !record.flags.contains(RecordFlags::GROUP) {
+        return destination;
+    }
+    let (source, now) = (record.source().ip(), Tick::now());
+    let known =
+        LAST.get().filter(|(known, at, _)| *known == source && now.since(*at) < route::TABLE_LIFE);
+    known.map(|(_, _, own)| own).unwrap_or_else(|| {
+        let own = match route::lookup(None, source, 0).map(|route| route.source) {
+            Ok(IpAddr::V4(own)) => own,
+            _ => Ipv4Addr::UNSPECIFIED,
+        };
+        LAST.set(Some((source, now, own)));
+        own
+    })
+}
+
 /// Makes the `SO_RXQ_OVFL` of a datagram from the kernel count the inbox's losses too.
 #[cold]
 pub fn add_routed_drops(inbox: &Store, room: &mut [u8], received: &mut Received) {
@@ -81,7 +105,10 @@ pub fn add_routed_drops(inbox: &Store, room: &mut [u8], received: &mut Received)
         .map(|(_, _, data)| (data.as_ptr().addr() - room.as_ptr().addr(), data.first_chunk()))
     {
         Some((at, Some(&count))) => {
-            inbox.note_kernel_drops(u32::from_ne_bytes(count));
+            // The kernel counts the copies that a member discards as drops.
+            if !inbox.state().has_subscribed() {
+                inbox.note_kernel_drops(u32::from_ne_bytes(count));
+            }
             room[at..at + count.len()].copy_from_slice(&inbox.all_drops().to_ne_bytes());
         }
         None if inbox.all_drops() != 0 => {

@@ -19,6 +19,7 @@ use keelgram_sys::{Errno, Result, diag, raw, sockaddr};
 use rustix::net::Shutdown;
 
 use crate::Socket;
+use crate::multicast::Member;
 use crate::send::routes::Target;
 use crate::udp::is_listed;
 use crate::udp::send::{Plan, Sent};
@@ -122,6 +123,7 @@ impl<'a> KernelSocket<'a> {
         self.inbox.set(Flags::KERNEL_ONLY, true);
         self.socket.rings().close();
         self.inbox.invalidate_routes();
+        Member::new(self.socket).unsubscribe_all();
         if let Some(door) = self.socket.door().own() {
             let _ = rustix::net::shutdown(door, Shutdown::Read);
         }

@@ -15,6 +15,8 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub(crate) use ancillary::{add_routed_drops, write_reports};
 use keelgram_ops::settings;
@@ -31,6 +33,7 @@ pub use unseen::note_opaque_ring;
 
 use crate::door::DoorName;
 use crate::door::sign::Sign;
+use crate::multicast::Member;
 pub use crate::options::Changes;
 use crate::udp::askers::Askers;
 use crate::udp::send::UdpSender;
@@ -43,11 +46,17 @@ const OVERHEAD_BYTES: usize = 768;
 /// What this process knows of a UDP socket, beyond what the inbox holds.
 pub(crate) struct UdpState {
     askers: Askers,
+    is_carrier: AtomicBool,
 }
 
 impl UdpState {
     pub fn new(cookie: u64) -> Self {
-        Self { askers: Askers::of(cookie) }
+        Self { askers: Askers::of(cookie), is_carrier: AtomicBool::new(false) }
+    }
+
+    #[inline(always)]
+    pub fn is_carrier(&self) -> bool {
+        self.is_carrier.load(Relaxed)
     }
 }
 
@@ -156,6 +165,17 @@ impl<'a> Udp<'a> {
     /// Call after anything that may have bound, connected or disconnected the kernel socket.
     pub fn refresh_names(self, fd: RawFd) {
         self.take_names(fd, local_name(fd));
+        Member::new(self.socket).review();
+    }
+
+    /// What sessions bring goes to the multicast engine from now on.
+    pub(crate) fn become_carrier(self) {
+        self.state.is_carrier.store(true, Relaxed);
+    }
+
+    /// `IP_MULTICAST_IF` has been given this index, or none.
+    pub fn set_multicast_device(self, index: u32) {
+        self.inbox.state().set_multicast_device(index);
     }
 
     fn take_names(self, fd: RawFd, local: Option<SocketAddr>) {
@@ -187,6 +207,9 @@ impl<'a> Udp<'a> {
             let _ = diag::udp_receiver(name, name, 0);
             self.socket.service().serve();
             self.socket.service().look_later();
+            if self.inbox.state().has_joined() {
+                self.socket.runtime().multicast().find_senders(self.socket);
+            }
         }
     }
 
@@ -194,6 +217,15 @@ impl<'a> Udp<'a> {
         if changes.contains(Changes::KERNEL_RECEIVES) {
             self.socket.door_server().answer();
             self.socket.kernel().take_over_receiving();
+        }
+        let device = Changes::by_option(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX);
+        if changes.intersects(Changes::GROUP_OPTIONS | device) {
+            self.inbox.state().revise();
+            Member::new(self.socket).review();
+        }
+        if changes.contains(Changes::JOINED) {
+            self.inbox.state().set_has_joined(true);
+            self.socket.runtime().multicast().find_senders(self.socket);
         }
         if changes.contains(Changes::STEERED) {
             group::steer(self.socket);

@@ -16,6 +16,7 @@ use keelgram_sys::raw::Outgoing;
 use keelgram_sys::section::{Interruption, interruption};
 use keelgram_sys::{Errno, Result, sockaddr};
 
+use crate::multicast::{self, send::GroupSender};
 use crate::send::Datagram;
 use crate::send::cache::{Cacheable, SendKey};
 use crate::send::routes::Target;
@@ -49,16 +50,36 @@ pub(crate) struct Plan {
     pub ttl: u8,
     pub segment_bytes: u16,
     forbids_fragments: bool,
+    /// The send's own, which a group obeys in place of the socket's.
+    pub own_ttl: Option<u8>,
+    /// It asks for what only the kernel can do. Only a send to a group is planned all the same.
+    needs_kernel: bool,
+    /// The call that ends it does not say where it goes.
+    pub was_corked: bool,
 }
 
 impl Plan {
     pub fn plain(target: Target, tos: u8, ttl: u8) -> Self {
-        Self { target, tos, ttl, segment_bytes: 0, forbids_fragments: false }
+        Self {
+            target,
+            tos,
+            ttl,
+            segment_bytes: 0,
+            forbids_fragments: false,
+            own_ttl: None,
+            needs_kernel: false,
+            was_corked: false,
+        }
     }
 
     pub fn of(&Envelope { source, destination, tos, ttl, .. }: &Envelope) -> Self {
         let (source_port, source) = (source.port(), Some(source.ip()));
         Self::plain(Target { destination, source, source_port, device: 0, dscp: 0 }, tos, ttl)
+    }
+
+    /// Whether the kernel might refuse it, or do more than deliver it.
+    pub fn is_unusual(&self) -> bool {
+        self.needs_kernel || self.forbids_fragments || self.segment_bytes != 0
     }
 
     #[inline(always)]
@@ -129,13 +150,21 @@ impl<'a> UdpSender<'a> {
             [] => Some(Overrides::default()),
             control => Overrides::parse(control, is_v4),
         };
-        let Some(overrides) = overrides
-            .filter(|_| message.flags & KERNEL_FLAGS == 0 && !self.inbox.state().kernel_sends())
-        else {
+        let needs_kernel = overrides.is_none()
+            || message.flags & KERNEL_FLAGS != 0
+            || self.inbox.state().kernel_sends();
+        // Members that discard this socket's kernel copies must get everything that it sends.
+        let is_for_group = || {
+            let target =
+                Target { destination, source: None, source_port: local.port(), device: 0, dscp: 0 };
+            message.flags & MSG_PROBE == 0 && multicast::send::is_for_group(self.socket, &target)
+        };
+        let overrides = overrides.unwrap_or_default();
+        if needs_kernel && !is_for_group() {
             stats::add(Fallback::Unsupported.into(), 1);
             self.socket.kernel().note_fallback(destination);
             return Ok(None);
-        };
+        }
         // An IPv6 address that `connect` chose leaves the socket free to send over IPv4.
         let own = Some(local.ip()).filter(|ip| !ip.is_unspecified() && ip.is_ipv4() == is_v4);
         let source = overrides.source.or(own);
@@ -171,6 +200,9 @@ impl<'a> UdpSender<'a> {
             ttl: overrides.ttl.unwrap_or(ttl),
             segment_bytes: overrides.segment_bytes.unwrap_or(self.inbox.state().segment_bytes()),
             forbids_fragments: overrides.forbids_fragments || self.forbids_fragments(is_v4),
+            own_ttl: overrides.ttl,
+            needs_kernel,
+            was_corked: false,
         }))
     }
 
@@ -207,6 +239,9 @@ impl<'a> UdpSender<'a> {
         key: Option<SendKey>,
         now: Tick,
     ) -> Result<Sent> {
+        if multicast::send::is_for_group(self.socket, &plan.target) {
+            return GroupSender::new(self.socket, fd, plan).send(message, key);
+        }
         let (parts, bytes, flags) = (message.parts, message.bytes(), message.flags);
         let is_segmented = plan.segment_bytes != 0 && bytes > plan.segment_bytes.into();
         let segment_bytes = if is_segmented { plan.segment_bytes } else { 0 };
@@ -363,7 +398,13 @@ impl<'a> UdpSender<'a> {
 
     fn flush(self, fd: RawFd, plan: &Plan, payload: &[u8], flags: c_int) -> Result<()> {
         let message = Outgoing { parts: &[IoSlice::new(payload)], flags, ..Outgoing::default() };
-        match self.carry_out(fd, plan, &message, None, Tick::now())? {
+        match self.carry_out(
+            fd,
+            &Plan { was_corked: true, ..*plan },
+            &message,
+            None,
+            Tick::now(),
+        )? {
             Sent::Routed(_) => Ok(()),
             Sent::LeftToKernel => send_as(fd, plan, &[IoSlice::new(payload)]),
         }
@@ -393,7 +434,7 @@ fn to_self(destination: SocketAddr, source: Option<IpAddr>) -> SocketAddr {
     SocketAddr::new(ip, destination.port())
 }
 
-pub(super) fn joined(parts: &[IoSlice<'_>]) -> Vec<u8> {
+pub(crate) fn joined(parts: &[IoSlice<'_>]) -> Vec<u8> {
     parts.iter().fold(Vec::new(), |mut all, part| {
         all.extend_from_slice(part);
         all

@@ -1,0 +1,215 @@
+//! One send to a group. It reaches every member or, if it fails, none.
+
+use std::io::IoSlice;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use keelgram_ops::settings;
+use keelgram_ops::stats::{self, Counter, waits};
+use keelgram_proto::{Kind, Loss, group};
+use keelgram_shm::{Inbox, Record};
+use keelgram_sys::clock::Tick;
+use keelgram_sys::raw::{self, Outgoing};
+use keelgram_sys::section::{Interruption, interruption};
+use keelgram_sys::{Errno, Result, sleep};
+
+use super::engine::Engine;
+use super::{Multicast, NAP, member};
+use crate::send::cache::{Cacheable, CachedPath, SendKey};
+use crate::send::routes::{Path, Target};
+use crate::udp::kernel::send_as;
+use crate::udp::send::{Plan, Sent, joined};
+use crate::wait::{Wait, pattern};
+use crate::{RESTART, Socket, capture};
+
+/// What a send is waiting for.
+enum Obstacle {
+    Handshake,
+    /// The inbox is there for a member on this host.
+    SlowMember(Option<Arc<Inbox>>),
+    KernelBuffer,
+}
+
+/// Whether a send to `target` may be one to a listed group.
+#[inline]
+pub(crate) fn is_for_group(socket: &Arc<Socket>, target: &Target) -> bool {
+    let (settings, group) = (settings::get(), target.destination);
+    let is_broadcast = || matches!(socket.sender().route(target, Tick::now()).path, Path::Unrouted);
+    settings.groups.contains(group.ip())
+        && settings.udp_ports.contains(group.port())
+        && (group.ip().is_multicast() || group.is_ipv4() && is_broadcast())
+}
+
+/// Whether a send to `target` would have to wait for a member.
+pub(crate) fn would_refuse(socket: &Arc<Socket>, target: &Target) -> bool {
+    if !settings::get().groups.contains(target.destination.ip()) {
+        return false;
+    }
+    let (plan, now) = (Plan::plain(*target, 0, 0), Tick::now());
+    let Some(fd) = socket.descriptors().with_any(|fd| fd) else { return false };
+    let sender = GroupSender::new(socket, fd, &plan);
+    socket.runtime().progress();
+    let obstacle = sender.multicast.drive(|engine| {
+        sender.feed(engine, now).and_then(|feed| sender.obstacle(engine, feed, now))
+    });
+    matches!(obstacle, Some(Some(Obstacle::SlowMember(_))))
+}
+
+/// The fast path. Returns `None`, with nothing sent, unless every member has room.
+#[inline(never)]
+pub(crate) fn to_cached(
+    record: &Record,
+    inboxes: &[(Arc<Inbox>, u32)],
+    parts: &[IoSlice<'_>],
+    bytes: usize,
+) -> Option<usize> {
+    if !inboxes.iter().all(|(it, epoch)| it.epoch() == *epoch && it.stalled_since().is_none()) {
+        return None;
+    }
+    let (pattern, mut sent) = (pattern::note_send(), 0);
+    for (inbox, _) in inboxes {
+        if inbox.push(record, parts, bytes).is_ok() {
+            inbox.expect_more(pattern, bytes);
+            sent += 1;
+        } else {
+            inbox.note_drops(1);
+            member::report_loss(Loss::NoRoom, record.destination());
+        }
+    }
+    stats::add_all([(Counter::TxShm, sent), (Counter::TxBytes, sent * bytes as u64)]);
+    Some(bytes)
+}
+
+pub(crate) struct GroupSender<'a> {
+    socket: &'a Arc<Socket>,
+    multicast: Multicast,
+    fd: RawFd,
+    plan: &'a Plan,
+}
+
+impl<'a> GroupSender<'a> {
+    pub(crate) fn new(socket: &'a Arc<Socket>, fd: RawFd, plan: &'a Plan) -> Self {
+        Self { socket, multicast: socket.runtime().multicast(), fd, plan }
+    }
+
+    pub(crate) fn send(&self, message: &Outgoing<'_>, key: Option<SendKey>) -> Result<Sent> {
+        if !self.multicast.start() {
+            stats::add(Counter::FallbackResources, 1);
+            return Ok(self.socket.kernel().leave_send());
+        }
+        let (sender, target) = (self.socket.sender(), &self.plan.target);
+        let timeout = self.socket.inbox().state().send_timeout();
+        let may_sleep = message.flags & libc::MSG_DONTWAIT == 0 && !self.socket.is_nonblocking();
+        let mut waiting = None;
+        loop {
+            let attempt = self.multicast.drive(|engine| self.try_send(engine, message, key));
+            let obstacle = match attempt.unwrap_or(Ok(Ok(Sent::LeftToKernel))) {
+                Ok(outcome) => return outcome,
+                // Even a non-blocking send waits this out, since few programs would try again.
+                Err(Obstacle::Handshake) => {
+                    sleep::briefly(NAP);
+                    continue;
+                }
+                Err(obstacle) => obstacle,
+            };
+            let wait = waiting.get_or_insert_with(|| Wait::new(self.socket.runtime(), timeout));
+            if !may_sleep || wait.is_over() {
+                if matches!(obstacle, Obstacle::SlowMember(_)) {
+                    sender.add_blocked(target);
+                    stats::add(Counter::Ewouldblocks, 1);
+                }
+                return Err(Errno::AGAIN);
+            }
+            match interruption() {
+                Some(Interruption::Restart) if timeout.is_none() => return Err(RESTART),
+                Some(_) => return Err(Errno::INTR),
+                None => {}
+            }
+            let began = Instant::now();
+            match obstacle {
+                Obstacle::SlowMember(Some(inbox)) => sender.await_inbox(&inbox, wait),
+                _ => wait.nap(),
+            }
+            waits::add_wait(Kind::Udp, target.destination, began.elapsed());
+        }
+    }
+
+    fn feed(&self, engine: &mut Engine, now: Tick) -> Option<u64> {
+        engine.feed_for(self.socket, self.fd, (&self.plan.target, self.plan.own_ttl), now)
+    }
+
+    fn obstacle(&self, engine: &mut Engine, feed: u64, now: Tick) -> Option<Obstacle> {
+        match engine.groups().obstacle(feed) {
+            Some(group::Wait::Handshake) => return Some(Obstacle::Handshake),
+            Some(group::Wait::SlowMember) => return Some(Obstacle::SlowMember(None)),
+            None => {}
+        }
+        let outlet = engine.groups().host().outlets.get_mut(&feed)?;
+        outlet.review(self.socket.runtime(), now, false);
+        outlet.slow_member(self.socket, &self.plan.target).map(|it| Obstacle::SlowMember(Some(it)))
+    }
+
+    fn try_send(
+        &self,
+        engine: &mut Engine,
+        message: &Outgoing<'_>,
+        key: Option<SendKey>,
+    ) -> std::result::Result<Result<Sent>, Obstacle> {
+        let (plan, bytes, now) = (self.plan, message.bytes(), Tick::now());
+        let bindings = self.socket.runtime().bindings();
+        let Some(feed) = self.feed(engine, now) else {
+            return Ok(Ok(self.socket.kernel().leave_send()));
+        };
+        self.obstacle(engine, feed, now).map_or(Ok(()), Err)?;
+        let groups = engine.groups();
+        let has_subscribers = groups.has_subscribers(feed);
+        let Some(outlet) = groups.host().outlets.get(&feed) else {
+            return Ok(Ok(Sent::LeftToKernel));
+        };
+        let (course, record) = (*outlet.course(), outlet.record(plan.tos));
+        if plan.is_unusual() || outlet.needs_kernel(has_subscribers) {
+            match self.send_kernel_copy(message) {
+                Ok(()) => stats::add(Counter::GroupKernelCopies, 1),
+                Err(Errno::AGAIN) => return Err(Obstacle::KernelBuffer),
+                // The way out has failed, and the sessions may have another.
+                Err(Errno::NETUNREACH | Errno::NETDOWN | Errno::NODEV) if has_subscribers => {}
+                Err(error) => return Ok(Err(error)),
+            }
+        } else if let Some(key) = key.filter(|_| !has_subscribers) {
+            let way = CachedPath::Members { record, inboxes: outlet.inboxes() };
+            let cacheable = Cacheable { key, max_bytes: plan.max_bytes() };
+            self.socket.sender().cache(cacheable, way, (now, bindings));
+        }
+        let mut send = |parts: &[IoSlice<'_>]| {
+            groups.send(feed, [plan.tos, course.ttl], parts);
+            if let Some(outlet) = groups.host().outlets.get_mut(&feed) {
+                outlet.write(self.socket, &plan.target, plan.tos, parts);
+            }
+        };
+        match usize::from(plan.segment_bytes) {
+            size if size == 0 || bytes <= size => send(message.parts),
+            size => joined(message.parts).chunks(size).for_each(|it| send(&[IoSlice::new(it)])),
+        }
+        if let Some(time) = capture::time() {
+            let envelope = member::envelope(&course.channel, plan.tos, course.ttl);
+            capture::sent(envelope, message.parts, plan.segment_bytes, time);
+        }
+        Ok(Ok(Sent::Routed(bytes)))
+    }
+
+    /// The program's own call, so that plain members see nothing changed and errors are Linux's.
+    fn send_kernel_copy(&self, message: &Outgoing<'_>) -> Result<()> {
+        if self.socket.kernel().hears_errors() && !self.socket.inbox().state().may_have_error() {
+            self.socket.kernel().leave_send();
+        }
+        if self.plan.was_corked {
+            let mut plan =
+                Plan::plain(self.plan.target, self.plan.tos, self.plan.own_ttl.unwrap_or(0));
+            plan.target.source = plan.target.source.filter(|own| !own.is_multicast());
+            return send_as(self.fd, &plan, message.parts);
+        }
+        let flags = message.flags | libc::MSG_DONTWAIT;
+        raw::send(self.fd, &Outgoing { flags, ..*message }).map(drop)
+    }
+}
