@@ -23,6 +23,11 @@ fn descriptors() {
 }
 
 #[test]
+fn changes_under_the_fast_lane() {
+    compare("lanes");
+}
+
+#[test]
 fn data_and_control_messages() {
     compare("data");
 }

@@ -49,6 +49,12 @@ pub unsafe fn bytes<'a, T>(start: *const T, length: usize) -> Result<&'a [u8]> {
     unsafe { slice(start.cast(), length) }
 }
 
+/// Whether a buffer can be used as it is, with no error to find and no length to cut.
+#[inline(always)]
+pub fn is_plain<T>(start: *const T, length: usize) -> bool {
+    !is_bad(start) && length <= MAX_BYTES
+}
+
 #[inline(always)]
 pub unsafe fn read<T>(at: *const T) -> Result<T> {
     // SAFETY: the caller's contract.

@@ -53,6 +53,16 @@ pub fn inside<R>(work: impl FnOnce() -> R) -> Option<R> {
     inside_or_leftovers(None, work)
 }
 
+/// Tries a call in a descriptor's lane. `None` leaves it to the ordinary way.
+#[inline(always)]
+pub fn in_lane<R>(work: impl FnOnce(Tick) -> Option<R>) -> Option<R> {
+    cancellation_point();
+    let section = Section::enter().filter(|section| !section.needs_care())?;
+    let result = work(Tick::now());
+    drop(section);
+    result
+}
+
 /// Like `inside`, and also runs `work` if the socket `reader` has leftovers.
 #[inline(always)]
 fn inside_or_leftovers<R>(reader: Option<RawFd>, work: impl FnOnce() -> R) -> Option<R> {

@@ -119,7 +119,7 @@ impl Store {
     }
 
     #[inline(always)]
-    fn writer_id(&self) -> u32 {
+    pub(crate) fn writer_id(&self) -> u32 {
         if self.shares_pid_namespace() { process::id() } else { STRANGER }
     }
 

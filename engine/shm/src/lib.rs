@@ -24,6 +24,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod word;
+mod writer;
 
 use std::io::IoSlice;
 use std::ops::Deref;
@@ -49,6 +50,7 @@ pub use share::Share;
 pub use socket_state::{Names, SocketState};
 pub use stall::Level;
 pub use store::{Corrupt, Store};
+pub use writer::Writer;
 
 /// Longer than any scheduler tick, so that a route checked during an exit is checked again after it.
 const EXIT_DOUBT: Duration = Duration::from_millis(50);
@@ -140,17 +142,23 @@ impl Inbox {
             &annotated
         };
         let position = self.append(record, parts, bytes, is_wanted)?;
-        if self.has(Flags::NOTIFY_ALWAYS) {
-            self.notify();
-        } else {
-            self.doorbell().notify_if_armed();
-        }
+        self.notify_readers();
         if !flags.contains(Flags::READER_SEEN) {
             let since = &self.header().control.unread_since;
             let _ = since.compare_exchange(0, Tick::now().0, Relaxed, Relaxed);
         }
         self.stall_if_full(position);
         Ok(())
+    }
+
+    /// Call after publishing.
+    #[inline(always)]
+    fn notify_readers(&self) {
+        if self.has(Flags::NOTIFY_ALWAYS) {
+            self.notify();
+        } else {
+            self.doorbell().notify_if_armed();
+        }
     }
 
     #[inline(always)]

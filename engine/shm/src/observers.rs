@@ -31,10 +31,14 @@ impl Store {
 
     #[inline(always)]
     pub(crate) fn note_depth(&self, at_most_bytes: usize) {
-        let mark = &self.header().writers.high_water_bytes;
-        if at_most_bytes as u64 > mark.load(Relaxed).max(EXACT_ABOVE_BYTES) {
+        if at_most_bytes as u64 > self.depth_worth_noting() {
             self.raise_high_water();
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn depth_worth_noting(&self) -> u64 {
+        self.header().writers.high_water_bytes.load(Relaxed).max(EXACT_ABOVE_BYTES)
     }
 
     #[cold]

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use keelgram_sys::memory::LINE_BYTES;
-use zerocopy::IntoBytes;
 
 use crate::layout::{ENTRIES, ENTRIES_AT, PLACE_BYTES, RECORDS_AT, Record};
 use crate::queue::Slot;
@@ -45,14 +44,8 @@ impl Store {
         // A spinning reader shares these lines.
         memory.prefetch_for_write(at);
         memory.prefetch_for_write(entry_at(self.queue().tail_hint.load(Relaxed)));
-        let mut old = [0_u128; 4];
-        memory.read(start, old.as_mut_bytes());
-        let new: [u128; 4] = zerocopy::transmute!(*record);
-        // Datagrams of one size land where earlier ones did, and a line left alone need not cross.
-        let repeats = (0..4).fold(0, |differ, word| differ | old[word] ^ new[word]) == 0;
-        if !repeats {
-            memory.write(start, record.as_bytes());
-        }
+        // Datagrams of one size land where earlier ones did, so their headers often repeat.
+        let repeats = memory.write_line_and_rest(start, zerocopy::transmute_ref!(record), &[]);
         self.hints.headers_repeat.store(repeats, Relaxed);
         for part in parts {
             if part.len() >= LONG_BYTES && self.hints.is_streaming.load(Relaxed) {

@@ -45,6 +45,21 @@ pub struct Depth {
     pub bytes: usize,
 }
 
+/// How far the queue may grow with no look at its head.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Allowance {
+    /// The first position that is too far.
+    until: u64,
+    /// The running total of what was known to have been read.
+    read_total: u64,
+}
+
+impl Allowance {
+    pub fn ending_by(self, position: u64) -> Self {
+        Self { until: self.until.min(position), ..self }
+    }
+}
+
 /// Positions count datagrams and never repeat. They wrap only if a peer scribbles on them.
 pub struct Queue<'a, W> {
     /// A power of two in length.
@@ -92,6 +107,36 @@ impl<W: Word> Queue<'_, W> {
             }
         }
         Err(Rejected::Corrupt)
+    }
+
+    /// For a queue of at most `datagrams`. The head only advances, so this never becomes too generous.
+    pub fn allowance(&self, datagrams: usize) -> Allowance {
+        let (head, room) = (self.head_seen.get(), datagrams.min(self.entries.len() - 1));
+        Allowance { until: head.saturating_add(room as u64), read_total: self.total_before(head) }
+    }
+
+    /// One attempt of `publish`, unless it could take the queue past `allowance` or `max_bytes`.
+    /// Returns the next position to write.
+    #[inline(always)]
+    pub fn publish_within(
+        &self,
+        allowance: &Allowance,
+        max_bytes: u64,
+        place: usize,
+        bytes: usize,
+    ) -> Option<u64> {
+        let position = self.tail_hint.get();
+        let entry = self.entry(position).get();
+        let total = self.total_before(position).wrapping_add(bytes as u64) & TOTAL_MASK;
+        let is_allowed = position < allowance.until
+            && entry >> LAP_SHIFT == self.lap(position).wrapping_sub(1) & 0xffff
+            && total.wrapping_sub(allowance.read_total) & TOTAL_MASK <= max_bytes;
+        let next_lap = (entry >> LAP_SHIFT).wrapping_add(1) << LAP_SHIFT;
+        let new = next_lap | (place as u64) << TOTAL_BITS | total;
+        (is_allowed && self.entry(position).replace(entry, new)).then(|| {
+            self.tail_hint.set(position + 1);
+            position + 1
+        })
     }
 
     /// The oldest unread entry. It may be taken by another reader at any moment, and is known to

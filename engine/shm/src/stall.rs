@@ -107,7 +107,7 @@ impl Store {
     }
 
     #[inline(always)]
-    fn quota_datagrams(&self) -> usize {
+    pub(crate) fn quota_datagrams(&self) -> usize {
         QUOTA_DATAGRAMS
             - self.header().control.withheld_datagrams.load(Relaxed) as usize % QUOTA_DATAGRAMS
     }

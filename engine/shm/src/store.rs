@@ -130,14 +130,19 @@ impl Store {
 
     #[inline(always)]
     pub(crate) fn header(&self) -> &Header {
-        &self.memory.slice(0, 1)[0]
+        header_of(&self.memory)
     }
 
     #[inline(always)]
     pub fn queue(&self) -> Queue<'_, AtomicU64> {
-        let header = self.header();
+        self.queue_in(&self.memory)
+    }
+
+    #[inline(always)]
+    pub(crate) fn queue_in<'a>(&'a self, memory: &'a Mapping<RECORDS_AT>) -> Queue<'a, AtomicU64> {
+        let header = header_of(memory);
         Queue {
-            entries: self.memory.slice(ENTRIES_AT, ENTRIES),
+            entries: memory.slice(ENTRIES_AT, ENTRIES),
             head: &header.readers.head,
             tail_hint: &header.writers.tail_hint,
             head_seen: &self.head_seen,
@@ -180,6 +185,12 @@ impl Store {
     #[inline(always)]
     fn entry_ahead(&self) -> usize {
         entry_at(self.queue().tail_hint.load(Relaxed).wrapping_add(ENTRIES_AHEAD))
+    }
+
+    /// The position up to which a writer may publish, as far as the ring's memory goes.
+    pub(crate) fn backed_entries(&self) -> u64 {
+        let ahead = self.queue().tail_hint.load(Relaxed).wrapping_add(ENTRIES_AHEAD);
+        if self.backing.covers(entry_at(ahead)) { ahead } else { 0 }
     }
 
     #[cold]
@@ -270,6 +281,11 @@ impl Store {
     pub(crate) fn start_of(&self, slot: Slot) -> usize {
         RECORDS_AT + slot.place * PLACE_BYTES
     }
+}
+
+#[inline(always)]
+pub(crate) fn header_of(memory: &Mapping<RECORDS_AT>) -> &Header {
+    &memory.slice(0, 1)[0]
 }
 
 fn shape_of(file_bytes: usize) -> Result<Shape> {

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use keelgram_proto::{Kind, MAX_MESSAGE_BYTES};
 
 use crate::layout::QUOTA_DATAGRAMS;
-use crate::{Inbox, Level, Record, Rejected, Share};
+use crate::{Flags, Inbox, Level, Record, Rejected, Share, Writer};
 
 /// Two mappings of one inbox, as a holder and a sender have them.
 fn pair(kind: Kind, quota_bytes: usize) -> (Inbox, Inbox) {
@@ -236,4 +237,69 @@ fn racing_writers_and_readers_lose_and_damage_nothing() {
     all.sort_unstable();
     let sent = (0..3).flat_map(|writer| (0..EACH).map(move |number| writer << 24 | number));
     assert!(all.into_iter().eq(sent));
+}
+
+/// A sender that goes the short way whenever it can. Returns whether it did.
+fn write_or_push(writer: &mut Writer, payload: &[u8]) -> bool {
+    let is_written = writer.write(payload);
+    if !is_written {
+        push(writer.inbox(), payload).unwrap();
+        writer.renew();
+    }
+    is_written
+}
+
+fn pair_with_writer(quota_bytes: usize) -> (Inbox, Writer) {
+    let (holder, sender) = pair(Kind::Udp, quota_bytes);
+    holder.set_reader_seen(true);
+    let epoch = holder.epoch();
+    (holder, Writer::new(Arc::new(sender), Record::default(), epoch))
+}
+
+#[test]
+fn a_writer_leaves_an_inbox_as_pushes_would() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let (holder, mut writer) = pair_with_writer(40_000);
+    let (twin, twins_sender) = pair(Kind::Udp, 40_000);
+    let (mut written, mut stalls) = (0, 0);
+    for _ in 0..2000 {
+        for _ in 0..random.usize(..200) {
+            if twin.stalled_since().is_some() {
+                stalls += 1;
+                break;
+            }
+            let payload = vec![random.u8(..); random.usize(..600)];
+            push(&twins_sender, &payload).unwrap();
+            // Another process uses the same chunks.
+            if random.u8(..10) == 0 {
+                push(&holder, &payload).unwrap();
+            } else {
+                written += usize::from(write_or_push(&mut writer, &payload));
+            }
+            assert_eq!(holder.stalled_since().is_some(), twin.stalled_since().is_some());
+        }
+        while let Some(expected) = pop(&twin) {
+            assert_eq!(pop(&holder), Some(expected));
+        }
+        assert_eq!((pop(&holder), holder.high_water_bytes()), (None, twin.high_water_bytes()));
+    }
+    assert!(written > 65_536 && stalls > 100, "{written} written, {stalls} stalls");
+}
+
+#[test]
+fn a_writer_notifies_a_sleeper_and_stops_at_any_change() {
+    let changes: [fn(&Inbox); 3] = [
+        |inbox| inbox.invalidate_routes(),
+        |inbox| inbox.set(Flags::STAMP, true),
+        |inbox| _ = inbox.set_quota(1),
+    ];
+    for change in changes {
+        let (holder, mut writer) = pair_with_writer(1 << 20);
+        assert!(!write_or_push(&mut writer, b"first"));
+        holder.doorbell().arm();
+        assert!(writer.write(b"second") && !holder.doorbell().is_armed());
+        change(&holder);
+        assert!(!writer.write(b"third"));
+        assert_eq!(holder.queue().depth().datagrams, 2);
+    }
 }

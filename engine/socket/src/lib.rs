@@ -18,7 +18,7 @@
 //! | [`Descriptors`], [`Options`] | Follow what the program does to the kernel socket. |
 //! | [`Service`], [`handover::Handover`] | Run background tasks, and pass the socket on. |
 //!
-//! What the process's sockets share is in the [`Runtime`].
+//! A [`Lane`] makes the plainest sends and receives with less. What the process's sockets share is in the [`Runtime`].
 
 mod backpressure;
 mod capture;
@@ -26,6 +26,7 @@ mod descriptors;
 mod door;
 pub mod handover;
 mod inbound;
+mod lane;
 pub mod lifecycle;
 mod mapped_inboxes;
 mod multicast;
@@ -48,6 +49,7 @@ pub mod wait;
 pub use descriptors::Descriptors;
 pub use keelgram_proto::{Kind, MAX_MESSAGE_BYTES};
 pub use keelgram_shm::Names;
+pub use lane::Lane;
 pub use options::Options;
 pub use receive::RESTART;
 pub use registry::Registry;

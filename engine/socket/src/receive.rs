@@ -1,5 +1,6 @@
 //! Receiving from the inbox and the kernel socket as if they were one queue.
 
+use std::io::IoSliceMut;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,6 +42,8 @@ pub(crate) struct ReceiverState {
     kernel_is_ready: AtomicBool,
     is_kernels_turn: AtomicBool,
     kernel_first: AtomicU32,
+    /// Senders left for the kernel before the first read, and may have left datagrams at the door.
+    door_is_older: AtomicBool,
     /// When the datagram last read arrived: 1 if nobody noted it, 0 if the kernel knows.
     last_arrival: AtomicU64,
     /// The thread that last looked, or 0.
@@ -98,7 +101,7 @@ impl<'a> Receiver<'a> {
             };
         }
         if !self.inbox.has(Flags::READER_SEEN) {
-            self.socket.door().set_reader_seen(true);
+            self.note_first_read();
         }
         pattern::note_receive();
         self.look_if_due(fd, now);
@@ -109,6 +112,63 @@ impl<'a> Receiver<'a> {
         } else {
             self.receive_after_wait(fd, room, out)
         }
+    }
+
+    /// The options' revision, if `take_plain` may be used for as long as that and the tick last.
+    pub(crate) fn plain_terms(self, now: Tick) -> Option<u64> {
+        let (state, revision) = (self.inbox.state(), self.inbox.state().revision());
+        let is_plain = !link_use::polls_links(self.socket.runtime())
+            && state.reports().is_empty()
+            && !state.may_have_error()
+            && self.state.looked_at.load(Relaxed) == now.0
+            && !self.is_abandoned()
+            && self.inbox.is_intact()
+            && self.has_only_its_inbox();
+        is_plain.then_some(revision)
+    }
+
+    /// Whether nothing comes before the inbox's next datagram, and nothing else must hear of it.
+    #[inline(always)]
+    fn has_only_its_inbox(self) -> bool {
+        let flags = self.inbox.flags() & (Flags::READER_SEEN | Flags::NOTIFY_ALWAYS);
+        flags == Flags::READER_SEEN
+            && self.inbox.peeked() == Peeked::Neither
+            && !self.state.kernel_is_ready.load(Relaxed)
+            && match self.socket.udp() {
+                Some(udp) => !udp.askers().may_have_any(),
+                None => self.socket.rds().is_some_and(|rds| !rds.congestion().is_pending()),
+            }
+    }
+
+    /// What `receive` does with no flags, for a local datagram that fits. Otherwise this takes
+    /// nothing. The caller counts the datagram, and calls `make_room`.
+    #[inline(always)]
+    pub(crate) fn take_plain(
+        self,
+        slot: Slot,
+        buffer: &mut [u8],
+        name: Option<&mut [u8]>,
+    ) -> Option<usize> {
+        let (inbox, queue) = (self.inbox, self.inbox.queue());
+        let until_look = self.state.until_look.load(Relaxed).checked_sub(1)?;
+        if slot.bytes > buffer.len() || !self.has_only_its_inbox() {
+            return None;
+        }
+        let Ok(record) = inbox.record(slot) else { return None };
+        if !(RecordFlags::LOCATED | RecordFlags::GROUP).contains(record.flags) {
+            return None;
+        }
+        let mut name_bytes = 0;
+        if let Some(name) = name {
+            name_bytes = record.encode_source(inbox.state().is_v6(), name);
+        }
+        inbox.copy_payload(slot, &mut [IoSliceMut::new(&mut buffer[..slot.bytes])]);
+        queue.take(slot).then_some(())?;
+        self.state.until_look.store(until_look, Relaxed);
+        self.state.last_arrival.store(record.arrived_at.max(1), Relaxed);
+        pattern::note_receive();
+        inbox.look_past(slot);
+        Some(name_bytes)
     }
 
     #[inline(always)]
@@ -154,11 +214,16 @@ impl<'a> Receiver<'a> {
             match self.take_from_inbox(room, yields_to_kernel, out) {
                 Front::Taken => return Ok(true),
                 Front::Empty if self.state.kernel_is_ready.load(Relaxed) => {
-                    return self.take_from_kernel(fd, room, out);
+                    if !self.is_kernel_fenced() {
+                        return self.take_from_kernel(fd, room, out);
+                    }
                 }
                 Front::Empty => return Ok(false),
                 Front::BehindKernel => {
-                    if self.state.kernel_first.fetch_add(1, Relaxed) < MAX_KERNEL_FIRST
+                    // Under a fence the kernel is known to have later datagrams, and only suspected
+                    // to have earlier ones.
+                    if !self.is_kernel_fenced()
+                        && self.state.kernel_first.fetch_add(1, Relaxed) < MAX_KERNEL_FIRST
                         && self.take_from_kernel(fd, room, out)?
                     {
                         return Ok(true);
@@ -172,7 +237,23 @@ impl<'a> Receiver<'a> {
 
     /// When both queues have datagrams, they take turns.
     fn is_kernels_turn(self) -> bool {
-        !self.inbox.is_kernel_fenced() && !self.state.is_kernels_turn.fetch_not(Relaxed)
+        !self.is_kernel_fenced() && !self.state.is_kernels_turn.fetch_not(Relaxed)
+    }
+
+    #[cold]
+    fn note_first_read(self) {
+        self.socket.door().set_reader_seen(true);
+        self.state.door_is_older.store(self.inbox.is_kernel_fenced(), Relaxed);
+    }
+
+    /// Whether the inbox has datagrams that must be read before the kernel's.
+    fn is_kernel_fenced(self) -> bool {
+        if self.state.door_is_older.load(Relaxed) && !self.inbox.is_kernel_fenced() {
+            let is_empty = self.socket.door_server().answer_at_once();
+            self.state.door_is_older.store(!is_empty, Relaxed);
+            self.inbox.fence_kernel();
+        }
+        self.inbox.is_kernel_fenced() && self.socket.waiter().has_datagram()
     }
 
     pub(crate) fn has_read(self) -> bool {
@@ -522,7 +603,7 @@ impl<'a> Receiver<'a> {
         let kernel_leads = match self.inbox.peeked() {
             Peeked::Inbox => front.is_none(),
             Peeked::Kernel => true,
-            _ => front.is_none_or(is_behind),
+            _ => front.is_none_or(|slot| is_behind(slot) && !self.inbox.is_kernel_fenced()),
         };
         if kernel_leads
             && reading.is_some()

@@ -1,7 +1,11 @@
-//! A mutex that can be held across `fork`.
+//! A mutex that can be held across `fork`, and a cheaper lock for short holds.
+
+mod spin;
 
 use std::cell::UnsafeCell;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
+pub use spin::{RawSpinLock, SpinLock};
 
 /// Ignores poisoning: a guest in another program carries on.
 pub struct Lock<T: 'static> {

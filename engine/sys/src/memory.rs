@@ -195,6 +195,22 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
         unsafe { copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
     }
 
+    /// Writes `line` and then `rest`. A line that is there already is left alone, and so stays in the
+    /// caches of its readers. Returns whether it was.
+    #[inline(always)]
+    pub fn write_line_and_rest(&self, offset: usize, line: &[u8; LINE_BYTES], rest: &[u8]) -> bool {
+        let start = self.at(offset, LINE_BYTES + rest.len());
+        // SAFETY: as for `read` and `write`.
+        unsafe {
+            let is_same = is_same_line(start, line);
+            if !is_same {
+                copy_nonoverlapping(line.as_ptr(), start, LINE_BYTES);
+            }
+            copy_nonoverlapping(rest.as_ptr(), start.add(LINE_BYTES), rest.len());
+            is_same
+        }
+    }
+
     /// Like `write`, but straight to memory, with no wait for lines that another processor holds.
     pub fn write_past_cache(&self, offset: usize, bytes: &[u8]) {
         use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
@@ -243,6 +259,28 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
         unsafe { std::hint::assert_unchecked(self.bytes >= LEAST_BYTES) };
         assert!(offset.checked_add(bytes).is_some_and(|end| end <= self.bytes));
         self.start.as_ptr().wrapping_add(offset)
+    }
+}
+
+/// Comparing arrays this long would call `memcmp`.
+///
+/// # Safety
+/// A line's worth of bytes must be readable at `start`.
+#[inline(always)]
+unsafe fn is_same_line(start: *const u8, line: &[u8; LINE_BYTES]) -> bool {
+    use std::arch::x86_64::{_mm_and_si128, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8};
+    // SAFETY: the caller's contract, and every x86-64 processor has SSE2.
+    unsafe {
+        let part = |at: usize| {
+            _mm_cmpeq_epi8(
+                _mm_loadu_si128(start.add(at).cast()),
+                _mm_loadu_si128(line.as_ptr().add(at).cast()),
+            )
+        };
+        _mm_movemask_epi8(_mm_and_si128(
+            _mm_and_si128(part(0), part(16)),
+            _mm_and_si128(part(32), part(48)),
+        )) == 0xffff
     }
 }
 

@@ -36,8 +36,12 @@ fn kernel_id() -> u32 {
 /// A number that no other living thread of this process has. Never 0.
 #[inline(always)]
 pub fn thread() -> u64 {
-    // SAFETY: has no preconditions.
-    unsafe { libc::pthread_self() }
+    let thread;
+    // SAFETY: the ABI has the first word of a thread's block hold the block's own address.
+    unsafe {
+        std::arch::asm!("mov {}, fs:[0]", out(reg) thread, options(nostack, readonly, pure, preserves_flags))
+    };
+    thread
 }
 
 /// True in a `vfork` child, which must leave its parent's memory as it is. Costs a system call.

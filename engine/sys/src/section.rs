@@ -220,6 +220,17 @@ pub fn interruption() -> Option<Interruption> {
     }
 }
 
+/// Runs `work`, and then puts `errno` back as it was.
+#[inline(always)]
+pub fn keeping_errno<R>(work: impl FnOnce() -> R) -> R {
+    // SAFETY: this thread's own variable.
+    let (errno, saved) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { *errno = saved };
+    result
+}
+
 unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
 }

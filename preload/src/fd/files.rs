@@ -285,6 +285,7 @@ fn route_with(
         }
         table::set_opening(other, true);
         table::set_usage(other, Use::Routed);
+        table::reset_lane(other);
     }
     open_unless_awaited(&socket, &record);
     if record.is_shared && !is_plain {
@@ -363,6 +364,12 @@ fn warn_unrouted(error: Errno) {
             _ => throttled!(warn, "a socket stays with the kernel: {error}"),
         }
     }
+}
+
+/// Waits for the calls that are in a lane, and has every lane let go of the inbox that it sends to.
+pub fn reset_lanes() {
+    let _structure = STRUCTURE.lock();
+    table::known(0, RawFd::MAX).for_each(table::reset_lane);
 }
 
 /// Each file once for each of its descriptors.

@@ -3,11 +3,11 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI16, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI16, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize};
 
+use keelgram_socket::{Lane, Socket};
+use keelgram_sys::lock::RawSpinLock;
 use keelgram_sys::table::FdTable;
-use keelgram_sys::{process, sleep};
 use zerocopy::FromZeros;
 
 use crate::fd::files::File;
@@ -40,7 +40,7 @@ fn waiters(biased: i16) -> i16 {
 }
 
 #[derive(FromZeros)]
-#[repr(C)]
+#[repr(C, align(32))]
 pub struct Slot {
     /// Threads waiting in the kernel on a `Plain` socket, added to the `bias` of its use. So the
     /// instruction that counts a waiter also tells whether the socket is still plain.
@@ -48,10 +48,11 @@ pub struct Slot {
     usage: AtomicU8,
     /// It is routed, and waits for the last plain waiter to leave before it receives.
     is_opening: AtomicBool,
-    /// One more than the holder's process generation, so that a child ignores its parent's threads.
-    lock: AtomicU32,
+    lock: RawSpinLock,
     /// From `Arc::into_raw`, or 0.
     file: AtomicUsize,
+    /// Made when the number is first routed, and kept for whatever it names later.
+    lane: AtomicPtr<Lane>,
 }
 
 static TABLE: FdTable<Slot> = FdTable::new();
@@ -62,6 +63,11 @@ static KNOWN_LOW: AtomicU64 = AtomicU64::new(0);
 #[inline(always)]
 pub fn slot(fd: RawFd) -> Option<&'static Slot> {
     TABLE.get(fd)
+}
+
+#[inline(always)]
+pub fn lane(fd: RawFd) -> Option<&'static Lane> {
+    TABLE.get(fd)?.lane()
 }
 
 #[inline(always)]
@@ -108,22 +114,31 @@ pub fn set_usage(fd: RawFd, usage: Use) {
 #[inline(always)]
 pub fn file(fd: RawFd) -> Option<Arc<File>> {
     let slot = TABLE.get(fd)?;
-    slot.locked(|| {
-        let file = slot.file.load(Relaxed) as *const File;
-        // SAFETY: the slot owns a count, which only `replace` gives up, under the same lock.
-        (!file.is_null()).then(|| unsafe {
-            Arc::increment_strong_count(file);
-            Arc::from_raw(file)
-        })
+    let _held = slot.lock.lock();
+    let file = slot.file.load(Relaxed) as *const File;
+    // SAFETY: the slot owns a count, which only `replace` gives up, under the same lock.
+    (!file.is_null()).then(|| unsafe {
+        Arc::increment_strong_count(file);
+        Arc::from_raw(file)
     })
+}
+
+/// Starts the number's lane afresh, once the calls that are in it have ended. Call under `STRUCTURE`.
+pub fn reset_lane(fd: RawFd) {
+    if let Some((slot, file)) = TABLE.get(fd).zip(file(fd)) {
+        slot.attach_lane(file.socket.get());
+    }
 }
 
 /// Returns what the number stood for.
 pub fn replace(fd: RawFd, new: Option<(Arc<File>, Use)>) -> Option<Arc<File>> {
     let slot = if new.is_some() { TABLE.get_or_create(fd) } else { TABLE.get(fd) }?;
+    slot.attach_lane(new.as_ref().and_then(|(file, _)| file.socket.get()));
     let (file, usage) =
         new.map_or((0, Use::Foreign), |(file, usage)| (Arc::into_raw(file) as usize, usage));
-    let old = slot.locked(|| slot.file.swap(file, Relaxed)) as *const File;
+    let held = slot.lock.lock();
+    let old = slot.file.swap(file, Relaxed) as *const File;
+    drop(held);
     slot.plain_waiters.store(usage.bias(), SeqCst);
     slot.is_opening.store(false, SeqCst);
     slot.usage.store(usage as u8, SeqCst);
@@ -183,28 +198,15 @@ impl Slot {
     }
 
     #[inline(always)]
-    fn locked<R>(&self, work: impl FnOnce() -> R) -> R {
-        let mark = process::generation() + 1;
-        if self.lock.swap(mark, Acquire) == mark {
-            self.await_lock(mark);
-        }
-        let result = work();
-        self.lock.store(0, Release);
-        result
+    pub fn lane(&self) -> Option<&'static Lane> {
+        // SAFETY: null, or a box that is never freed.
+        unsafe { self.lane.load(Acquire).as_ref() }
     }
 
-    #[cold]
-    fn await_lock(&self, mark: u32) {
-        for turn in 0.. {
-            if self.lock.load(Relaxed) != mark && self.lock.swap(mark, Acquire) != mark {
-                return;
-            }
-            if turn < 100 {
-                std::hint::spin_loop();
-            } else {
-                // The holder has lost its processor, perhaps to this very thread.
-                sleep::briefly(Duration::from_micros(1));
-            }
+    fn attach_lane(&self, socket: Option<&Arc<Socket>>) {
+        if socket.is_some() && self.lane().is_none() {
+            self.lane.store(Box::into_raw(Box::default()), Release);
         }
+        self.lane().inspect(|lane| lane.attach(socket));
     }
 }

@@ -151,6 +151,9 @@ pub fn becoming(user: uid_t, change: impl FnOnce() -> c_int) -> c_int {
         engine::before_becoming(Runtime::get(), user);
     });
     let result = change();
-    call::with_table(|| engine::after_changing_user(Runtime::get()));
+    call::with_table(|| {
+        engine::after_changing_user(Runtime::get());
+        crate::fd::files::reset_lanes();
+    });
     result
 }

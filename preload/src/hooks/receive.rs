@@ -232,13 +232,20 @@ fn take_into(
     if sandbox::is_shut_out() {
         return socket.leftovers().receive(fd, room);
     }
-    socket.receive(fd, room, now)
+    let received = socket.receive(fd, room, now)?;
+    table::lane(fd).inspect(|lane| lane.learn_from_receive(socket, now));
+    Ok(received)
 }
 
 #[inline(never)]
 unsafe fn read_known(fd: c_int, room: *mut c_void, length: usize) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
+        if length != 0
+            && let Some(received) = receive_in_lane(fd, room, length, 0, None)
+        {
+            return received.bytes as isize;
+        }
         let routed = || match length {
             0 => table::usage(fd).eq(&Use::Routed).then_some(0),
             _ => receive_one(fd, room, length, 0, null_mut(), null_mut()),
@@ -255,6 +262,58 @@ unsafe fn receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c
 
 #[inline(never)]
 unsafe fn receive_known(
+    fd: c_int,
+    room: *mut c_void,
+    length: usize,
+    flags: c_int,
+    name: *mut sockaddr,
+    name_length: *mut socklen_t,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let place = match name {
+            _ if name.is_null() => Some(None),
+            _ => abi::room(name, name_length).ok().map(Some),
+        };
+        match place.and_then(
+            #[inline(always)]
+            |place| receive_in_lane(fd, room, length, flags, place),
+        ) {
+            Some(received) => {
+                if !name.is_null() {
+                    name_length.write_unaligned(received.name_bytes as socklen_t);
+                }
+                received.bytes as isize
+            }
+            None => receive_past_lane(fd, room, length, flags, name, name_length),
+        }
+    }
+}
+
+/// `None` if nothing was taken.
+#[inline(always)]
+unsafe fn receive_in_lane(
+    fd: c_int,
+    room: *mut c_void,
+    length: usize,
+    flags: c_int,
+    name: Option<&mut [u8]>,
+) -> Option<Received> {
+    /// These mean nothing when a datagram is there and fits.
+    const HARMLESS: c_int =
+        libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_TRUNC | libc::MSG_WAITALL;
+    let is_plain = flags & !HARMLESS == 0 && abi::is_plain(room, length);
+    let lane = table::lane(fd).filter(|lane| lane.may_receive() && is_plain)?;
+    // SAFETY: the caller's contract.
+    let buffer = unsafe { std::slice::from_raw_parts_mut(room.cast(), length) };
+    call::in_lane(
+        #[inline(always)]
+        |now| lane.receive(buffer, name, flags, now),
+    )
+}
+
+#[inline(never)]
+unsafe fn receive_past_lane(
     fd: c_int,
     room: *mut c_void,
     length: usize,
@@ -313,10 +372,25 @@ unsafe fn read_vector(fd: c_int, parts: *const iovec, count: c_int, flags: c_int
 unsafe fn receive_known_message(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
+        if let Some(bytes) = receive_message_in_lane(fd, message, flags) {
+            return bytes as isize;
+        }
         let take = |socket: &Arc<Socket>, now| {
             take_message(socket, fd, message, flags, now).map(|bytes| bytes as isize)
         };
         receive(fd, || on_receiver(fd, take), || real::recvmsg(fd, message, flags))
+    }
+}
+
+#[inline(always)]
+unsafe fn receive_message_in_lane(fd: c_int, message: *mut msghdr, flags: c_int) -> Option<usize> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let header = abi::read(message).ok().filter(|header| header.msg_iovlen == 1)?;
+        let part = abi::read(header.msg_iov).ok()?;
+        let name = abi::slice_mut(header.msg_name.cast(), abi::name_length(&header).ok()?).ok()?;
+        let received = receive_in_lane(fd, part.iov_base, part.iov_len, flags, Some(name))?;
+        report(message, header, received, flags).ok()
     }
 }
 
@@ -329,20 +403,31 @@ unsafe fn take_message(
 ) -> Result<usize> {
     // SAFETY: the caller's contract.
     unsafe {
-        let mut header = abi::read(message)?;
+        let header = abi::read(message)?;
         let name_room = abi::name_length(&header)?.min(address::V6_BYTES);
         let vector = abi::vector(header.msg_iov, header.msg_iovlen, Errno::MSGSIZE)?;
         let name = abi::slice_mut(header.msg_name.cast(), name_room)?;
         let control =
             abi::slice_mut(header.msg_control.cast(), header.msg_controllen).unwrap_or_default();
         let received = take(socket, fd, vector, [name, control], flags, now)?;
-        if !header.msg_name.is_null() {
-            header.msg_namelen = received.name_bytes as socklen_t;
-        }
-        header.msg_controllen = received.control_bytes;
-        header.msg_flags = received.flags | flags & libc::MSG_CMSG_CLOEXEC;
-        abi::write(message, header).map(|()| received.bytes)
+        report(message, header, received, flags)
     }
+}
+
+#[inline(always)]
+unsafe fn report(
+    message: *mut msghdr,
+    mut header: msghdr,
+    received: Received,
+    flags: c_int,
+) -> Result<usize> {
+    if !header.msg_name.is_null() {
+        header.msg_namelen = received.name_bytes as socklen_t;
+    }
+    header.msg_controllen = received.control_bytes;
+    header.msg_flags = received.flags | flags & libc::MSG_CMSG_CLOEXEC;
+    // SAFETY: the caller's contract.
+    unsafe { abi::write(message, header) }.map(|()| received.bytes)
 }
 
 /// As in the kernel, the timeout is looked at only between datagrams.

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::io::IoSlice;
+use std::slice::from_raw_parts;
 use std::sync::Arc;
 
 use keelgram_ops::stats::{self, Counter};
@@ -187,7 +188,10 @@ pub fn transmit(
 ) -> Answer<isize> {
     match message {
         Ok(message) => match socket.send(fd, &message, now)? {
-            Sent::Routed(bytes) => Ok(Some(bytes as isize)),
+            Sent::Routed(bytes) => {
+                table::lane(fd).inspect(|lane| lane.learn_from_send(socket));
+                Ok(Some(bytes as isize))
+            }
             Sent::LeftToKernel => Ok(None),
         },
         Err(error) if socket.kind() == Kind::Rds => Err(error),
@@ -198,10 +202,38 @@ pub fn transmit(
 /// On a socket that keeps boundaries, `write` means `MSG_EOR`, which UDP ignores and RDS refuses.
 const WRITE_FLAGS: c_int = libc::MSG_EOR;
 
+/// `None` if nothing was sent.
+#[inline(always)]
+unsafe fn send_in_lane(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> Option<isize> {
+    let lane = table::lane(fd).filter(|lane| lane.may_send() && abi::is_plain(data, length))?;
+    let name = match name {
+        _ if name.is_null() => None,
+        _ if abi::is_bad(name) => return None,
+        // SAFETY: the caller's contract.
+        _ => Some(unsafe { from_raw_parts(name.cast(), name_length as usize) }),
+    };
+    // SAFETY: the caller's contract.
+    let data = unsafe { from_raw_parts(data.cast(), length) };
+    call::in_lane(
+        #[inline(always)]
+        |now| lane.send(data, name, flags, now).then_some(length as isize),
+    )
+}
+
 #[inline(never)]
 unsafe fn write_known(fd: c_int, data: *const c_void, length: usize) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
+        if let Some(sent) = send_in_lane(fd, data, length, WRITE_FLAGS, std::ptr::null(), 0) {
+            return sent;
+        }
         send_one(fd, data, length, WRITE_FLAGS, Ok(None))
             .unwrap_or_else(|| real::write(fd, data, length))
     }
@@ -209,6 +241,22 @@ unsafe fn write_known(fd: c_int, data: *const c_void, length: usize) -> isize {
 
 #[inline(never)]
 unsafe fn send_known(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        send_in_lane(fd, data, length, flags, name, name_length)
+            .unwrap_or_else(|| send_past_lane(fd, data, length, flags, name, name_length))
+    }
+}
+
+#[inline(never)]
+unsafe fn send_past_lane(
     fd: c_int,
     data: *const c_void,
     length: usize,
@@ -285,6 +333,19 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
     // SAFETY: the caller's contract.
     unsafe {
         let header = abi::read(message);
+        if let Ok(header @ msghdr { msg_iovlen: 1, msg_controllen: 0, .. }) = header
+            && let Ok(iovec { iov_base, iov_len }) = abi::read(header.msg_iov)
+            && let Some(sent) = send_in_lane(
+                fd,
+                iov_base,
+                iov_len,
+                flags,
+                header.msg_name.cast(),
+                header.msg_namelen,
+            )
+        {
+            return sent;
+        }
         header.iter().for_each(|header| prepare_message(fd, header));
         let routed = (table::usage(fd) == Use::Routed).then(|| {
             call::cancellation_point();

@@ -225,6 +225,7 @@ fn after_fork(is_child: bool) {
         engine.resume_in_child();
         select_limit::begin_in_child();
         table::known(0, i32::MAX).for_each(table::forget_plain_waiters);
+        table::known(0, i32::MAX).for_each(table::reset_lane);
         epolls.iter().flat_map(|file| &file.epoll).for_each(|epoll| epoll.begin_in_child());
     } else {
         drop(engine);

@@ -29,6 +29,7 @@ pub fn with_no_waiters<R>(work: impl FnOnce() -> R) -> R {
         }
         sleep::briefly(Duration::from_millis(1));
     }
+    files::reset_lanes();
     work()
 }
 

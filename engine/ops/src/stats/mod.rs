@@ -8,6 +8,7 @@ mod metrics;
 pub mod report;
 pub mod sessions;
 mod snapshot;
+mod tally;
 pub mod tap;
 pub mod waits;
 
@@ -22,6 +23,7 @@ use keelgram_sys::memory::{self, Mapping};
 use keelgram_sys::process::{self, PerProcess};
 use rustix::mm::MapFlags;
 pub use snapshot::Snapshot;
+pub use tally::Tally;
 
 const FILE_NAME: &CStr = c"keelgram-stats";
 const FORMAT: u64 = u64::from_le_bytes(*b"KGstat\0\x01");
@@ -108,8 +110,9 @@ impl Page {
         &self.memory.slice(32, 1)[0]
     }
 
+    /// The calling thread's, and whether it was the first there.
     #[inline(always)]
-    fn add<const N: usize>(&self, amounts: [(Counter, u64); N]) {
+    fn lane(&self) -> (usize, bool) {
         let thread = process::thread();
         let lane = (thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - LANES.ilog2())) as usize;
         let first = &self.first_in_lane[lane];
@@ -117,6 +120,12 @@ impl Page {
             0 => first.compare_exchange(0, thread, Relaxed, Relaxed).is_ok(),
             first => first == thread,
         };
+        (lane, is_alone)
+    }
+
+    #[inline(always)]
+    fn add<const N: usize>(&self, amounts: [(Counter, u64); N]) {
+        let (lane, is_alone) = self.lane();
         for (counter, amount) in amounts {
             if is_alone {
                 let count = &self.stripes()[LANES + lane][counter as usize];

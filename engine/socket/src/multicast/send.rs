@@ -67,7 +67,7 @@ pub(crate) fn to_cached(
     if !inboxes.iter().all(|(it, epoch)| it.epoch() == *epoch && it.stalled_since().is_none()) {
         return None;
     }
-    let (pattern, mut sent) = (pattern::note_send(), 0);
+    let (pattern, mut sent) = (pattern::note_local_send(), 0);
     for (inbox, _) in inboxes {
         if inbox.push(record, parts, bytes).is_ok() {
             inbox.expect_more(pattern, bytes);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use keelgram_proto::Envelope;
 use keelgram_shm::{Inbox, Record};
 use keelgram_sys::clock::Tick;
+use keelgram_sys::sockaddr;
 
 use crate::send::routes::Route;
 
@@ -26,6 +27,7 @@ pub(crate) struct Cacheable {
 }
 
 /// Holds for as long as the route that it was made from is fresh.
+#[derive(Clone)]
 pub(crate) struct SendCache {
     pub cacheable: Cacheable,
     pub way: CachedPath,
@@ -33,6 +35,7 @@ pub(crate) struct SendCache {
     pub bindings: u32,
 }
 
+#[derive(Clone)]
 pub(crate) enum CachedPath {
     Inbox {
         record: Record,
@@ -55,11 +58,24 @@ impl SendCache {
 }
 
 impl SendKey {
-    /// Word by word: wider loads would stall on the stores that have just made one side.
+    /// Whether a send with no control messages would have this key.
     #[inline(always)]
-    pub fn matches(&self, other: &Self) -> bool {
-        (0..4).all(|word| self.name[word] == other.name[word])
-            && self.flags == other.flags
-            && self.revision == other.revision
+    pub fn matches(&self, name: Option<&[u8]>, flags: i32, revision: u64) -> bool {
+        const MAX_NAME_BYTES: usize = size_of::<libc::sockaddr_storage>();
+        let is_same_name = match name {
+            None => self.name[0] == 0,
+            Some(name) if self.name[0] as u16 == libc::AF_INET as u16 => {
+                (sockaddr::V4_BYTES..=MAX_NAME_BYTES).contains(&name.len())
+                    && name[..8] == self.name[0].to_ne_bytes()
+            }
+            Some(name) => self.has_long_name(name),
+        };
+        is_same_name && self.flags == flags && self.revision == revision
+    }
+
+    /// Word by word: wider loads would stall on the stores that have just made one side.
+    #[inline(never)]
+    fn has_long_name(&self, name: &[u8]) -> bool {
+        sockaddr::words(name).is_some_and(|name| (0..4).all(|word| self.name[word] == name[word]))
     }
 }

@@ -8,7 +8,7 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use keelgram_ops::stats::{Counter, tap, waits};
@@ -35,9 +35,12 @@ use crate::{Socket, capture, multicast};
 /// How soon a waiting sender notices that the receiver was killed.
 const LIVENESS_CHECK: Duration = Duration::from_millis(50);
 const MAX_BLOCKED: usize = 1024;
+const REPEATED: u64 = 1;
 
 pub(crate) struct SenderState {
     sending: Ranked<Sending>,
+    /// Changes with the cache in `sending`, and under its lock. The lowest bit is `REPEATED`.
+    cache_version: AtomicU64,
     /// Whether `sending` has blocked destinations, readable without its lock.
     is_blocked: AtomicBool,
     /// The same for its corked datagram.
@@ -50,6 +53,7 @@ impl SenderState {
     pub fn new() -> Self {
         Self {
             sending: Ranked::new(Rank::Sender, Sending::default()),
+            cache_version: AtomicU64::new(0),
             is_blocked: AtomicBool::new(false),
             is_corked: AtomicBool::new(false),
             refusals: AtomicU32::new(0),
@@ -139,10 +143,11 @@ impl<'a> Sender<'a> {
             self.write_to(inbox, target, &record, datagram)?;
             self.show_to_capture(route, datagram, captured_at);
             let way = || CachedPath::Inbox { record, inbox: Arc::clone(inbox), epoch: *epoch };
-            sending.cache = datagram.cacheable.map(|it| SendCache::new(it, route, way()));
+            let cache = datagram.cacheable.map(|it| SendCache::new(it, route, way()));
+            self.set_cache(&mut sending, cache);
             return Ok(());
         }
-        sending.cache = None;
+        self.set_cache(&mut sending, None);
         let last_answered_at = std::mem::replace(&mut sending.answered_at, now);
         drop(sending);
         if ![now, Tick::default()].contains(&last_answered_at) {
@@ -188,7 +193,7 @@ impl<'a> Sender<'a> {
                 }
                 self.send_by_link(&envelope, datagram.parts).inspect(|()| {
                     let cache = |it| SendCache::new(it, &route, CachedPath::Net(envelope));
-                    self.state.sending.lock().cache = datagram.cacheable.map(cache);
+                    self.set_cache(&mut self.state.sending.lock(), datagram.cacheable.map(cache));
                 })
             }
             Path::Door(_) if self.send_by_ring(&route, &record, datagram) => Ok(()),
@@ -629,17 +634,20 @@ impl<'a> Sender<'a> {
     pub(crate) fn expire_routes(self, destination: SocketAddr) {
         let mut sending = self.state.sending.lock();
         sending.routes.expire(destination);
-        sending.cache = None;
+        self.set_cache(&mut sending, None);
     }
 
     pub(crate) fn forget_routes(self) {
         let mut sending = self.state.sending.lock();
-        (sending.routes, sending.cache) = Default::default();
+        sending.routes = Routes::default();
+        self.set_cache(&mut sending, None);
     }
 
     /// Lets go of everything, since the socket is closed.
     pub(crate) fn reset(self) {
-        *self.state.sending.lock() = Sending::default();
+        let mut sending = self.state.sending.lock();
+        *sending = Sending::default();
+        self.set_cache(&mut sending, None);
     }
 
     /// Ask before reading any option. `None` for a send that is out of the ordinary.
@@ -653,35 +661,69 @@ impl<'a> Sender<'a> {
     /// Returns the datagram's length if it was sent.
     #[inline(always)]
     pub(crate) fn send_as_cached(self, message: &Outgoing<'_>, now: Tick) -> Option<usize> {
-        let (key, bytes) = (self.key(message)?, message.bytes());
         let sending = self.state.sending.lock();
-        let SendCache { cacheable, way, checked_at, bindings } = sending.cache.as_ref()?;
-        let holds = cacheable.key.matches(&key)
-            && bytes <= cacheable.max_bytes
-            && *checked_at == now
-            && *bindings == self.socket.runtime().bindings()
-            && sending.cork.is_none()
+        let cache = sending.cache.as_ref().filter(|cache| self.may_follow(cache, message, now))?;
+        if let CachedPath::Net(envelope) = cache.way {
+            drop(sending);
+            pattern::note_send();
+            return self.send_by_link(&envelope, message.parts).ok().map(|()| message.bytes());
+        }
+        let version = &self.state.cache_version;
+        version.store(version.load(Relaxed) | REPEATED, Relaxed);
+        self.write_as_cached(&cache.way, message)
+    }
+
+    /// The same with no lock, and with what `with_cache` once gave.
+    #[inline(always)]
+    pub(crate) fn send_by_copy_of_cache(
+        self,
+        cache: &SendCache,
+        version: u64,
+        message: &Outgoing<'_>,
+        now: Tick,
+    ) -> Option<usize> {
+        if !self.has_cache(version) || !self.may_follow(cache, message, now) {
+            return None;
+        }
+        let bytes = self.write_as_cached(&cache.way, message)?;
+        if self.socket.kind() == Kind::Rds {
+            stats::add(Counter::RdsSendQueued, 1);
+        }
+        Some(bytes)
+    }
+
+    #[inline(always)]
+    fn may_follow(self, cache: &SendCache, message: &Outgoing<'_>, now: Tick) -> bool {
+        message.control.is_empty()
+            && cache.cacheable.key.matches(
+                message.name,
+                message.flags,
+                self.inbox.state().revision(),
+            )
+            && message.bytes() <= cache.cacheable.max_bytes
+            && cache.checked_at == now
+            && cache.bindings == self.socket.runtime().bindings()
+            && !self.is_corked()
             && !self.is_full_client()
-            && !tap::was_on();
+            && !tap::was_on()
+    }
+
+    /// Never waits.
+    #[inline(always)]
+    fn write_as_cached(self, way: &CachedPath, message: &Outgoing<'_>) -> Option<usize> {
+        let bytes = message.bytes();
         let (record, inbox, epoch) = match way {
-            _ if !holds => return None,
-            CachedPath::Inbox { record, inbox, epoch } => (record, inbox, *epoch),
+            CachedPath::Inbox { record, inbox, epoch } => (record, &**inbox, *epoch),
+            CachedPath::Net(_) => return None,
             CachedPath::Members { record, inboxes } => {
                 return multicast::send::to_cached(record, inboxes, message.parts, bytes);
-            }
-            CachedPath::Net(envelope) => {
-                let envelope = *envelope;
-                drop(sending);
-                pattern::note_send();
-                return self.send_by_link(&envelope, message.parts).ok().map(|()| bytes);
             }
         };
         let is_open = epoch == inbox.epoch() && inbox.stalled_since().is_none();
         if !is_open || inbox.push(record, message.parts, bytes).is_err() {
             return None;
         }
-        inbox.expect_more(pattern::note_send(), bytes);
-        drop(sending);
+        inbox.expect_more(pattern::note_local_send(), bytes);
         self.count_sent(bytes);
         Some(bytes)
     }
@@ -693,7 +735,35 @@ impl<'a> Sender<'a> {
         way: CachedPath,
         (checked_at, bindings): (Tick, u32),
     ) {
-        self.state.sending.lock().cache = Some(SendCache { cacheable, way, checked_at, bindings });
+        let cache = SendCache { cacheable, way, checked_at, bindings };
+        self.set_cache(&mut self.state.sending.lock(), Some(cache));
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_cache(self, version: u64) -> bool {
+        self.state.cache_version.load(Relaxed) == version
+    }
+
+    /// Whether the cache has served a send on this host.
+    #[inline(always)]
+    pub(crate) fn has_repeated_itself(self) -> bool {
+        self.state.cache_version.load(Relaxed) & REPEATED != 0
+    }
+
+    /// Shows the cache and its version, under a lock that `fork` takes.
+    pub(crate) fn with_cache(self, work: impl FnOnce(&SendCache, u64)) {
+        let sending = self.state.sending.lock();
+        if let Some(cache) = &sending.cache {
+            work(cache, self.state.cache_version.load(Relaxed));
+        }
+    }
+
+    /// Outdates every copy of the cache too.
+    #[inline(always)]
+    fn set_cache(self, sending: &mut Sending, cache: Option<SendCache>) {
+        let version = &self.state.cache_version;
+        version.store((version.load(Relaxed) | REPEATED) + 1, Relaxed);
+        sending.cache = cache;
     }
 
     pub(crate) fn take_cork(self) -> Option<Corked> {
@@ -706,6 +776,7 @@ impl<'a> Sender<'a> {
         let mut sending = self.state.sending.lock();
         self.state.is_corked.store(true, Relaxed);
         sending.cork = Some(corked);
+        self.set_cache(&mut sending, None);
     }
 }
 

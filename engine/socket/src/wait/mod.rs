@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use keelgram_ops::settings;
-use keelgram_sys::section::{interruption, uncancellable};
+use keelgram_sys::section::interruption;
 use keelgram_sys::{Result, raw, sleep};
 pub use kernel_skip::{KernelPollSkip, paced};
 use smallvec::SmallVec;
@@ -28,6 +28,8 @@ const NEAR_MISS: u16 = 16;
 const SHORTEST_BACKOFF: Duration = Duration::from_micros(50);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(10);
 const POLLS_PER_CLOCK: u32 = 32;
+/// One to five microseconds, depending on the processor.
+const POLLS_FOR_ANSWER: u32 = 96;
 /// By now the packet may be with a thread that waits for this processor: ours, or the kernel's.
 const LONG_SPIN: Duration = Duration::from_micros(300);
 const HEAD_START: Duration = Duration::from_micros(16);
@@ -178,12 +180,12 @@ impl Wait {
             let woke = entries.pop().is_some_and(|entry| entry.revents != 0);
             let result = result.map(|count| count.saturating_sub(woke.into()));
             // A heartbeat leaves the links armed, since disarming them wakes the background thread.
-            let has_news = armed.take_packets() || !woke;
+            let has_news = !woke || armed.take_packets();
             if has_news || result != Ok(0) || longest.is_some() || self.is_over() {
                 break result;
             }
         };
-        uncancellable(|| drop(armed));
+        drop(armed);
         result
     }
 
@@ -204,6 +206,22 @@ impl Wait {
     pub fn nap(&self) {
         let _ = self.sleep(&mut Entries::new(), Some(self.backoff()), None);
     }
+}
+
+/// Spins for about as long as a busy process on this host takes to answer, if the thread has just
+/// asked one. It reads no clock, and a failure does not count against the wait that follows.
+#[inline(always)]
+pub(crate) fn spin_for_answer(mut is_ready: impl FnMut() -> bool) -> bool {
+    let has_come = pattern::take_awaited_answer()
+        && is_spinning()
+        && (0..POLLS_FOR_ANSWER).any(|_| {
+            std::hint::spin_loop();
+            is_ready()
+        });
+    if has_come {
+        SPIN_BACKOFF.set(SpinBackoff::FRESH);
+    }
+    has_come
 }
 
 /// Whether this thread's next wait will spin.

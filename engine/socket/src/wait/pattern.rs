@@ -12,13 +12,15 @@ const WORTHWHILE_BATCH: u64 = 32;
 
 struct TrafficPattern {
     sends: Cell<u8>,
+    /// Its last send took a lane, and it has not waited for the answer yet.
+    awaits_neighbour: Cell<bool>,
     waits: Cell<u16>,
     position: Cell<u64>,
 }
 
 thread_local! {
     static PATTERN: TrafficPattern =
-        const { TrafficPattern { sends: Cell::new(0), waits: Cell::new(0), position: Cell::new(0) } };
+        const { TrafficPattern { sends: Cell::new(0), awaits_neighbour: Cell::new(false), waits: Cell::new(0), position: Cell::new(0) } };
 }
 
 /// Returns whether the thread is streaming.
@@ -26,8 +28,25 @@ thread_local! {
 pub fn note_send() -> bool {
     PATTERN.with(|pattern| {
         pattern.waits.set(0);
-        pattern.sends.replace(pattern.sends.get().saturating_add(1)) >= STREAMING_SENDS
+        let is_streaming = pattern.sends.get() >= STREAMING_SENDS;
+        if !is_streaming {
+            pattern.sends.set(pattern.sends.get() + 1);
+        }
+        is_streaming
     })
+}
+
+/// The same for a send on this host.
+#[inline(always)]
+pub fn note_local_send() -> bool {
+    PATTERN.with(|pattern| pattern.awaits_neighbour.set(true));
+    note_send()
+}
+
+/// True once after each send on this host.
+#[inline]
+pub fn take_awaited_answer() -> bool {
+    PATTERN.with(|pattern| pattern.awaits_neighbour.take())
 }
 
 #[inline(always)]

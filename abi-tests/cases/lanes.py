@@ -1,0 +1,125 @@
+"""Changes made in the middle of a run of like calls, which must not outlive what the run has learnt."""
+
+import os
+import select
+import socket
+import threading
+
+from suite import case, drain, main, warm, warm_pair
+from udp_probe import attempt, child, client, server
+
+ROUNDS = 20  # A tick may end in the middle of any one.
+
+
+def in_rounds(observe):
+    """The different things that `observe` sees, each time on a pair that is in full flow."""
+    seen = []
+    for _ in range(ROUNDS):
+        s, c = warm_pair()
+        with s, c:
+            seen.append(observe(s, c))
+    return [each for index, each in enumerate(seen) if each not in seen[:index]]
+
+
+@case
+def the_senders_number_goes_to_a_pipe():
+    def observe(s, c):
+        reader, writer = os.pipe()
+        for _ in range(5):
+            os.write(c.fileno(), b"datagram")
+        os.dup2(writer, c.fileno())
+        os.write(c.fileno(), b"bytes")
+        got = os.read(reader, 99), len(drain(s))
+        os.close(reader)
+        os.close(writer)
+        return got
+
+    return in_rounds(observe)
+
+
+@case
+def the_receivers_number_goes_to_another_socket():
+    def observe(s, c):
+        with server(k=1) as other, client(k=1) as sender, s.dup() as kept:
+            warm(other, sender)
+            warm(s, c)
+            c.send(b"old")
+            sender.send(b"new")
+            os.dup2(other.fileno(), s.fileno())
+            return drain(s), drain(kept)
+
+    return in_rounds(observe)
+
+
+@case
+def a_duplicate_connects_elsewhere():
+    def observe(s, c):
+        with server(k=1) as other, c.dup() as twin:
+            warm(s, c)
+            twin.connect(other.getsockname())
+            c.send(b"moved")
+            return drain(s), drain(other)
+
+    return in_rounds(observe)
+
+
+@case
+def options_change_at_both_ends():
+    def observe(s, c):
+        c.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, 8)
+        s.setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
+        c.send(b"marked")
+        return s.recvmsg(99, 99)[:2]
+
+    return in_rounds(observe)
+
+
+@case
+def a_peek_a_short_buffer_and_a_cork():
+    def observe(s, c):
+        for payload, flags in (b"first", 0), (b"second", 0), (b"thi", socket.MSG_MORE), (b"rd", 0):
+            c.send(payload, flags)
+        return s.recv(99, socket.MSG_PEEK), s.recv(99), s.recvmsg(3)[::2], drain(s)
+
+    return in_rounds(observe)
+
+
+@case
+def a_child_goes_on_with_the_run():
+    def observe(s, c):
+        sent = child(lambda: [c.send(b"child") for _ in range(5)])()
+        c.send(b"parent")
+        return sent, drain(s)
+
+    return in_rounds(observe)
+
+
+@case("mixed")
+def another_thread_closes_both_ends():
+    def run(s, c, going):
+        for number in range(1 << 30):
+            payload = b"%d" % number
+            if attempt(c.send, payload) != len(payload):
+                return
+            got = attempt(s.recv, 99, socket.MSG_DONTWAIT)
+            if got != payload:
+                wrong.extend([got] if isinstance(got, bytes) else [])
+                return
+            going.set()
+
+    def observe(s, c):
+        going = threading.Event()
+        thread = threading.Thread(target=run, args=(s, c, going))
+        thread.start()
+        has_run = going.wait(10)
+        select.select([], [], [], 0.001)
+        s.close()
+        c.close()
+        thread.join()
+        return has_run
+
+    wrong = []
+    return in_rounds(observe), wrong
+
+
+main()
