@@ -4,7 +4,7 @@ import resource
 from collections.abc import Callable
 from dataclasses import replace
 
-from . import go, paths, staged, tools
+from . import go, iceoryx2, paths, staged, tools
 from .hosts import Pair, Settings
 from .model import Contender, Place, Round, Row, Target, ratio, value
 
@@ -44,6 +44,10 @@ def iperf3(name: str, label: str, settings: Settings | None) -> Contender:
 
 def ucx_rate(size: int) -> Contender:
     return Contender("ucx", "UCX shared memory (ucx_perftest)", lambda pair: tools.ucx_rate(pair, size))
+
+
+def iceoryx2_rate(size: int) -> Contender:
+    return Contender("iceoryx2", "iceoryx2, polling (iceoryx2-pair)", lambda pair: iceoryx2.rate(pair, size))
 
 
 def on_one_core(contender: Contender) -> Contender:
@@ -93,10 +97,15 @@ def bulk(kibibytes: int, factor: float) -> Row:
         rate("keelgram", "Keelgram", SHM, size),
         rate("udp", "Kernel UDP", None, size),
         ucx_rate(size),
+        iceoryx2_rate(size),
     ]
-    target = times("bytes over UDP's", "mb_per_second", "keelgram", "udp", at_least=factor)
+    targets = [
+        times("bytes over UDP's", "mb_per_second", "keelgram", "udp", at_least=factor),
+        times("bytes over UCX's", "mb_per_second", "keelgram", "ucx", at_least=1),
+        NONE_LOST,
+    ]
     title = f"Delivered bytes, {kibibytes} KiB"
-    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, [target, NONE_LOST], repeats=3)
+    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, targets, repeats=3)
 
 
 def tenfold(*metrics: tuple[str, str]) -> list[Target]:
@@ -165,6 +174,7 @@ ROWS = [
     Row("latency", "Latency, 64 B", Place.HOST, [
         latency("keelgram", "Keelgram", SHM),
         Contender("ucx", "UCX shared memory (ucx_perftest)", tools.ucx_latency),
+        Contender("iceoryx2", "iceoryx2, polling (iceoryx2-pair)", iceoryx2.latency),
         own("keelgram-loop", "Keelgram", SHM, "ping_pong"),
         own("ring", "Bare ring", None, "ping_pong", over="ring"),
         UDP_LATENCY,
@@ -175,8 +185,12 @@ ROWS = [
         times("below blocking UDP", "median_us", "udp", "keelgram", at_least=10),
         times("below busy-polling UDP", "median_us", "udp-busy", "keelgram", at_least=4),
         Target("above the bare ring, in the same loop", above_ring, "ns", at_most=100),
-        times("over UCX's", "median_us", "keelgram", "ucx", at_most=1.25),
+        times("over UCX's", "median_us", "keelgram", "ucx", at_most=0.8),
+        times("over the bare ring's", "median_us", "keelgram", "ring", at_most=1.3),
     ], repeats=3),
+    Row("inbox-cost", "Instructions for one send and receive through an inbox", Place.HOST, [
+        Contender("keelgram", "Keelgram (callgrind)", lambda pair: paths.session_instructions(pair, SHM)),
+    ], [Target("instructions", value("instructions"), "", at_most=600)], most_rounds=1),
     Row("waiting", "Latency through poll and epoll", Place.HOST, [
         latency("blocking", "Keelgram, blocking", SHM),
         latency("poll", "Keelgram, poll", SHM, wait="poll"),
@@ -189,9 +203,11 @@ ROWS = [
         rate("keelgram", "Keelgram", SHM, 64),
         rate("udp", "Kernel UDP", None, 64),
         ucx_rate(64),
+        iceoryx2_rate(64),
         own("unix", "Unix datagrams", None, "stream", over="unix"),
     ], [
         times("over UDP's", "per_second", "keelgram", "udp", at_least=25),
+        times("over UCX's", "per_second", "keelgram", "ucx", at_least=1.5),
         NONE_LOST,
     ], repeats=3),
     bulk(8, factor=5),
