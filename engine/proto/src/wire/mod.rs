@@ -1,4 +1,4 @@
-//! What endpoints say to each other. `docs/protocol.md` draws every message.
+//! What endpoints say to each other, byte by byte. `docs/protocol.md` says when and why.
 //!
 //! Integers are big-endian. A decoder returns `None` for anything its encoder could not have
 //! written, apart from trailing padding.
