@@ -26,20 +26,25 @@ struct GroupFilter {
 
 /// Whether the socket has joined `group` on `interface`, with a filter that lets `source` through.
 pub fn admits(fd: RawFd, group: IpAddr, interface: u32, source: IpAddr) -> bool {
+    let verdict = |interface| filter_verdict(fd, group, interface, source);
+    // For IPv6, Linux applies the filter of the latest join, whatever its interface.
+    verdict(interface) == Some(true)
+        && (group.is_ipv4() || interfaces().into_iter().all(|it| verdict(it) != Some(false)))
+}
+
+/// `None` if the socket has not joined there.
+fn filter_verdict(fd: RawFd, group: IpAddr, interface: u32, source: IpAddr) -> Option<bool> {
     let mut request =
         GroupFilter { interface, sources: MAX_SOURCES as u32, ..FromZeros::new_zeroed() };
     sockaddr::encode(SocketAddr::new(group, 0), &mut request.group);
     let mut bytes = request.as_mut_bytes().to_vec();
     bytes.resize(bytes.len() + MAX_SOURCES * size_of::<Storage>(), 0);
     let level = if group.is_ipv4() { libc::SOL_IP } else { libc::SOL_IPV6 };
-    let answer = raw::get_option_bytes(fd, level, libc::MCAST_MSFILTER, &mut bytes).ok();
-    let Some((filter, list)) = answer.and_then(|_| GroupFilter::read_from_prefix(&bytes).ok())
-    else {
-        return false;
-    };
+    raw::get_option_bytes(fd, level, libc::MCAST_MSFILTER, &mut bytes).ok()?;
+    let (filter, list) = GroupFilter::read_from_prefix(&bytes).ok()?;
     let mut sources = list.chunks(size_of::<Storage>()).take(filter.sources as usize);
     let is_named = sources.any(|it| sockaddr::decode(it).is_some_and(|it| it.ip() == source));
-    filter.sources as usize <= MAX_SOURCES && is_named == (filter.mode == libc::MCAST_INCLUDE)
+    Some(filter.sources as usize <= MAX_SOURCES && is_named == (filter.mode == libc::MCAST_INCLUDE))
 }
 
 /// The interfaces on which a group can be joined, or none if the kernel will not say.

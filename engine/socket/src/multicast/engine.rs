@@ -168,6 +168,10 @@ impl Engine {
 
     fn open_feed(&mut self, socket: &Arc<Socket>, course: Course, now: Tick) -> u64 {
         let (name, channel) = (self.groups.host().random(), course.channel);
+        // A filter cannot tell two feeds on one channel apart, and would deafen a member of just one.
+        self.close_feeds_where(|(cookie, old), _| {
+            (*cookie, old.channel) == (socket.cookie(), channel)
+        });
         let terms = socket.sender().terms_between(channel.source.port(), channel.group.port());
         self.groups.host().outlets.insert(name, super::outlet::Outlet::new(socket, course));
         self.groups.open(name, channel, terms.never_waits);
@@ -175,9 +179,9 @@ impl Engine {
         name
     }
 
-    fn close_feeds_where(&mut self, is_closed: impl Fn(u64, Tick) -> bool) {
-        self.feeds.retain(|(cookie, _), (name, used_at)| {
-            let is_closed = is_closed(*cookie, *used_at);
+    fn close_feeds_where(&mut self, is_closed: impl Fn(&(u64, Course), Tick) -> bool) {
+        self.feeds.retain(|key, (name, used_at)| {
+            let is_closed = is_closed(key, *used_at);
             if is_closed {
                 self.groups.close(*name);
             }
@@ -204,7 +208,7 @@ impl Engine {
     }
 
     pub fn forget_socket(&mut self, cookie: u64, may_have_successor: bool) {
-        self.close_feeds_where(|sender, _| sender == cookie);
+        self.close_feeds_where(|(sender, _), _| *sender == cookie);
         self.groups.release(cookie, may_have_successor);
     }
 
