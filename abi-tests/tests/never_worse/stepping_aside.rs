@@ -3,7 +3,7 @@
 use crate::comparison::assert_no_worse;
 use crate::findings::{Finding, suspect};
 use crate::run::Outcome;
-use crate::setup::{Fault, Firewall, Link, Reader, Setup, Side};
+use crate::setup::{Fault, Firewall, Link, Nuisance, Reader, Setup, Side};
 
 fn collector() -> Setup {
     Setup { is_answered: false, rate: 1500, size: 1000, ..Setup::calm(Link::Tcp) }
@@ -94,6 +94,14 @@ fn a_first_read_after_senders_have_left_keeps_their_order() {
         all_arrived(run)?;
         suspect(run.crowd.counter("fallback_unheard") > 0, "the sender did not leave")
     });
+}
+
+#[test]
+fn what_waits_at_the_door_is_read_before_what_followed_it_through_the_kernel() {
+    let (reader, nuisance) = (Reader::Stuck, Some(Nuisance::Greedy));
+    let setup =
+        Setup { reader, nuisance, size: 500, milliseconds: 2800, ..Setup::calm(Link::Door) };
+    assert_no_worse([setup], |_| Ok(()));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::ledger::Outcome;
 use super::machine::Socket;
-use super::network::{Filter, RAILS, VIRTUAL};
+use super::network::{Filter, RAILS, VIRTUAL, address, place};
 use super::world::{Sabotage, World};
 use crate::datagram::{Kind, MAX_MESSAGE_BYTES};
 use crate::discovery::REST_WHEN_FRUITLESS;
@@ -85,6 +85,8 @@ struct Scenario {
     /// With the time at which each ends.
     faults: Vec<(Duration, Fault)>,
     has_narrowed: bool,
+    /// Outages have at some time left UDP a way and the links none, which calls for the kernel.
+    was_unlinked: bool,
 }
 
 /// Panics if a promise is broken. Returns a digest of what happened.
@@ -173,6 +175,7 @@ impl Scenario {
             streams,
             faults: Vec::new(),
             has_narrowed: false,
+            was_unlinked: false,
         }
     }
 
@@ -188,6 +191,7 @@ impl Scenario {
                 let lasts = MILLISECOND * (1 << self.random.u32(..12));
                 self.begin_fault(time, lasts);
             }
+            self.was_unlinked |= self.weather == Weather::Outages && self.is_unlinked();
             let stream = self.random.usize(..self.streams.len());
             let stream = self.add_stream_beside(stream).unwrap_or(stream);
             (0..self.random.usize(1..8)).for_each(|_| self.send(stream));
@@ -221,6 +225,22 @@ impl Scenario {
         Some(self.world.stream(&origin, destination))
     }
 
+    /// Whether some stream's sockets reach each other while no rail works both ways. One-way faults on
+    /// two rails do that, as does a host without cables that talks to itself.
+    fn is_unlinked(&self) -> bool {
+        let World { network, pulled_cables, streams, .. } = &self.world;
+        let both_ways = |a, b| network.passes(a, b) && network.passes(b, a);
+        streams.iter().any(|stream| {
+            let (from, to) = (stream.addrs.source.ip(), stream.addrs.destination.ip());
+            let hosts = [from, to].map(|end| place(end).0);
+            let works = |rail| {
+                hosts.iter().all(|host| !pulled_cables.contains(&(*host, rail)))
+                    && both_ways(address(hosts[0], rail), address(hosts[1], rail))
+            };
+            both_ways(from, to) && !(0..RAILS).any(works)
+        })
+    }
+
     fn can_send(&self, stream: usize) -> bool {
         let node = &self.world.nodes[self.world.streams[stream].process];
         node.is_alive && !node.is_stopped
@@ -238,7 +258,8 @@ impl Scenario {
         };
         let result = self.world.send(stream, self.random.usize(..=longest));
         let (receiver, has_met_stall) = &mut self.streams[stream];
-        if *receiver == 0 && self.weather == Weather::Outages && !self.receivers[0].is_read.get() {
+        let must_stay_linked = self.weather == Weather::Outages && !self.was_unlinked;
+        if *receiver == 0 && must_stay_linked && !self.receivers[0].is_read.get() {
             let is_stalled = result == Err(SendError::Stalled);
             assert!(is_stalled || !*has_met_stall, "stream {stream} forgot a stall");
             *has_met_stall = is_stalled;
@@ -421,7 +442,9 @@ impl Scenario {
             assert_eq!(world.counted(id, Metric::Malformed), 0, "an endpoint broke the protocol");
             match self.weather {
                 Weather::Chaos => {}
-                Weather::Blockades => assert_eq!(lost, 0, "process {id} lost datagrams"),
+                _ if self.weather == Weather::Blockades || self.was_unlinked => {
+                    assert_eq!(lost, 0, "process {id} lost datagrams");
+                }
                 _ => assert_eq!((lost, fell_back), (0, 0), "process {id} gave up"),
             }
         }
