@@ -247,20 +247,22 @@ impl Call {
         if cx.now >= at {
             return Err(Failure::Path);
         }
-        if let (Stage::Open { since }, [Some(control), _]) = (&self.stage, self.channels) {
-            let command = match hello.filter(|it| !it.is_return || cx.now >= *since + STEADY) {
+        if let [Some(control), _] = self.channels
+            && self.is_open()
+        {
+            let is_due = |hello: &Hello| matches!(self.stage, Stage::Open { since } if !hello.is_return || cx.now >= since + STEADY);
+            let command = match hello.filter(is_due) {
                 Some(hello) => {
                     let signature =
                         cx.secrets.sign(Purpose::Hello, &self.transcript(identity, &hello));
                     self.stage = Stage::SaidHello(hello.clone());
                     Command::Send(Control::Hello { hello, signature })
                 }
-                None => {
-                    at = at.min(cx.now + cx.config.heartbeat.min(STEADY));
-                    Command::Heartbeat
-                }
+                // Also after the `Hello`, which holds up every other call until it has failed.
+                None => Command::Heartbeat,
             };
             cx.channels.queue(self.path.link, control, command);
+            at = at.min(cx.now + cx.config.heartbeat.min(STEADY));
         }
         cx.timers.set(&mut self.timer, at);
         Ok(())
