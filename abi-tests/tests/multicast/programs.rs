@@ -1,12 +1,12 @@
 //! Unmodified programs, whose receiver is stopped for half a second in mid-feed. Over kernel multicast
 //! that loses datagrams, and routed it must lose none.
 //!
-//! `ABI_GROUP_PROGRAMS=1` adds those that `scripts/test` does not install.
+//! `--include-ignored` adds those that `scripts/test` does not install.
 
 use std::thread::sleep;
 use std::time::Duration;
 
-use harness::{Command, Host, Output, PYTHON, Process, Signal, installed, knob, require};
+use harness::{Command, Host, Output, PYTHON, Process, Signal, installed, require};
 
 /// The sending and the receiving host, and whether their programs load the library.
 struct Stage {
@@ -64,12 +64,6 @@ fn compare(programs: &[&str], run: fn(&Stage) -> (u64, u64)) {
     }
 }
 
-fn compare_if_asked(programs: &[&str], run: fn(&Stage) -> (u64, u64)) {
-    if knob("ABI_GROUP_PROGRAMS", 0) != 0 {
-        compare(programs, run);
-    }
-}
-
 /// The number that is `offset` words from the last occurrence of `word`.
 #[track_caller]
 fn number_near(output: &Output, word: &str, offset: isize) -> u64 {
@@ -116,8 +110,9 @@ fn iperf() {
 }
 
 #[test]
+#[ignore = "scripts/test does not install this program"]
 fn ffmpeg() {
-    compare_if_asked(&["ffmpeg"], |stage| {
+    compare(&["ffmpeg"], |stage| {
         let film = stage.a.scratch().join("film.ts");
         stage.a.sh(
             "ffmpeg -v error -f lavfi -i testsrc2=s=1280x720:d=4 -c:v mpeg2video -b:v 20M film.ts",
@@ -139,13 +134,14 @@ fn ffmpeg() {
 }
 
 #[test]
+#[ignore = "scripts/test does not install this program"]
 fn lcm() {
     /// A log of 100 images of 200 kB, 40 ms apart. LCM itself drops once 30 events wait for a handler.
     const RECORD: &str = "import struct
 open('sent.log', 'wb').writelines(
     struct.pack('>IqqII', 0xEDA1DA01, n, 40000 * n, 4, 200000) + b'FEED%200000d' % n for n in range(100))";
     const EVENT_BYTES: u64 = 28 + 4 + 200_000;
-    compare_if_asked(&["lcm-logger", "lcm-logplayer"], |stage| {
+    compare(&["lcm-logger", "lcm-logplayer"], |stage| {
         let url = "--lcm-url=udpm://239.255.76.67:7667?ttl=1";
         stage.a.command(PYTHON).args(["-Sc", RECORD]).succeed();
         let logger =
@@ -160,8 +156,9 @@ open('sent.log', 'wb').writelines(
 
 /// Best-effort samples, so that DDS repairs nothing itself. It multicasts once it has two readers.
 #[test]
+#[ignore = "scripts/test does not install this program"]
 fn cyclone_dds() {
-    compare_if_asked(&["ddsperf"], |stage| {
+    compare(&["ddsperf"], |stage| {
         let readers = [(); 2].map(|()| stage.program(&stage.b, "ddsperf -u -D 9 sub").spawn());
         stage.await_member("239.255.0.1");
         stage.send_past(&readers[0], stage.program(&stage.a, "ddsperf -u -D 4 pub 10kHz size 1k"));

@@ -26,12 +26,7 @@ hooks! {
     fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
         if count != 1 || abi::is_bad(entries) {
             // SAFETY: the program's own arguments.
-            if !unsafe { has_known_entry(entries, count) } {
-                // SAFETY: the program's own arguments.
-                return unsafe { real::poll(entries, count, timeout) };
-            }
-            // SAFETY: the program's own arguments.
-            return unsafe { poll_for_milliseconds(entries, count, timeout) };
+            return unsafe { poll_several(entries, count, timeout) };
         }
         // SAFETY: there is one entry, and the pointer is not bad.
         match table::look_up(unsafe { (*entries).fd }) {
@@ -135,6 +130,18 @@ pub unsafe fn has_known_entry(entries: *const pollfd, count: nfds_t) -> bool {
 #[cold]
 fn is_within_limit(count: usize) -> bool {
     getrlimit(Resource::Nofile).current.is_none_or(|limit| count as u64 <= limit)
+}
+
+/// Out of line, so that a `poll` of one descriptor needs no stack frame.
+#[inline(never)]
+unsafe fn poll_several(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+    // SAFETY: the caller's contract.
+    unsafe {
+        match has_known_entry(entries, count) {
+            true => poll_for_milliseconds(entries, count, timeout),
+            false => real::poll(entries, count, timeout),
+        }
+    }
 }
 
 #[inline(never)]
