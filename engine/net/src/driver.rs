@@ -303,6 +303,7 @@ impl<S: Sockets> Driver<S> {
         }
     }
 
+    #[inline(always)]
     fn deadline(&mut self) -> Option<Instant> {
         let rows = self.rows.deadline(&mut self.endpoint, self.now);
         let timer = self.lease.deadline(self.endpoint.deadline());

@@ -261,7 +261,7 @@ impl<H: Host> Endpoint<H> {
         self.cx.timers.next()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handle_timers(&mut self) {
         while let Some((due, target)) = self.cx.timers.pop_due(self.cx.now) {
             self.on_timer(due, target);
@@ -352,7 +352,7 @@ impl<H: Host> Endpoint<H> {
         self.flows.len() >= self.cx.config.limits.flows
     }
 
-    #[inline]
+    #[inline(always)]
     fn flow_from(&mut self, origin: &H::Socket, addrs: FlowAddrs) -> Result<FlowId, SendError> {
         let cookie = H::cookie(origin);
         match self.flows.find_for_send(cookie, addrs, origin) {
@@ -392,13 +392,13 @@ impl<H: Host> Endpoint<H> {
         Ok(id)
     }
 
-    #[inline]
+    #[inline(always)]
     fn admission(&self, id: FlowId, origin: &H::Socket) -> Admission {
         let flow = &self.flows[id];
         flow::admit(flow, origin, self.sessions.stalled_since(flow), &self.cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(&mut self, id: FlowId, envelope: &Envelope, payload: &[IoSlice<'_>]) {
         let flow = &mut self.flows[id];
         flow.push(envelope, payload, &mut self.cx);

@@ -107,7 +107,7 @@ impl<H: Host> Context<H> {
     }
 
     /// Starts or ends holding senders back, as receive memory runs short or recovers.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_receive_memory(&mut self) {
         let host = &self.host;
         let Some(change) = self.receive_memory.check(&self.config.limits, || host.unread_bytes())

@@ -66,6 +66,7 @@ impl Timers {
         self.heap.peek().map(|Reverse((at, _))| *at)
     }
 
+    #[inline(always)]
     pub(crate) fn pop_due(&mut self, now: Instant) -> Option<(Instant, Target)> {
         self.next().filter(|at| *at <= now)?;
         self.heap.pop().map(|Reverse(entry)| entry)

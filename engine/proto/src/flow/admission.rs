@@ -21,7 +21,7 @@ pub(crate) enum Admission {
 }
 
 /// `stalled_since` is the last progress of the destination's reader, if its port is stalled.
-#[inline]
+#[inline(always)]
 pub(crate) fn admit<H: Host>(
     flow: &Flow<H::Socket>,
     origin: &H::Socket,
@@ -60,7 +60,7 @@ pub(crate) fn admit<H: Host>(
 }
 
 /// Since when the flow has had no room, if it has none.
-#[inline]
+#[inline(always)]
 fn full_since<H: Host>(
     flow: &Flow<H::Socket>,
     send_limit: usize,

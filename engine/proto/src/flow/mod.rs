@@ -181,7 +181,7 @@ impl<S> Flow<S> {
 
     // The queue.
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push<H: Host>(
         &mut self,
         envelope: &Envelope,
@@ -202,6 +202,7 @@ impl<S> Flow<S> {
     }
 
     /// Frees the datagrams up to `sequence`. Returns their number and their payload bytes.
+    #[inline(always)]
     fn release<H: Host>(&mut self, sequence: u64, cx: &mut Context<H>) -> (u64, usize) {
         let (datagrams, bytes) = self.queue.release(sequence);
         cx.send_memory.refund(self.account, bytes, bytes + datagrams as usize * OVERHEAD_BYTES);
@@ -210,6 +211,7 @@ impl<S> Flow<S> {
     }
 
     /// The peer has the datagrams up to `sequence`. Returns how many that frees.
+    #[inline(always)]
     pub(crate) fn acknowledge<H: Host>(
         &mut self,
         sequence: u64,
@@ -271,17 +273,20 @@ impl<S> Flow<S> {
         self.queue.first().max(self.cursor.sent + 1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_unsent(&self) -> bool {
         let next = self.next_sequence();
         let is_held = self.is_throttled && next - self.queue.first() >= THROTTLED_DATAGRAMS;
         !self.cursor.is_paused && !is_held && next <= self.queue.last()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn unsent(&self) -> Option<Unsent> {
         let sequence = self.next_sequence();
-        let entry = self.queue.get(sequence).filter(|_| self.has_unsent())?;
+        if !self.has_unsent() {
+            return None;
+        }
+        let entry = self.queue.get(sequence)?;
         Some(Unsent { sequence, entry, offset: self.cursor.offset })
     }
 

@@ -18,8 +18,8 @@ pub(crate) struct Flows<S> {
     flows: SlotMap<FlowId, Box<Flow<S>>>,
     /// By cookie.
     sockets: BTreeMap<u64, SocketFlows>,
-    /// The last that was sent on, and so the likeliest to be next.
-    recent: FlowId,
+    /// The last that each socket sent on, and so the likeliest to be next. Cookies share places.
+    recent: [FlowId; 8],
 }
 
 struct SocketFlows {
@@ -42,7 +42,7 @@ pub struct QueuedMessage {
 
 impl<S: Clone> Flows<S> {
     pub(crate) fn new() -> Self {
-        Self { flows: SlotMap::default(), sockets: BTreeMap::new(), recent: FlowId::default() }
+        Self { flows: SlotMap::default(), sockets: BTreeMap::new(), recent: Default::default() }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -67,7 +67,7 @@ impl<S: Clone> Flows<S> {
     }
 
     /// As [`Self::find`], for a socket that is about to send.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find_for_send(
         &mut self,
         cookie: u64,
@@ -76,12 +76,13 @@ impl<S: Clone> Flows<S> {
     ) -> Option<FlowId> {
         let is_same =
             |flow: &Flow<S>| flow.cookie == cookie && flow.addrs == addrs && flow.origin.is_some();
-        if !self.flows.get(self.recent).is_some_and(|flow| is_same(flow)) {
-            self.recent = self.find(cookie, addrs)?;
+        let place = cookie as usize % self.recent.len();
+        if !self.flows.get(self.recent[place]).is_some_and(|flow| is_same(flow)) {
+            self.recent[place] = self.find(cookie, addrs)?;
             // A process that closed a socket can be handed it again.
-            self.flows[self.recent].origin.get_or_insert_with(|| origin.clone());
+            self.flows[self.recent[place]].origin.get_or_insert_with(|| origin.clone());
         }
-        Some(self.recent)
+        Some(self.recent[place])
     }
 
     pub(crate) fn of_socket(&self, cookie: u64) -> Vec<FlowId> {

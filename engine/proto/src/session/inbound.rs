@@ -107,7 +107,7 @@ impl<H: Host> InboundFlow<H> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_segment(
         &mut self,
         segment: &Segment,
@@ -161,7 +161,7 @@ impl<H: Host> InboundFlow<H> {
         Ok(arrival)
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(
         &mut self,
         segment: &Segment,

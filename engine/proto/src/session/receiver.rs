@@ -145,7 +145,7 @@ impl<H: Host> Receiver<H> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_segment(
         &mut self,
         segment: &Segment,

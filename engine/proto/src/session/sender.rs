@@ -124,7 +124,7 @@ impl Sender {
         flow.rewind(fate);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn schedule<S, H>(
         &mut self,
         flow: &mut Flow<S>,
@@ -184,7 +184,7 @@ impl Sender {
     }
 
     /// Frees the datagrams that ended in the connection's first `packets` data packets.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_ack<H: Host>(
         &mut self,
         packets: u64,
@@ -201,7 +201,7 @@ impl Sender {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn acknowledge<H: Host>(
         &mut self,
         id: FlowId,
