@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import re
 import resource
 import select
 import signal
@@ -366,16 +367,21 @@ def what_reaches_a_lingering_process_is_counted():
 @case(*SESSIONS)
 def a_crowd_deepens_the_kernel_queue_for_a_while():
     def depth():
+        """The kernel's own word, since the library hides the change from the program."""
+        listing = subprocess.check_output(["ss", "-Huamn", f"sport = :{at()[1]}"], text=True)
+        return int(re.search(r",rb(\d+),", listing)[1])
+
+    def shown():
         return struct.unpack_from("II", s.getsockopt(socket.SOL_SOCKET, SO_MEMINFO, 36))[1]
 
     gates = [Gate() for _ in range(20)]
     crowd = [child(lambda gate=gate: (gate.wait(), client().send(b"a"))[1]) for gate in gates]
     s = listened_to()
-    own = depth()
+    own = shown()
     for gate in gates:
         gate.open()
     assert [s.recv(9) for _ in crowd] == [b"a"] * len(crowd)
-    assert depth() > own
+    assert depth() > own == shown()
     until(lambda: depth() == own)
 
 
