@@ -283,8 +283,9 @@ impl<'a, H: Host> Router<'a, H> {
         let addrs = self.flow.addrs();
         let (own, peer) = (addrs.source.ip(), addrs.destination.ip());
         // A session that is just now leaving a dead rail will soon offer a detour.
-        let is_patient =
-            self.flow.was_carried() || self.sessions.to(peer).any(|it| it.joins(own, peer));
+        let has_session = self.sessions.to(peer).any(|it| it.joins(own, peer));
+        // Giving up would cost a flow what it has in doubt.
+        let is_patient = has_session || self.flow.was_carried() || self.flow.is_in_doubt();
         let (nonce, timeout) = (self.cx.secrets.random(), self.cx.config.discovery_timeout);
         Lookup::new(nonce, self.flow.queue().last(), timeout, is_patient, self.cx.now)
     }

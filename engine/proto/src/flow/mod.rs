@@ -59,6 +59,8 @@ pub(crate) struct Flow<S> {
     last_opening: Option<Opening>,
     /// Datagrams up to here may be in the granted socket. They may go there again, and nowhere else.
     maybe_delivered: u64,
+    /// The last datagram that a link is known to have delivered.
+    acknowledged: u64,
     is_throttled: bool,
     /// Whether it waits for its turn on its session.
     is_scheduled: bool,
@@ -219,6 +221,7 @@ impl<S> Flow<S> {
         cx: &mut Context<H>,
     ) -> u64 {
         let (datagrams, bytes) = self.release(sequence, cx);
+        self.acknowledged = self.acknowledged.max(sequence);
         cx.host.count(Metric::Sent(link), datagrams);
         cx.host.count(Metric::SentBytes, bytes as u64);
         self.backoff.note_progress();
@@ -255,13 +258,14 @@ impl<S> Flow<S> {
         cx: &mut Context<H>,
     ) {
         // An endpoint cannot speak for what another may yet deliver, nor for what it has forgotten.
-        let is_remembered = delivered.saturating_add(1) >= self.queue.first();
+        let is_remembered = delivered >= self.acknowledged;
         if let Some(opening) =
             self.last_opening.filter(|it| it.endpoint == endpoint && is_remembered)
         {
             let in_doubt = std::mem::take(&mut self.maybe_delivered);
             let (datagrams, bytes) =
                 self.release(self.queue.last_up_to(delivered).min(in_doubt), cx);
+            self.acknowledged = delivered.min(in_doubt).max(self.acknowledged);
             cx.host.count(Metric::Sent(opening.link), datagrams);
             cx.host.count(Metric::SentBytes, bytes as u64);
         }
@@ -354,7 +358,7 @@ impl<S> Flow<S> {
 
     /// Takes the name that a grant was made for. The flow must be detached, with nothing in doubt.
     pub(crate) fn rename(&mut self, name: u64) {
-        (self.name, self.last_opening) = (name, None);
+        (self.name, self.last_opening, self.acknowledged) = (name, None, 0);
     }
 
     /// Whether a queued datagram may have been delivered.
@@ -370,8 +374,8 @@ impl<S> Flow<S> {
     /// read first what has gone through the kernel.
     fn restart<H: Host>(&mut self, cx: &mut Context<H>) {
         if self.queue.last() > 0 {
-            (self.name, self.queue) = (cx.secrets.random(), Queue::default());
-            (self.maybe_delivered, self.last_opening, self.is_throttled) = (0, None, false);
+            self.rename(cx.secrets.random());
+            (self.queue, self.maybe_delivered, self.is_throttled) = (Queue::default(), 0, false);
         }
     }
 
@@ -442,6 +446,7 @@ impl<S> Flow<S> {
             cursor: Cursor::default(),
             last_opening: None,
             maybe_delivered: 0,
+            acknowledged: 0,
             is_throttled: false,
             is_scheduled: false,
             progressed_at: cx.now,

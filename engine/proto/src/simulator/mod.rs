@@ -43,6 +43,14 @@ fn seeds_keep_every_promise() {
     assert!(failures.is_empty(), "replay with SIMULATOR_FIRST_SEED set to one of {failures:?}");
 }
 
+/// Flows that leave the links with datagrams in doubt, in ways too rare for the first seeds to meet.
+#[test]
+fn rare_recalls_lose_nothing() {
+    for seed in [32_469, 34_546, 63_121, 70_032, 74_299, 85_588, 87_197] {
+        run(seed, Sabotage::None);
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     assert_eq!(run(7, Sabotage::None), run(7, Sabotage::None));

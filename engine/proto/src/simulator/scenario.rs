@@ -183,7 +183,10 @@ impl Scenario {
         if matches!(self.weather, Weather::Outages | Weather::Replacements) {
             // A first datagram that finds no endpoint rightly goes through the kernel.
             (0..self.streams.len()).for_each(|stream| self.send(stream));
+            // Two long datagrams would fill the receiver that is not read.
+            self.receivers[0].is_read.set(true);
             assert!(self.world.run_until(SECOND, is_drained), "no session opened");
+            self.receivers[0].is_read.set(false);
         }
         let mut time = Duration::ZERO;
         for _ in 0..self.random.usize(20..120) {
