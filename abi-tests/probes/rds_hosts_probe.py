@@ -49,6 +49,12 @@ def configure(name, four, six):
     ip("link set lo up", f"addr add {four}/24 dev {name}", f"addr add {six}/64 dev {name} nodad", f"link set {name} up")
 
 
+def await_address(six):
+    """Even without duplicate detection, a kernel worker makes an IPv6 address usable some time later."""
+    while not subprocess.check_output(["ip", "-6", "route", "show", "table", "local", six]):
+        time.sleep(0.01)
+
+
 def bound(host, port, limit=None):
     new = socket.socket(socket.AF_RDS, socket.SOCK_SEQPACKET)
     for option in (SO_SNDBUFFORCE, SO_RCVBUFFORCE) if limit else ():
@@ -147,6 +153,8 @@ class Peer:
         ip(f"link add here type veth peer name there netns {pid}")
         configure("here", HERE, HERE6)
         self("configure('there', THERE, THERE6)")
+        await_address(HERE6)
+        self("await_address(THERE6)")
 
     def __call__(self, expression):
         self.pipe.send(expression)

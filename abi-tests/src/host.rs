@@ -100,9 +100,12 @@ impl Host {
                      ip link set {interface} up"
                 ));
             }
-            for (host, interface, _) in &ends {
+            for (host, interface, end) in &ends {
                 let show = format!("ip link show {interface}");
                 wait_until("the rail is up", || host.sh(&show).contains("state UP"));
+                // Even without duplicate detection, a kernel worker makes it usable later.
+                let show = format!("ip -6 route show table local fd77:{rail}::{end}");
+                wait_until("the IPv6 address is usable", || host.sh(&show).contains("local"));
             }
         }
         Ok((a, b))
