@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Metadata, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -84,13 +84,26 @@ fn unpack(base: &Path) -> Result<PathBuf> {
     check_loadable(&directory)?;
 
     let path = directory.join(NAME);
-    if !fs::read(&path).is_ok_and(|bytes| bytes == embedded()) {
+    if !is_intact(&path).unwrap_or(false) {
         let mut file = tempfile::NamedTempFile::new_in(&directory)?;
         file.write_all(embedded())?;
         file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.persist(&path)?;
     }
     Ok(path)
+}
+
+/// Compares in pieces, since fresh memory for the whole file would cost each start milliseconds.
+fn is_intact(path: &Path) -> std::io::Result<bool> {
+    let (mut file, mut buffer) = (fs::File::open(path)?, vec![0; 64 << 10]);
+    for expected in embedded().chunks(buffer.len()) {
+        let found = &mut buffer[..expected.len()];
+        file.read_exact(found)?;
+        if found != expected {
+            return Ok(false);
+        }
+    }
+    Ok(file.read(&mut buffer)? == 0)
 }
 
 /// No other user may be able to replace what lies under `directory`.
