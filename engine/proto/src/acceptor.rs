@@ -220,7 +220,7 @@ impl Handshake {
         let session = session.ok_or(Cause::SessionLimit)?;
         // When both ends call at once, the call of the larger id stands.
         let is_larger = (cx.endpoint_id, issued) > (request.caller, received);
-        if is_larger && session.has_crossing_call(hello.epoch) {
+        if is_larger && session.prevails_over(hello.epoch) {
             return Err(Cause::Crossed);
         }
         Ok(session.identity().id)

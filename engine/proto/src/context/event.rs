@@ -36,10 +36,16 @@ pub(crate) enum SessionEvent {
     ListenerLost,
     /// Every path has been tried once more, in vain.
     RoundFailed { is_first_connection: bool, was_slow: bool },
+    Unusable(Verdict),
+}
+
+/// Why the links to a peer are of no use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
     /// The peer answers over plain UDP, and no channel opens.
     Blocked,
     /// Connections open, and then carry no datagram.
-    Fruitless,
+    Fruitless { is_repeat: bool },
 }
 
 /// Why a session ends.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::agenda::Agenda;
 pub(crate) use self::channels::{ChannelPair, Channels, Command, Owner};
-pub(crate) use self::event::{Closure, Event, SessionEvent};
+pub(crate) use self::event::{Closure, Event, SessionEvent, Verdict};
 #[cfg(test)]
 pub(crate) use self::known_peers::ANSWER_LIFE;
 pub(crate) use self::known_peers::{Holder, KnownPeers};

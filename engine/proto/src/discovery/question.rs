@@ -21,7 +21,7 @@ pub(super) fn send<H: Host>(
 ) {
     let Some(lookup) = flow.state().lookup() else { return };
     let (addrs, offer) = (flow.addrs(), lookup.offer().filter(|_| is_for_holder));
-    let is_recall = lookup.recall_rest().is_some();
+    let is_recall = lookup.recall().is_some();
     let (endpoint, private_port, grant) = (cx.endpoint_id, cx.config.private_port, flow.grant());
     let is_repeat = lookup.sends() > 0 || flow.state().fallback().is_some();
     let early = offer.filter(|_| lookup.is_early());

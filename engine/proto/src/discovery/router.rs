@@ -8,7 +8,7 @@ use tracing::span::EnteredSpan;
 
 use super::negative_cache::NegativeCache;
 use super::{Askers, question};
-use crate::context::{Context, Holder, SessionEvent, SessionId};
+use crate::context::{Context, Holder, SessionEvent, SessionId, Verdict};
 use crate::datagram::Kind;
 use crate::flow::{self, Fate, Flow, Grant, Heard, Lookup, MAX_REST};
 use crate::host::{Host, Notice};
@@ -22,6 +22,8 @@ use crate::wire::greeting::Cause;
 const MAX_SETBACKS: u32 = 6;
 /// Rejections in a row by an endpoint that goes on answering, after which its links count as blocked.
 const REJECTIONS_WHEN_BLOCKED: u32 = 3;
+/// A recall that had to be sent more often than this may have met an outage.
+const PROMPT_SENDS: u32 = 2;
 /// How long flows keep to the kernel before they try the links again.
 pub(super) const REST_WHEN_BLOCKED: Duration = Duration::from_millis(500);
 /// Longer where connections open and then carry nothing, since each try holds datagrams up.
@@ -110,8 +112,7 @@ impl<'a, H: Host> Router<'a, H> {
                 self.seek_route();
             }
             SessionEvent::Slow => {}
-            SessionEvent::Blocked => self.recall_from_session(REST_WHEN_BLOCKED),
-            SessionEvent::Fruitless => self.recall_from_session(REST_WHEN_FRUITLESS),
+            SessionEvent::Unusable(verdict) => self.recall_from_session(verdict),
         }
     }
 
@@ -151,7 +152,7 @@ impl<'a, H: Host> Router<'a, H> {
         debug!(?reason, "no link");
         self.disconnect();
         if reason == Fallback::NoLink && self.flow.is_in_doubt() && self.can_use_kernel() {
-            return self.recall(REST_WHEN_BLOCKED);
+            return self.recall(Verdict::Blocked);
         }
         self.ask_later();
         let (flow, cx) = (&mut *self.flow, &mut *self.cx);
@@ -326,7 +327,7 @@ impl<'a, H: Host> Router<'a, H> {
     fn give_up(&mut self) {
         let Some(lookup) = self.end_lookup() else { return };
         if lookup.is_holder_deaf() {
-            return self.leave_links(lookup.recall_rest().unwrap_or(REST_WHEN_BLOCKED));
+            return self.leave_links(lookup.recall().unwrap_or(Verdict::Blocked));
         }
         let (addrs, has_origin) = (self.flow.addrs(), self.flow.origin().is_some());
         let was_refused = lookup.was_refused();
@@ -391,9 +392,10 @@ impl<'a, H: Host> Router<'a, H> {
                 self.on_grant(flow_token, resume_token);
             }
             (Body::Recalled { delivered }, Some((endpoint, port))) if from.port() == port => {
-                if let Some(rest) = lookup.recall_rest() {
+                if let Some(cause) = lookup.recall() {
+                    let was_prompt = lookup.sends() <= PROMPT_SENDS;
                     self.flow.settle_recall(endpoint, delivered, self.cx);
-                    self.leave_links(rest);
+                    self.on_recalled(cause, was_prompt);
                 }
             }
             (Body::Denial { cause: Denial::NotAPeer }, None) => {
@@ -436,7 +438,7 @@ impl<'a, H: Host> Router<'a, H> {
             && self.flow.state().fallback().is_none()
             && known.is_none();
         if is_rejected && self.can_use_kernel() {
-            self.recall(REST_WHEN_BLOCKED);
+            self.recall(Verdict::Blocked);
         } else if let Some(lookup) = self.flow.state_mut().lookup_mut() {
             lookup.note_answer(offer, self.cx.now);
             self.advance_lookup();
@@ -525,31 +527,42 @@ impl<'a, H: Host> Router<'a, H> {
             && self.cx.config.fallback
     }
 
-    fn recall_from_session(&mut self, rest: Duration) {
+    fn recall_from_session(&mut self, cause: Verdict) {
         if self.flow.session().is_some() && self.can_use_kernel() {
-            self.recall(rest);
+            self.recall(cause);
         }
     }
 
     /// Asks the endpoint that last granted the flow.
-    fn recall(&mut self, rest: Duration) {
+    fn recall(&mut self, cause: Verdict) {
         let Grant { endpoint, port, inbox, .. } = self.flow.grant();
         let offer =
             Offer { endpoint, port, inbox, ticket: Ticket::default(), listeners: Vec::new() };
         debug!("recalling");
         let has_left = self.flow.last_opening().is_some();
         self.disconnect();
-        let lookup = self.new_lookup().into_recall(offer, rest);
+        let lookup = self.new_lookup().into_recall(offer, cause);
         self.begin_lookup(lookup);
         if !has_left {
             // There is nothing to learn. The one message spares the peer's replies the same wait.
-            self.leave_links(rest);
+            self.leave_links(cause);
         }
     }
 
-    /// Sends the flow through the kernel for `rest`, as new flows to its host will be.
-    fn leave_links(&mut self, rest: Duration) {
+    /// A flapping cable ends young connections too. If UDP was no better, the links get one more try.
+    fn on_recalled(&mut self, cause: Verdict, was_prompt: bool) {
+        if was_prompt || cause != (Verdict::Fruitless { is_repeat: false }) {
+            return self.leave_links(cause);
+        }
+        self.end_lookup();
+        self.flow.backoff_mut().set_ask_at(self.cx.now);
+        self.seek_route();
+    }
+
+    /// Sends the flow through the kernel for a while, as new flows to its host will be.
+    fn leave_links(&mut self, cause: Verdict) {
         let now = self.cx.now;
+        let rest = if cause == Verdict::Blocked { REST_WHEN_BLOCKED } else { REST_WHEN_FRUITLESS };
         self.flow.lose_maybe_delivered(Loss::NoLink, self.cx);
         self.negative_cache.note_unlinked(self.flow.addrs().destination.ip(), rest, now);
         self.fall_back(Fallback::NoLink);

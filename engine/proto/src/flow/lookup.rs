@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::context::Verdict;
 use crate::wire::discovery::Offer;
 
 pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -31,8 +32,8 @@ pub(crate) struct Lookup {
     nonce: u64,
     /// `Some` once an answer has come, and the source is being proved or the flow recalled.
     offer: Option<Offer>,
-    /// `Some` if this is a recall, with how long the flow will then keep to the kernel.
-    recall_rest: Option<Duration>,
+    /// `Some` if this is a recall, with its cause.
+    recall: Option<Verdict>,
     /// Whether `offer` is remembered from another flow's answer.
     is_early: bool,
     /// The last datagram queued before it began. A denial says nothing of later ones.
@@ -63,7 +64,7 @@ impl Lookup {
         Self {
             nonce,
             offer: None,
-            recall_rest: None,
+            recall: None,
             is_early: false,
             covers,
             timeout,
@@ -79,8 +80,8 @@ impl Lookup {
     }
 
     /// Makes it take the flow back from the endpoint of `offer`.
-    pub(crate) fn into_recall(self, offer: Offer, rest: Duration) -> Self {
-        Self { offer: Some(offer), recall_rest: Some(rest), ..self }
+    pub(crate) fn into_recall(self, offer: Offer, cause: Verdict) -> Self {
+        Self { offer: Some(offer), recall: Some(cause), ..self }
     }
 
     /// Makes it begin with the proof.
@@ -104,8 +105,8 @@ impl Lookup {
         self.offer
     }
 
-    pub(crate) fn recall_rest(&self) -> Option<Duration> {
-        self.recall_rest
+    pub(crate) fn recall(&self) -> Option<Verdict> {
+        self.recall
     }
 
     pub(crate) fn covers(&self) -> u64 {
@@ -187,7 +188,7 @@ impl Lookup {
             self.gives_up_at = now + self.timeout * PATIENCE;
         }
         (self.sends_at, self.pause, self.is_early) = (now, FIRST_PAUSE, false);
-        (self.sends, self.repeated_answers, self.recall_rest) = (0, 0, None);
+        (self.sends, self.repeated_answers, self.recall) = (0, 0, None);
     }
 
     /// Says whether the answer counts. Late ones to earlier queries prove nothing.

@@ -52,6 +52,8 @@ pub(super) struct Call {
     /// By role.
     channels: [Option<ChannelId>; 2],
     challenge: u64,
+    /// Whether a call of the peer's has been refused for its sake.
+    has_prevailed: bool,
     /// Until then it only shows that its link works, while a better one is still being tried.
     yields_until: Instant,
     expires_at: Instant,
@@ -76,6 +78,7 @@ impl Call {
             stage,
             channels: [None; 2],
             challenge: 0,
+            has_prevailed: false,
             yields_until,
             expires_at,
             timer,
@@ -106,6 +109,11 @@ impl Call {
 
     pub(super) fn has_said_hello(&self) -> bool {
         matches!(self.stage, Stage::SaidHello(_))
+    }
+
+    /// True once after its `Hello`. A peer that calls again has not been reached by that.
+    pub(super) fn prevails(&mut self) -> bool {
+        self.has_said_hello() && !std::mem::replace(&mut self.has_prevailed, true)
     }
 
     pub(super) fn is_yielding(&self, now: Instant) -> bool {

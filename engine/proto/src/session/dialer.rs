@@ -11,7 +11,7 @@ use super::connection::Established;
 use super::identity::Identity;
 use super::outbox::Outbox;
 use super::paths::{Path, PathMap};
-use crate::context::{Context, SessionId};
+use crate::context::{Context, SessionId, Verdict};
 use crate::host::Host;
 use crate::link::{Event, Links};
 use crate::wire::control::Hello;
@@ -93,6 +93,11 @@ impl Dialer {
         self.calls.iter().any(Call::has_said_hello)
     }
 
+    /// Whether one of its calls stands against a call of the peer's that has crossed it.
+    pub(super) fn prevails(&mut self) -> bool {
+        self.calls.iter_mut().any(Call::prevails)
+    }
+
     #[inline]
     pub(super) fn has_unplaced_calls(&self) -> bool {
         self.calls.iter().any(Call::is_unplaced)
@@ -104,11 +109,12 @@ impl Dialer {
         self.reconnected_at
     }
 
-    /// Notes the end of a connection, and says whether too many in a row have carried nothing.
-    pub(super) fn is_fruitless(&mut self, served: Duration, was_in_vain: bool) -> bool {
+    /// Notes the end of a connection, and says if too many in a row have carried nothing.
+    pub(super) fn judge(&mut self, served: Duration, was_in_vain: bool) -> Option<Verdict> {
         let is_one_more = served < YOUNG && was_in_vain;
         self.fruitless_connections = if is_one_more { self.fruitless_connections + 1 } else { 0 };
-        self.fruitless_connections >= FRUITLESS_CONNECTIONS
+        let beyond = self.fruitless_connections.checked_sub(FRUITLESS_CONNECTIONS)?;
+        Some(Verdict::Fruitless { is_repeat: beyond > 0 })
     }
 
     /// Until `yields_until` the call gives way to those on other links.

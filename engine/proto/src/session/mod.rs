@@ -534,10 +534,10 @@ impl<H: Host> Session<H> {
     }
 
     /// Whether a call of this end's makes the peer's call for this epoch needless.
-    pub(crate) fn has_crossing_call(&self, epoch: u32) -> bool {
+    pub(crate) fn prevails_over(&mut self, epoch: u32) -> bool {
         let has_won = self.dialer.epoch() == epoch
             && self.state.connection().is_some_and(|connection| !connection.is_incoming());
-        has_won || self.dialer.has_said_hello()
+        has_won || self.dialer.prevails()
     }
 
     /// Makes a proved connection the session's own, and tells the peer all that it must know.
@@ -608,8 +608,8 @@ impl<H: Host> Session<H> {
         for number in self.dialer.keep_open_calls(cx) {
             self.advance_call(number, cx);
         }
-        if self.dialer.is_fruitless(served, was_in_vain) {
-            self.raise(SessionEvent::Fruitless, cx);
+        if let Some(verdict) = self.dialer.judge(served, was_in_vain) {
+            self.raise(SessionEvent::Unusable(verdict), cx);
         }
         if self.has_flows() || self.could_be_detour() {
             self.reconnect(Some(path), cx);

@@ -10,7 +10,7 @@ use super::call::STEP_TIMEOUT;
 use super::dialer::{Dialer, Failure};
 use super::outbox::Outbox;
 use super::paths::{Path, PathMap};
-use crate::context::{Closure, Context, Event, SessionEvent};
+use crate::context::{Closure, Context, Event, SessionEvent, Verdict};
 use crate::host::Host;
 use crate::link::LinkKind;
 use crate::wire::greeting::Cause;
@@ -168,7 +168,8 @@ impl Reconnect {
         let Some(finding) = self.blockage.note_answer(asked_at, has_verbs, cx.now) else { return };
         debug!(?finding, "the peer answers, and no channel opens");
         if finding == Finding::Blocked {
-            return cx.raise(Event::Session(dialer.session(), SessionEvent::Blocked));
+            let event = SessionEvent::Unusable(Verdict::Blocked);
+            return cx.raise(Event::Session(dialer.session(), event));
         }
         let worse_links_turn = self.started_at + stagger_to_worse_link(dialer);
         for &path in &paths {

@@ -52,6 +52,16 @@ fn rare_recalls_lose_nothing() {
 }
 
 #[test]
+fn a_hello_that_led_nowhere_does_not_hold_off_the_peers_calls() {
+    run(62_634, Sabotage::None);
+}
+
+#[test]
+fn a_flapping_cable_is_not_taken_for_a_narrow_path() {
+    run(68_276, Sabotage::None);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     assert_eq!(run(7, Sabotage::None), run(7, Sabotage::None));
     assert_ne!(run(7, Sabotage::None), run(8, Sabotage::None));
