@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import select
 import signal
 import socket
@@ -17,7 +18,7 @@ LOOPBACK = socket.inet_aton("127.0.0.1")
 MEMBERSHIP = socket.inet_aton(GROUP[0]) + LOOPBACK
 BURST = 2000
 ROUTED = ("mixed", "KEELGRAM_GROUPS=239.1.0.0/16,127.255.255.255")
-IP_MULTICAST_ALL, SO_ATTACH_FILTER, UDP_SEGMENT = 49, 26, 103
+IP_RECVTTL, IP_MULTICAST_ALL, SO_ATTACH_FILTER, UDP_SEGMENT = 12, 49, 26, 103
 
 
 def member(joins=True):
@@ -308,6 +309,33 @@ def no_member_slows_a_feed_on_a_no_wait_port():
     send(source, range(BURST), size=9000)
     assert time.monotonic() - began < 1.9
     kill(stuck)
+
+
+# The feed's first pause is then a second long.
+@case(*ROUTED, "KEELGRAM_DISCOVERY_TIMEOUT=5s")
+def a_nonblocking_sender_never_sleeps_and_loses_nothing():
+    def sleeps():
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    reader, source = reader_in_child(lambda sock: expect(sock, range(BURST))), sender()
+    source.setblocking(False)
+    before = sleeps()
+    send(source, range(BURST))
+    assert sleeps() - before < 200
+    source.close()
+    assert "whole" in str(reader())
+
+
+@case(*ROUTED)
+def what_a_pause_held_back_keeps_its_place_and_its_options():
+    sock, source = member(), sender()
+    sock.setsockopt(socket.IPPROTO_IP, IP_RECVTTL, 1)
+    for number, flags in enumerate([socket.MSG_DONTWAIT] * 3 + [0]):
+        source.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, 5 + number // 2)
+        source.sendto(b"%d" % number, flags, GROUP)
+    sock.settimeout(10)
+    got = [sock.recvmsg(9, 64) for _ in range(4)]
+    assert [(int(data), control[0][2][0]) for data, control, *_ in got] == [(0, 5), (1, 5), (2, 6), (3, 6)], got
 
 
 main()

@@ -16,6 +16,7 @@ mod mixed_releases;
 mod multicast;
 mod over_verbs;
 mod profiles;
+mod shards;
 mod side;
 mod stream;
 mod tcp_strangers;
@@ -61,6 +62,8 @@ fn tcp_trials() -> Vec<Trial> {
     let groups = [
         trials("tcp", conformance::CASES, loopback),
         trials("tcp", tcp_strangers::CASES, loopback),
+        trials("tcp::shards", shards::CASES, Hosts::namespaces),
+        trials("tcp::shards", shards::NAMESPACE_CASES, Hosts::namespaces),
         trials("tcp::failover", failover::PULL_CASES, Hosts::namespaces),
         trials("tcp::failover", failover::CASES, Hosts::namespaces),
         trials("tcp::failover", failover::LONG_CASES, Hosts::namespaces),
@@ -119,6 +122,9 @@ fn guest_trials() -> Vec<Trial> {
         trials("guest::fabric", fabric::CASES, verbs),
         trials("guest::hosting", hosting::CASES, verbs),
         trials("guest::crowds", crowds::CASES, verbs),
+        trials("guest::shards", shards::CASES, || {
+            Ok(Hosts::verbs_only(Site::rail(LinkKind::Verbs, 1)))
+        }),
         trials("guest::first_release", mixed_releases::CASES, harness::first_release),
         verbs_trials(Site::rail(LinkKind::Verbs, 1)),
         trials("guest::rail", over_verbs::BASIC_CASES, verbs),
@@ -140,7 +146,9 @@ fn run_in_guest(selected: &[Trial], own_device: bool) -> bool {
     for name in ["numbered_stream", "rds_echo"] {
         example(name);
     }
-    harness::test_program("forking_client");
+    for name in ["forking_client", "busy_threads"] {
+        harness::test_program(name);
+    }
     profiles::build();
     if selected.iter().any(|trial| trial.name().contains("first_release")) {
         // If it is not to be had, its tests say so.

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use harness::{Host, Signal, other_users, require, wait_until};
+use harness::{Host, Process, Signal, example, other_users, require, wait_until};
+use keelgram_ops::stats::Counter;
+use keelgram_socket::survey::Engine;
 
-use crate::{assert_carried, peer_script, receive, send, stream};
+use crate::{SERVER, assert_carried, peer_script, receive, send, stream};
 
 #[test]
 fn a_paused_reader_loses_nothing_and_stalls_no_other_port() {
@@ -30,6 +32,29 @@ fn all_ports_stall_under_memory_pressure_and_nothing_is_lost() {
     let receiver = receiver.spawn().ready();
     let received = assert_carried(&send(&a, "--count 5000 --min-size 1000").succeed(), receiver);
     assert!(received.counter("stall_all_sent") > 0, "{received}");
+}
+
+#[test]
+fn a_sender_that_is_short_of_memory_waits_rather_than_queues() {
+    let (a, b) = require!(Host::pair(1));
+    let receiver = receive(&b).spawn().ready();
+    // Its window alone would be more than it may allocate.
+    let sender = a.command("prlimit").arg("--data=8000000").arg(example("numbered_stream"));
+    let sender = sender.routed("5000").env("KEELGRAM_INBOX_SIZE", "8MiB");
+    let sender = sender.env("KEELGRAM_STALL_TIMEOUT", "30s");
+    let sender = sender.words(format!("send --to {SERVER} --min-size 30000")).spawn();
+    let engine = |process: &Process| Engine::read(format!("/proc/{}", process.pid()).as_ref());
+    wait_until("data flows", || engine(&receiver).is_some_and(|it| it.counter(Counter::RxTcp) > 0));
+    receiver.signal(Signal::STOP);
+    let is_waiting = || {
+        let before = engine(&sender).map(|it| it.counter(Counter::TxTcp));
+        std::thread::sleep(Duration::from_millis(200));
+        engine(&sender).map(|it| it.counter(Counter::TxTcp)) == before
+    };
+    wait_until("the sender waits", is_waiting);
+    receiver.signal(Signal::CONT);
+    sender.signal(Signal::TERM);
+    assert_carried(&sender.succeed(), receiver);
 }
 
 #[test]

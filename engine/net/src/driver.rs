@@ -25,7 +25,9 @@ use crate::lease::PollerLease;
 use crate::link::rails::Interfaces;
 use crate::link::watcher::Watcher;
 use crate::link::{self, Event, Link, LinkKind, Transport};
+use crate::queue_budget::QueueBudget;
 use crate::rows::Rows;
+use crate::shards::MAX_SHARDS;
 use crate::shared_port::SharedPort;
 use crate::takeover::Takeover;
 use crate::tasks::Job;
@@ -55,7 +57,10 @@ pub struct Driver<S: Sockets> {
     now: Instant,
     lease: PollerLease,
     coalescer: Coalescer,
+    queue_budget: QueueBudget,
     rows: Rows,
+    /// The endpoint's count when the private port was last read in the background.
+    early_flows: u64,
 }
 
 pub struct LinkSet(Vec<(LinkKind, Box<dyn Transport>)>);
@@ -83,13 +88,15 @@ pub fn open_shared_port<S: Sockets>(net: &'static Net<S>) -> Option<SharedPort> 
     SharedPort::open(net).inspect_err(complain).ok()
 }
 
-fn configure(private_port: u16) -> io::Result<Config> {
+fn configure(private_port: u16, shard: usize) -> io::Result<Config> {
     let settings = settings::get();
     let mut seed = [0; 32];
     rustix::io::retry_on_intr(|| getrandom(&mut seed, GetRandomFlags::empty()))?;
     let limits = Limits::default();
-    let reassembly_bytes =
-        (settings.receive_memory_bytes / 4).clamp(2 * MAX_MESSAGE_BYTES, limits.reassembly_bytes);
+    // Together the later shards take no more than the first.
+    let share = if shard == 0 { 1 } else { MAX_SHARDS };
+    let reassembly_bytes = (settings.receive_memory_bytes / 4 / share)
+        .clamp(2 * MAX_MESSAGE_BYTES, limits.reassembly_bytes);
     Ok(Config {
         seed,
         key: settings.key.as_ref().map(|key| key.as_bytes().to_vec()).unwrap_or_default(),
@@ -106,6 +113,7 @@ fn configure(private_port: u16) -> io::Result<Config> {
         segment_bytes: settings.segment_bytes,
         limits: Limits {
             sessions: settings.max_sessions,
+            send_bytes: limits.send_bytes / share,
             reassembly_bytes,
             unread_bytes: settings.receive_memory_bytes,
             ..limits
@@ -162,11 +170,12 @@ impl<S: Sockets> Driver<S> {
     /// Its tasks wait for the lock that the caller holds until the driver is in place.
     pub fn start(net: &'static Net<S>, shared_port: Option<SharedPort>) -> io::Result<Box<Self>> {
         let private = DiscoverySocket::private()?;
-        let config = configure(private.port()?)?;
+        let config = configure(private.port()?, net.shard())?;
         let watcher = Watcher::new()?;
         let links = LinkSet::open();
         let any_data = links.merge_data_fds()?;
-        let shared_port = shared_port.or_else(|| open_shared_port(net));
+        let shared_port =
+            shared_port.or_else(|| (net.shard() == 0).then(|| open_shared_port(net))?);
 
         let data_task = Job::Data.start(net, links.data_fd(&any_data))?;
         let mut jobs =
@@ -176,19 +185,14 @@ impl<S: Sockets> Driver<S> {
             jobs.into_iter().map(|(job, fd)| job.start(net, fd)).collect::<io::Result<_>>()?;
 
         let now = Instant::now();
+        let queue_budget = QueueBudget::new(config.limits.send_bytes, now);
         let mut driver = Box::new(Self {
             data_task,
             _other_tasks: other_tasks,
             wakes_at: None,
             endpoint: Endpoint::new(
                 config,
-                Process {
-                    sockets: net.sockets(),
-                    private,
-                    has_news: false,
-                    is_leaving: false,
-                    notices: Vec::new(),
-                },
+                Process { net, private, has_news: false, is_leaving: false, notices: Vec::new() },
                 now,
             ),
             links,
@@ -202,7 +206,9 @@ impl<S: Sockets> Driver<S> {
             now,
             lease: PollerLease::default(),
             coalescer: Coalescer::default(),
+            queue_budget,
             rows: Rows::default(),
+            early_flows: 0,
         });
         driver.set_leaving(false);
         driver.set_interfaces(&Interfaces::read()?);
@@ -228,6 +234,9 @@ impl<S: Sockets> Driver<S> {
         payload: &[IoSlice<'_>],
         company: Company,
     ) -> Result<(), SendError> {
+        if let Some(bytes) = self.queue_budget.review(self.endpoint.queued_bytes(), self.now) {
+            self.endpoint.limit_send_bytes(bytes);
+        }
         let mut result = self.endpoint.send(origin, envelope, payload);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
             self.poll_and_flush();
@@ -410,6 +419,12 @@ impl<S: Sockets> Driver<S> {
         }
     }
 
+    /// Whether flows have begun early since the last call.
+    pub fn take_early_flows(&mut self) -> bool {
+        let count = self.endpoint.early_flows();
+        std::mem::replace(&mut self.early_flows, count) != count
+    }
+
     /// Whether the host's addresses must be read again, and given to [`Self::set_interfaces`].
     pub fn is_network_stale(&mut self) -> bool {
         self.is_network_stale |= self.watcher.changed();
@@ -434,6 +449,9 @@ impl<S: Sockets> Driver<S> {
             open.listeners().into_iter().map(move |address| Listener { link, address })
         });
         self.network.listeners = listeners.collect();
+        if self.network.listeners.iter().any(|listener| listener.link == LinkKind::Verbs) {
+            self.endpoint.host().net.note_verbs();
+        }
         self.endpoint.set_network(self.network.clone());
     }
 }

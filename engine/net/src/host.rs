@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use keelgram_ops::settings;
 use keelgram_ops::stats::{self, Counter};
 use keelgram_proto::{
     Backlog, Delivery, Envelope, Fallback, FlowAddrs, FlowSeq, Host, Located, Metric, Notice,
@@ -10,15 +11,15 @@ use keelgram_proto::{
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::throttled;
 
-use crate::Sockets;
 use crate::discovery_socket::DiscoverySocket;
 use crate::link::{LinkKind, shm};
+use crate::{Net, Sockets};
 
 /// More than the log would show of one turn.
 const MAX_NOTICES: usize = 1024;
 
-pub struct Process<S: 'static> {
-    pub sockets: &'static S,
+pub struct Process<S: Sockets> {
+    pub net: &'static Net<S>,
     pub private: DiscoverySocket,
     /// Whether the session rows may be out of date.
     pub has_news: bool,
@@ -61,12 +62,14 @@ impl<S: Sockets> Host for Process<S> {
     }
 
     fn unread_bytes(&self) -> usize {
-        self.sockets.unread_bytes()
+        self.net.sockets().unread_bytes()
     }
 
     /// RDS has no other way to go, and so takes what it needs.
     fn can_spare_session(&self, open: usize) -> bool {
-        fd::can_spare(Need::Session { open: open as u64 }) || self.sockets.has_rds()
+        let open = open + self.net.board().sessions_beside(self.net.shard());
+        open < settings::get().max_sessions
+            && (fd::can_spare(Need::Session { open: open as u64 }) || self.net.sockets().has_rds())
     }
 
     fn shares_memory_with(&self, endpoint: u64) -> bool {
@@ -87,11 +90,11 @@ impl<S: Sockets> Host for Process<S> {
     }
 
     fn locate(&mut self, addrs: FlowAddrs, query: &[u8]) -> Located<S::Socket> {
-        self.sockets.locate(addrs, query, self.is_leaving)
+        self.net.sockets().locate(addrs, query, self.is_leaving)
     }
 
     fn open(&mut self, addrs: FlowAddrs) -> Option<(S::InboundRoute, S::Socket)> {
-        self.sockets.open(addrs).filter(|_| !self.is_leaving)
+        self.net.sockets().open(addrs).filter(|_| !self.is_leaving)
     }
 
     fn deliver(
@@ -119,7 +122,7 @@ impl<S: Sockets> Host for Process<S> {
     fn notify(&mut self, notice: Notice) {
         self.has_news = true;
         if matches!(notice, Notice::Connected { .. }) {
-            self.sockets.on_connected();
+            self.net.sockets().on_connected();
         }
         if self.notices.len() < MAX_NOTICES {
             self.notices.push(notice);

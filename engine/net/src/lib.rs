@@ -10,8 +10,10 @@ mod host;
 mod lease;
 pub mod link;
 mod net;
+mod queue_budget;
 pub mod ring;
 mod rows;
+mod shards;
 mod shared_port;
 mod sockets;
 mod takeover;
@@ -19,4 +21,5 @@ mod tasks;
 
 pub use discovery_socket::DiscoverySocket;
 pub use net::{ArmedWait, Net};
+pub use shards::{ShardSet, Shards};
 pub use sockets::Sockets;

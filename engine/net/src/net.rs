@@ -1,12 +1,12 @@
-//! A process's one driver, and the lock under which any thread may run it.
+//! One shard's driver, and the lock under which any thread may run it.
 
 use std::cell::Cell;
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
 use keelgram_ops::settings;
@@ -19,8 +19,10 @@ use keelgram_sys::{background, fork_lock, process, reserve, sleep, throttled};
 
 use crate::coalescer::Company;
 use crate::driver::{self, Driver};
+use crate::rows::Board;
+use crate::shards::MAX_SHARDS;
 use crate::shared_port::SharedPort;
-use crate::{Sockets, host, takeover};
+use crate::{ShardSet, Sockets, host, takeover};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -31,17 +33,21 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 thread_local! {
     static HOLDS_NEXT: Cell<bool> = const { Cell::new(false) };
-    static HAS_HELD: Cell<bool> = const { Cell::new(false) };
+    static HOLDING: Cell<ShardSet> = const { Cell::new(ShardSet::NONE) };
 }
 
 /// Its methods are no cancellation points, whatever they call.
 pub struct Net<S: Sockets> {
     sockets: S,
+    shard: usize,
+    board: Arc<Board>,
     state: Lock<State<S>>,
     /// Threads that wait for the lock, which one that spins would take again before they woke.
     queued: AtomicU32,
     is_running: AtomicBool,
     is_active: AtomicBool,
+    /// Whether the verbs link has ever listened.
+    has_verbs: AtomicBool,
     /// The tick before which a kernel datagram prompts no check of the discovery port.
     next_port_check: AtomicU64,
 }
@@ -54,20 +60,30 @@ struct State<S: Sockets> {
 }
 
 impl<S: Sockets> Net<S> {
-    /// Opens nothing until it is needed.
-    pub fn new(sockets: S) -> Self {
+    pub(crate) fn new(sockets: S, shard: usize, board: Arc<Board>) -> Self {
         Self {
             sockets,
+            shard,
+            board,
             state: Lock::new(State { driver: None, standby: None, failed_at: None }),
             queued: AtomicU32::new(0),
             is_running: AtomicBool::new(false),
             is_active: AtomicBool::new(false),
+            has_verbs: AtomicBool::new(false),
             next_port_check: AtomicU64::new(0),
         }
     }
 
     pub(crate) fn sockets(&self) -> &S {
         &self.sockets
+    }
+
+    pub(crate) fn shard(&self) -> usize {
+        self.shard
+    }
+
+    pub(crate) fn board(&self) -> &Board {
+        &self.board
     }
 
     /// `None` if the driver has not started, or if waiting for it could deadlock a fork.
@@ -192,19 +208,19 @@ impl<S: Sockets> Net<S> {
     }
 
     /// Queues a datagram and posts it. A UDP datagram that has waited out the stall timeout is dropped
-    /// and counted.
+    /// and counted. `None` if the socket has just gone to another shard.
     pub fn send(
         &'static self,
         origin: &S::Socket,
         envelope: &Envelope,
         payload: &[IoSlice<'_>],
-    ) -> Result<(), SendError> {
+    ) -> Option<Result<(), SendError>> {
         if !self.start_for_sending() {
-            return Err(SendError::Kernel(Fallback::NoLink));
+            return Some(Err(SendError::Kernel(Fallback::NoLink)));
         }
         let is_in_batch = HOLDS_NEXT.take();
         if is_in_batch {
-            HAS_HELD.set(true);
+            HOLDING.set(HOLDING.get().with(ShardSet::of(self.shard)));
         }
         let sent = self.with_driver(|driver| {
             let company = match self.queued.load(Relaxed) {
@@ -212,23 +228,26 @@ impl<S: Sockets> Net<S> {
                 0 => Company::None,
                 _ => Company::Threads,
             };
-            driver.send(origin, envelope, payload, company)
+            self.sockets.serves(origin).then(|| driver.send(origin, envelope, payload, company))
         });
-        sent.unwrap_or(Err(SendError::Kernel(Fallback::Resources)))
+        sent.unwrap_or(Some(Err(SendError::Kernel(Fallback::Resources))))
     }
 
-    /// This thread's next send is part of a batch, and may wait for [`Self::end_batch`]. If that never
-    /// comes, because a signal handler has jumped away, it leaves as the end of a stream would.
+    /// This thread's next send, on any shard, is part of a batch and may wait for its end. If that
+    /// never comes, because a signal handler has jumped away, it leaves as the end of a stream would.
     #[inline]
-    pub fn hold_next_send(&self) {
+    pub fn hold_next_send() {
         HOLDS_NEXT.set(true);
     }
 
-    pub fn end_batch(&'static self) {
+    /// Returns the shards that must [`Self::flush`].
+    pub(crate) fn end_batch() -> ShardSet {
         HOLDS_NEXT.set(false);
-        if HAS_HELD.take() {
-            self.with_driver(Driver::flush);
-        }
+        HOLDING.take()
+    }
+
+    pub(crate) fn flush(&self) {
+        self.with_driver(Driver::flush);
     }
 
     /// False if no link between hosts is allowed.
@@ -281,6 +300,14 @@ impl<S: Sockets> Net<S> {
         self.with_driver(|driver| driver.listens_at(LinkKind::Verbs, address)) == Some(true)
     }
 
+    pub(crate) fn has_verbs(&self) -> bool {
+        self.has_verbs.load(Relaxed)
+    }
+
+    pub(crate) fn note_verbs(&self) {
+        self.has_verbs.store(true, Relaxed);
+    }
+
     /// Forgets the unacknowledged messages from a socket to `destination`.
     pub fn cancel(&'static self, cookie: u64, destination: SocketAddr) {
         self.with_driver(|driver| {
@@ -317,9 +344,43 @@ impl<S: Sockets> Net<S> {
         });
     }
 
-    /// Whether this process has any session, or any datagram that waits for one.
+    /// Says whether [`Self::hand_over`] is likely to succeed, waiting up to `patience` for that.
+    pub(crate) fn await_handover(&'static self, cookie: u64, patience: Duration) -> bool {
+        let is_settled = |driver: &mut Driver<S>| !driver.endpoint.has_queued(cookie);
+        let is_possible = |driver: &mut Driver<S>| {
+            // Every peer of the socket will want one more session.
+            let is_roomy =
+                driver.endpoint.session_count() * 4 * MAX_SHARDS <= settings::get().max_sessions;
+            is_roomy
+                && (!patience.is_zero() || is_settled(driver))
+                && driver.endpoint.could_hand_over(cookie)
+        };
+        let is_possible = self.with_driver(is_possible) == Some(true);
+        if is_possible {
+            self.wait_until(patience, is_settled);
+        }
+        is_possible
+    }
+
+    /// Lets go of a socket that has nothing under way, after `reassign` has given it to another shard.
+    pub(crate) fn hand_over(&self, socket: &S::Socket, reassign: impl FnOnce()) {
+        self.with_driver(|driver| {
+            let (endpoint, cookie) = (&mut driver.endpoint, S::cookie(socket));
+            if self.sockets.serves(socket)
+                && !endpoint.has_queued(cookie)
+                && endpoint.could_hand_over(cookie)
+            {
+                reassign();
+                endpoint.handle_socket_closed(cookie);
+                // Whoever was polling for the socket will now do so elsewhere.
+                driver.end_lease();
+            }
+        });
+    }
+
+    /// Whether it has any session, or any datagram that waits for one.
     #[inline]
-    pub fn is_active(&'static self) -> bool {
+    pub fn is_active(&self) -> bool {
         self.is_active.load(Relaxed)
     }
 
@@ -354,10 +415,10 @@ impl<S: Sockets> Net<S> {
         Some(ArmedWait { net: self, fd, generation: process::generation(), link_events })
     }
 
-    /// Waits for acknowledgements, counts what is lost, and closes every session. A slow reader is waited
-    /// for; the linger limits only the time without progress. Until [`Self::resume`], nothing more is received.
-    pub fn drain(&'static self) {
-        let (linger, started) = (settings::get().linger, Instant::now());
+    /// Waits for acknowledgements. A slow reader is waited for; the linger limits only the time without
+    /// progress.
+    pub(crate) fn linger(&'static self, started: Instant) {
+        let linger = settings::get().linger;
         let Some(pending) = self.with_driver(|driver| driver.endpoint.flush_mark()) else { return };
         self.wait_until(Duration::MAX, |driver| {
             let has_lingered = |since: Instant| since.elapsed() >= linger;
@@ -365,6 +426,10 @@ impl<S: Sockets> Net<S> {
                 || has_lingered(started)
                     && driver.endpoint.last_progress(&pending).is_none_or(has_lingered)
         });
+    }
+
+    /// What is still unacknowledged is lost.
+    pub(crate) fn close_sessions(&'static self) {
         self.with_driver(|driver| {
             driver.set_leaving(true);
             driver.endpoint.close_all();

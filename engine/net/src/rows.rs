@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use keelgram_ops::stats::sessions::{self, SessionRow};
 use keelgram_ops::stats::{self, Counter, messages};
 use keelgram_proto::Endpoint;
+use keelgram_sys::lock::Lock;
 
 use crate::Sockets;
 use crate::driver::LinkSet;
 use crate::host::Process;
+use crate::shards::MAX_SHARDS;
 
 /// How far the rows may lag while traffic flows.
 const LAG: Duration = Duration::from_millis(100);
@@ -35,11 +37,10 @@ impl Rows {
     }
 
     pub fn publish(&mut self, endpoint: &Endpoint<Process<impl Sockets>>, links: &LinkSet) {
-        let mut count = 0;
-        for session in endpoint.summaries() {
+        let sessions = endpoint.summaries().map(|session| {
             let channel = session.path.zip(session.data);
             let ports = channel.and_then(|(path, data)| links.ports(path.link, data));
-            let row = SessionRow {
+            SessionRow {
                 local: session.path.map_or(session.address, |path| path.local),
                 peer: session.path.map_or(session.peer, |path| path.remote),
                 hosts: [session.address, session.peer],
@@ -50,14 +51,51 @@ impl Rows {
                 unacknowledged: session.unacknowledged,
                 stalled_ports: session.stalled_ports as u64,
                 failovers: session.failovers,
-            };
-            sessions::publish(count, &row);
-            count += 1;
+            }
+        });
+        let part = Part { sessions: sessions.collect(), partial: endpoint.partial_datagrams() };
+        let net = endpoint.host().net;
+        *self = Self { shown: net.board().publish(net.shard(), part), due: None };
+        // RDS sockets stay on the first shard.
+        if net.shard() == 0 {
+            messages::publish(endpoint.queued_rds_messages());
         }
-        (count..self.shown).for_each(sessions::withdraw);
-        messages::publish(endpoint.queued_rds_messages());
-        stats::set(Counter::Nsessions, count as u64);
-        stats::set(Counter::RxPktsPending, endpoint.partial_datagrams() as u64);
-        *self = Self { shown: count, due: None };
     }
+}
+
+/// The rows of all shards, which are shown as one table.
+#[derive(Default)]
+pub struct Board(Lock<[Part; MAX_SHARDS]>);
+
+#[derive(Default)]
+struct Part {
+    sessions: Vec<SessionRow>,
+    /// Datagrams that have arrived in part.
+    partial: usize,
+}
+
+impl Board {
+    /// As last published.
+    pub fn sessions_beside(&self, shard: usize) -> usize {
+        let parts = self.0.lock();
+        count_sessions(&*parts) - parts[shard].sessions.len()
+    }
+
+    /// Returns how many rows there are in all.
+    fn publish(&self, shard: usize, part: Part) -> usize {
+        let mut parts = self.0.lock();
+        let before = count_sessions(&*parts);
+        parts[shard] = part;
+        let count = count_sessions(&*parts);
+        let rows = parts.iter().flat_map(|part| &part.sessions);
+        rows.enumerate().for_each(|(index, row)| sessions::publish(index, row));
+        (count..before).for_each(sessions::withdraw);
+        stats::set(Counter::Nsessions, count as u64);
+        stats::set(Counter::RxPktsPending, parts.iter().map(|part| part.partial as u64).sum());
+        count
+    }
+}
+
+fn count_sessions(parts: &[Part]) -> usize {
+    parts.iter().map(|part| part.sessions.len()).sum()
 }

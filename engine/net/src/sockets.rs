@@ -20,6 +20,8 @@ pub trait Sockets: Send + Sync + 'static {
     fn has_kernel_backlog(socket: &Self::Socket) -> bool;
     fn send_from(socket: &Self::Socket, envelope: &Envelope, bytes: &[u8]) -> io::Result<()>;
 
+    /// False once the socket has gone to another shard.
+    fn serves(&self, socket: &Self::Socket) -> bool;
     fn unread_bytes(&self) -> usize;
     fn has_rds(&self) -> bool;
     /// A session has got a connection.

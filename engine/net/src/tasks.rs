@@ -15,6 +15,9 @@ use crate::{Net, Sockets};
 
 /// How soon addresses that could not be read are tried again: the kernel announces a change once.
 const REREAD_PAUSE: Duration = Duration::from_millis(250);
+/// Nobody waits for an early flow's grant, and its proof is read along with its first datagram. So
+/// while such flows keep coming, they need not each wake this thread.
+const EARLY_FLOW_PAUSE: Duration = Duration::from_millis(1);
 
 /// What a task waits on.
 #[derive(Clone, Copy)]
@@ -53,11 +56,16 @@ impl<S: Sockets> Task for DriverTask<S> {
     fn run(&self, now: Instant) -> Next {
         let interfaces = self.changed_interfaces();
         let next = self.net.with_driver(|driver| {
-            let mut at = None;
+            let (mut watch, mut at) = (true, None);
             match self.job {
                 Job::Data => return driver.run_in_background(),
                 Job::Service(kind) => at = driver.service(kind),
-                Job::PrivatePort => driver.read_private_port(),
+                Job::PrivatePort => {
+                    driver.read_private_port();
+                    if driver.take_early_flows() {
+                        (watch, at) = (false, Some(now + EARLY_FLOW_PAUSE));
+                    }
+                }
                 Job::Interfaces => match &interfaces {
                     Some(Ok(interfaces)) => driver.set_interfaces(interfaces),
                     Some(Err(_)) => at = Some(now + REREAD_PAUSE),
@@ -66,7 +74,7 @@ impl<S: Sockets> Task for DriverTask<S> {
             }
             driver.endpoint.handle_timers();
             driver.flush();
-            Next { watch: true, at }
+            Next { watch, at }
         });
         next.unwrap_or_default()
     }

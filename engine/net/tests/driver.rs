@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use keelgram_net::{Net, Sockets};
+use keelgram_net::{Shards, Sockets};
 use keelgram_ops::settings::{self, LinkChoice, RailChoice, Settings};
 use keelgram_proto::{
     Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Kind, LinkKind, Located, SendError, SendPolicy,
@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// The ports that are routed.
 static PORTS: Mutex<Vec<Arc<Port>>> = Mutex::new(Vec::new());
 
-static NET: LazyLock<Net<Ports>> = LazyLock::new(|| {
+static SHARDS: LazyLock<Shards<Ports>> = LazyLock::new(|| {
     let discovery_port = Port::plain().address().port();
     settings::install(Settings {
         links: vec![LinkChoice::Tcp],
@@ -29,7 +29,7 @@ static NET: LazyLock<Net<Ports>> = LazyLock::new(|| {
         stall_timeout: None,
         ..Settings::default()
     });
-    Net::new(Ports)
+    Shards::new(|_| Ports)
 });
 
 struct Port {
@@ -62,7 +62,7 @@ impl Port {
     fn send(self: &Arc<Self>, to: &Self, payload: &[u8]) -> Result<(), SendError> {
         let (source, destination) = (self.address(), to.address());
         let envelope = Envelope { kind: Kind::Udp, source, destination, tos: 0, ttl: 64 };
-        NET.send(self, &envelope, &[IoSlice::new(payload)])
+        SHARDS.first().send(self, &envelope, &[IoSlice::new(payload)]).unwrap()
     }
 
     fn delivered(&self) -> Vec<Vec<u8>> {
@@ -106,6 +106,10 @@ impl Sockets for Ports {
 
     fn send_from(port: &Arc<Port>, envelope: &Envelope, bytes: &[u8]) -> io::Result<()> {
         port.kernel.send_to(bytes, envelope.destination).map(drop)
+    }
+
+    fn serves(&self, _: &Arc<Port>) -> bool {
+        true
     }
 
     fn unread_bytes(&self) -> usize {
@@ -157,7 +161,7 @@ fn the_background_thread_finishes_a_burst_that_the_sender_leaves_behind() {
     burst.iter().for_each(|payload| sender.send(&receiver, payload).unwrap());
     wait_until(|| receiver.delivered().len() >= burst.len());
     assert_eq!(receiver.delivered(), burst);
-    wait_until(|| NET.unacknowledged_bytes(Ports::cookie(&sender), usize::MAX) == 0);
+    wait_until(|| SHARDS.first().unacknowledged_bytes(Ports::cookie(&sender), usize::MAX) == 0);
 }
 
 #[test]
@@ -166,7 +170,7 @@ fn a_full_socket_stalls_its_sender_until_it_has_room() {
     receiver.is_full.store(true, SeqCst);
     wait_until(|| sender.send(&receiver, b"early") == Err(SendError::Stalled));
     receiver.is_full.store(false, SeqCst);
-    NET.announce_room();
+    SHARDS.first().announce_room();
     wait_until(|| sender.send(&receiver, b"late").is_ok());
     wait_until(|| receiver.delivered().last().is_some_and(|last| last == b"late"));
 }

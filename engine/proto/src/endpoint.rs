@@ -77,6 +77,11 @@ impl<H: Host> Endpoint<H> {
         }
     }
 
+    /// Changes [`Limits::send_bytes`](crate::Limits). What is queued stays.
+    pub fn limit_send_bytes(&mut self, bytes: usize) {
+        self.cx.config.limits.send_bytes = bytes;
+    }
+
     // The program's sockets.
 
     /// Queues a datagram. One that may wait no longer is dropped and counted.
@@ -143,6 +148,19 @@ impl<H: Host> Endpoint<H> {
                 && !flow.grant().is_pending;
             flow.addrs().kind == Kind::Udp && !flow.queue().is_empty() && !is_settled
         })
+    }
+
+    /// Whether another endpoint could take over the socket with no loss and hardly a pause, once
+    /// what it has sent is acknowledged.
+    pub fn could_hand_over(&self, cookie: u64) -> bool {
+        let mut states = self.flows.of_socket(cookie).into_iter().map(|id| self.flows[id].state());
+        states.all(|state| state.fallback().is_none() && state.lookup().is_none())
+            && self.sessions.iter().all(|session| session.is_up() && !session.is_detour())
+    }
+
+    /// Whether any datagram of the socket's is unacknowledged, even an empty one.
+    pub fn has_queued(&self, cookie: u64) -> bool {
+        self.flows.of_socket(cookie).into_iter().any(|id| !self.flows[id].queue().is_empty())
     }
 
     /// This process has closed the socket. What it sent still goes to the socket that granted the
@@ -293,7 +311,13 @@ impl<H: Host> Endpoint<H> {
 
     /// Whether every datagram has been acknowledged, or has gone some other way.
     pub fn is_drained(&self) -> bool {
-        self.cx.send_memory.charged_bytes() == 0
+        self.queued_bytes() == 0
+    }
+
+    /// What counts against [`Limits::send_bytes`](crate::Limits).
+    #[inline]
+    pub fn queued_bytes(&self) -> usize {
+        self.cx.send_memory.charged_bytes()
     }
 
     pub fn flush_mark(&self) -> FlushMark {
@@ -322,6 +346,15 @@ impl<H: Host> Endpoint<H> {
 
     pub fn has_sessions(&self) -> bool {
         self.sessions.len() > 0
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.sessions.len()
+    }
+
+    /// How many flows, either way, have begun without waiting for discovery.
+    pub fn early_flows(&self) -> u64 {
+        self.cx.early_flows
     }
 
     /// How many events the links have reported. A peer's heartbeat is none.

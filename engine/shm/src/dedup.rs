@@ -172,8 +172,10 @@ impl Store {
         let at = FLOWS_AT + first * size_of::<Flow>();
         self.provide(at, at + size_of_val(places), Claim::Regardless)?;
         Ok(places.iter().find(|flow| flow.id.load(Relaxed) == id).unwrap_or_else(|| {
-            let oldest = places.iter().min_by_key(|flow| flow.used_at.load(Relaxed));
-            let flow = oldest.unwrap_or(&places[0]);
+            let oldest =
+                (0..PROBES).min_by_key(|&it| places[it].used_at.load(Relaxed)).unwrap_or(0);
+            self.note_flow(at + oldest * size_of::<Flow>());
+            let flow = &places[oldest];
             flow.sequence.store(0, SeqCst);
             flow.intent.store(0, SeqCst);
             flow.id.store(id, SeqCst);

@@ -14,8 +14,8 @@ use zerocopy::IntoBytes;
 
 use crate::backing::{Backing, Claim};
 use crate::layout::{
-    CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, FLOWS_AT, Header, PLACE_BYTES,
-    RECORDS_AT, Record, Shape,
+    CHUNK_STATES_AT, ChunkState, ENTRIES, ENTRIES_AT, FILE_NAME, FLOWS_AT, Flow, Header,
+    PLACE_BYTES, RECORDS_AT, Record, Shape,
 };
 use crate::prefetch::{PrefetchHints, entry_at};
 use crate::queue::{Queue, Rejected, Slot};
@@ -27,6 +27,7 @@ const ENTRIES_AHEAD: u64 = 64;
 /// A chunk that has outgrown the first of these gets its memory in steps of the second.
 const QUIET_BYTES: usize = 16 << 10;
 const GROWTH_BYTES: usize = 64 << 10;
+const SEVERAL_FLOWS: usize = usize::MAX;
 
 pub struct Store {
     /// The whole file or, in a sender, its start.
@@ -36,6 +37,8 @@ pub struct Store {
     backing: Backing,
     pub(crate) shape: Shape,
     pub(crate) last_chunk: AtomicUsize,
+    /// Where the one flow is that this process has entered: 0 for none, `SEVERAL_FLOWS` for more.
+    only_flow: AtomicUsize,
     head_seen: AtomicU64,
     pub(crate) hints: PrefetchHints,
 }
@@ -90,6 +93,7 @@ impl Store {
             backing: Backing::new(shape.file_bytes()),
             shape,
             last_chunk: AtomicUsize::new(0),
+            only_flow: AtomicUsize::new(0),
             head_seen: AtomicU64::new(0),
             hints: PrefetchHints::default(),
         }
@@ -108,14 +112,23 @@ impl Store {
         const ZEROS: [u8; CHUNK_STATES_AT + size_of::<ChunkState>()] = [0; _];
         let is_light = self.queue().end_from(0) <= MAX_ENTRIES as u64
             && self.chunk_states()[0].used_bytes.load(Relaxed) <= 16 << 10
-            && self.last_chunk.load(Relaxed) == 0;
+            && self.last_chunk.load(Relaxed) == 0
+            && self.only_flow.load(Relaxed) != SEVERAL_FLOWS;
         if is_light {
+            self.memory.write(self.only_flow.swap(0, Relaxed), &ZEROS[..size_of::<Flow>()]);
             self.memory.write(0, &ZEROS);
             self.memory.write(ENTRIES_AT, &ZEROS[..MAX_ENTRIES * size_of::<AtomicU64>()]);
             self.head_seen.store(0, Relaxed);
             self.hints.forget();
         }
         is_light
+    }
+
+    /// A flow has been entered at this offset.
+    pub(crate) fn note_flow(&self, at: usize) {
+        if self.only_flow.compare_exchange(0, at, Relaxed, Relaxed).is_err() {
+            self.only_flow.store(SEVERAL_FLOWS, Relaxed);
+        }
     }
 
     #[inline]

@@ -84,7 +84,7 @@ impl<'a> Descriptors<'a> {
     pub fn release<R>(self, fd: RawFd, close: impl FnOnce() -> R) -> R {
         if self.state.0.lock().descriptors == [fd] {
             self.socket.runtime().multicast().closing(self.socket);
-            self.socket.runtime().net().closing(self.socket.cookie());
+            self.socket.net().closing(self.socket.cookie());
         }
         let mut held = self.state.0.lock();
         held.descriptors.retain(|&it| it != fd);

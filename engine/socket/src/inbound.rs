@@ -1,4 +1,4 @@
-//! This process's sockets, as sessions with other hosts see them.
+//! This process's sockets, as one shard's sessions see them.
 
 use std::io;
 use std::sync::Arc;
@@ -15,7 +15,10 @@ use crate::runtime::order::Rank;
 use crate::udp::headroom;
 use crate::{Runtime, Socket, backpressure, remote};
 
-pub(crate) struct Inbound(pub &'static Runtime);
+pub(crate) struct Inbound {
+    pub runtime: &'static Runtime,
+    pub shard: usize,
+}
 
 impl Sockets for Inbound {
     type Socket = Arc<Socket>;
@@ -66,25 +69,30 @@ impl Sockets for Inbound {
         socket.kernel().send(envelope, bytes)
     }
 
+    #[inline]
+    fn serves(&self, socket: &Arc<Socket>) -> bool {
+        socket.affinity().shard() == self.shard
+    }
+
     fn unread_bytes(&self) -> usize {
-        let sockets = self.0.registry().all().into_iter();
+        let sockets = self.runtime.registry().all().into_iter();
         sockets.map(|socket| socket.inbox().queue().depth().bytes).fold(0, usize::saturating_add)
     }
 
     fn has_rds(&self) -> bool {
-        self.0.registry().has_rds()
+        self.runtime.registry().has_rds()
     }
 
     fn on_connected(&self) {
         let _net = Rank::Net.enter();
-        headroom::note_session(self.0);
+        headroom::note_session(self.runtime);
     }
 
     fn locate(&self, addrs: FlowAddrs, query: &[u8], is_leaving: bool) -> Located<Arc<Socket>> {
         let _net = Rank::Net.enter();
         let envelope = addrs.plain_envelope();
-        match remote::holder(self.0, &envelope) {
-            Holder::Here(socket) if !is_leaving => Located::Here(socket),
+        match remote::holder(self.runtime, &envelope) {
+            Holder::Here(socket) if !is_leaving && self.serves(&socket) => Located::Here(socket),
             Holder::Nobody => Located::Nowhere,
             _ if remote::relay(&envelope, query) => Located::Relayed,
             _ => Located::Unrouted,
@@ -93,9 +101,9 @@ impl Sockets for Inbound {
 
     fn open(&self, addrs: FlowAddrs) -> Option<(InboundRoute, Arc<Socket>)> {
         let _net = Rank::Net.enter();
-        let route = InboundRoute::open(self.0, &addrs.plain_envelope())?;
+        let route = InboundRoute::open(self.runtime, &addrs.plain_envelope())?;
         let socket = Arc::clone(route.socket());
-        Some((route, socket))
+        self.serves(&socket).then_some((route, socket))
     }
 
     #[inline]

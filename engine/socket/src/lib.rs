@@ -14,12 +14,14 @@
 //! | `Sender` | Finds a datagram's path, and writes it there. |
 //! | `Receiver` | Reads the inbox and the kernel socket as one queue. |
 //! | [`wait::Waiter`] | Says when the socket is ready, and what to sleep on until then. |
+//! | `Affinity` | Chooses the shard that serves it between hosts. |
 //! | `Door`, `DoorServer` | Let other processes in. |
 //! | [`Descriptors`], [`Options`] | Follow what the program does to the kernel socket. |
 //! | [`Service`], [`handover::Handover`] | Run background tasks, and pass the socket on. |
 //!
 //! A [`Lane`] makes the plainest sends and receives with less. What the process's sockets share is in the [`Runtime`].
 
+mod affinity;
 mod backpressure;
 mod capture;
 mod descriptors;
@@ -47,9 +49,10 @@ pub mod udp;
 pub mod wait;
 
 pub use descriptors::Descriptors;
+pub use keelgram_net::ShardSet;
 pub use keelgram_proto::{Kind, MAX_MESSAGE_BYTES};
 pub use keelgram_shm::Names;
-pub use lane::Lane;
+pub use lane::{Lane, Traffic};
 pub use options::Options;
 pub use receive::RESTART;
 pub use registry::Registry;

@@ -66,12 +66,7 @@ impl InboxPool {
     pub fn offer(&self, InboxHandle { inbox, file, private_in }: &InboxHandle) {
         let Some(mut spare) = self.spare.try_lock().filter(|spare| spare.is_none()) else { return };
         let epoch = private_in.load(Relaxed);
-        // Only a served socket can have had remote flows, which a wipe leaves.
-        if epoch == self.epoch.load(Relaxed)
-            && Arc::strong_count(inbox) == 1
-            && !inbox.state().is_served()
-            && inbox.wipe()
-        {
+        if epoch == self.epoch.load(Relaxed) && Arc::strong_count(inbox) == 1 && inbox.wipe() {
             *spare = Some(InboxHandle {
                 inbox: Arc::clone(inbox),
                 file: Arc::clone(file),

@@ -117,8 +117,7 @@ impl<'a> Receiver<'a> {
     /// The options' revision, if `take_plain` may be used for as long as that and the tick last.
     pub(crate) fn plain_terms(self, now: Tick) -> Option<u64> {
         let (state, revision) = (self.inbox.state(), self.inbox.state().revision());
-        let is_plain = !link_use::polls_links(self.socket.runtime())
-            && state.reports().is_empty()
+        let is_plain = state.reports().is_empty()
             && !state.may_have_error()
             && self.state.looked_at.load(Relaxed) == now.0
             && !self.is_abandoned()
@@ -140,12 +139,13 @@ impl<'a> Receiver<'a> {
             }
     }
 
-    /// What `receive` does with no flags, for a local datagram that fits. Otherwise this takes
-    /// nothing. The caller counts the datagram, and calls `make_room`.
+    /// What `receive` does with no flags, for a datagram that fits and has the usual flags. Otherwise
+    /// this takes nothing. The caller counts the datagram, and calls `make_room`.
     #[inline(always)]
     pub(crate) fn take_plain(
         self,
         slot: Slot,
+        is_usual: impl FnOnce(RecordFlags) -> bool,
         buffer: &mut [u8],
         name: Option<&mut [u8]>,
     ) -> Option<usize> {
@@ -155,7 +155,7 @@ impl<'a> Receiver<'a> {
             return None;
         }
         let Ok(record) = inbox.record(slot) else { return None };
-        if !(RecordFlags::LOCATED | RecordFlags::GROUP).contains(record.flags) {
+        if !is_usual(record.flags) {
             return None;
         }
         let mut name_bytes = 0;
@@ -176,8 +176,7 @@ impl<'a> Receiver<'a> {
         let left = self.state.until_look.load(Relaxed);
         self.state.until_look.store(left.saturating_sub(1), Relaxed);
         if (left == 0 || self.state.looked_at.load(Relaxed) != now.0)
-            && self.socket.waiter().has_datagram()
-            || left == 0 && wait::is_spinning()
+            && (self.socket.waiter().has_datagram() || wait::is_spinning())
         {
             self.look(fd);
         }
@@ -304,7 +303,7 @@ impl<'a> Receiver<'a> {
                 if !is_peek {
                     self.inbox.look_past(slot);
                     if record.flags.contains(RecordFlags::REMOTE) {
-                        link_use::note_remote_datagram();
+                        self.note_remote_datagram(record.flags);
                     } else if self.socket.runtime().has_sessions() {
                         link_use::note_local_read(self.socket.runtime());
                     }
@@ -326,6 +325,15 @@ impl<'a> Receiver<'a> {
             }
         }
         Front::Empty
+    }
+
+    #[inline(always)]
+    fn note_remote_datagram(self, flags: RecordFlags) {
+        link_use::note_remote_datagram();
+        // A group's datagrams come by the carrier, wherever the member is.
+        if !flags.contains(RecordFlags::GROUP) && self.socket.affinity().count() {
+            self.socket.affinity().review(self.socket, false);
+        }
     }
 
     /// Delivers the record as the kernel would have. False if another reader got it.
@@ -354,7 +362,7 @@ impl<'a> Receiver<'a> {
             stats::add(Counter::RdsRecvDelivered, 1);
         }
         if self.inbox.make_room() && self.socket.runtime().has_sessions() {
-            self.socket.runtime().net().announce_room();
+            self.socket.net().announce_room();
         }
         if self.inbox.has(Flags::NOTIFY_ALWAYS) && !self.socket.waiter().has_input() {
             self.socket.waiter().arm(Trigger::Level { was_notified: true });
@@ -428,7 +436,7 @@ impl<'a> Receiver<'a> {
         if result.is_ok() {
             self.note_arrival(0);
             self.state.has_read_kernel.store(true, Relaxed);
-            self.socket.runtime().net().note_kernel_datagram();
+            self.socket.runtime().shards().first().note_kernel_datagram();
             stats::add(Counter::RxKernel, u64::from(!has_peeked));
         }
         match result {
@@ -461,7 +469,7 @@ impl<'a> Receiver<'a> {
         room: &mut Incoming<'_, '_>,
         out: &mut Received,
     ) -> Result<()> {
-        self.socket.runtime().progress();
+        self.socket.runtime().progress(self.socket.shard());
         if self.socket.waiter().has_datagram() && self.try_receive(fd, room, out)? {
             return Ok(());
         }
@@ -477,9 +485,9 @@ impl<'a> Receiver<'a> {
         out: &mut Received,
     ) -> Result<()> {
         let timeout = self.inbox.state().receive_timeout();
-        let mut wait = Wait::new(self.socket.runtime(), timeout);
+        let mut wait = Wait::on(self.socket, timeout);
         let position = self.inbox.queue().position();
-        if pattern::is_chasing(position) && !link_use::polls_links(self.socket.runtime()) {
+        if pattern::is_chasing(position) && !link_use::polls_links_for(self.socket) {
             wait.give_head_start();
         }
         // Nobody has the inbox of a new socket, whose first datagram comes by door or kernel.

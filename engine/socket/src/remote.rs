@@ -1,11 +1,13 @@
 //! How sessions reach this process's sockets.
 
+use std::cell::Cell;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use keelgram_net::link::LinkKind;
 use keelgram_ops::stats;
 use keelgram_ops::stats::Counter;
-use keelgram_proto::{Delivery, Envelope, FlowSeq, Kind};
+use keelgram_proto::{Delivery, Envelope, FlowAddrs, FlowSeq, Kind};
 use keelgram_shm::{Flags, Level, Record, RecordFlags, Rejected, Share};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::borrow;
@@ -24,9 +26,30 @@ pub enum Holder {
     Nobody,
 }
 
+/// The kernel's answer to a question, kept for the rest of the tick. Each new flow is looked up for
+/// its proof and again for its first datagram, and most share their destination.
+struct LastAnswer<Q, A>(Cell<Option<(Q, Tick, A)>>);
+
+impl<Q: Copy + PartialEq, A: Copy> LastAnswer<Q, A> {
+    fn get(&self, question: Q, ask: impl FnOnce() -> Option<A>) -> Option<A> {
+        let now = Tick::now();
+        let known = self.0.get().filter(|&(asked, at, _)| (asked, at) == (question, now));
+        let answer = known.map(|(.., answer)| answer).or_else(ask)?;
+        self.0.set(Some((question, now, answer)));
+        Some(answer)
+    }
+}
+
+thread_local! {
+    static INTERFACE: LastAnswer<(IpAddr, u32), u32> = const { LastAnswer(Cell::new(None)) };
+    /// With the process's count of bindings.
+    static DOOR: LastAnswer<(FlowAddrs, u32), DoorAddress> = const { LastAnswer(Cell::new(None)) };
+}
+
 /// The interface that has the destination address.
 fn find_interface(Envelope { destination, .. }: &Envelope) -> Option<u32> {
-    route::local_interface(destination.ip(), sockaddr::scope(*destination))
+    let (address, scope) = (destination.ip(), sockaddr::scope(*destination));
+    INTERFACE.with(|last| last.get((address, scope), || route::local_interface(address, scope)))
 }
 
 fn find_door(envelope: &Envelope) -> Option<DoorAddress> {
@@ -100,7 +123,9 @@ impl InboundRoute {
         envelope: &Envelope,
     ) -> Option<Self> {
         let (now, bindings) = (Tick::now(), runtime.bindings());
-        let socket = held_here(runtime, door_on(interface, envelope)?)?;
+        let question = (FlowAddrs::of(envelope), bindings);
+        let door = DOOR.with(|last| last.get(question, || door_on(interface, envelope)))?;
+        let socket = held_here(runtime, door)?;
         let record = Record::new(envelope, interface);
         let checked = (now, bindings, socket.inbox().epoch());
         let share = Share::default();

@@ -124,9 +124,9 @@ impl<'a> Service<'a> {
                 || settings.allows(LinkChoice::Tcp)
                 || settings.shared_dir.is_some();
             if has_far_link && !(is_private && settings.allows(LinkChoice::Shm)) {
-                self.socket.runtime().net().serve();
+                self.socket.runtime().shards().first().serve();
                 if self.socket.kind() == Kind::Rds {
-                    self.socket.runtime().net().watch_discovery_port();
+                    self.socket.runtime().shards().first().watch_discovery_port();
                 }
             }
         });

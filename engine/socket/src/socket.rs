@@ -3,6 +3,7 @@
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 
+use keelgram_net::{Net, ShardSet};
 use keelgram_proto::Kind;
 use keelgram_shm::door_turn::Answering;
 use keelgram_shm::{Inbox, Names};
@@ -13,12 +14,14 @@ use keelgram_sys::lock::Freeze;
 use keelgram_sys::raw::{Incoming, Outgoing, Received};
 
 use crate::Runtime;
+use crate::affinity::Affinity;
 use crate::descriptors::{Descriptors, DescriptorsState};
 use crate::door::ring::{InboundRings, InboundRingsState};
 use crate::door::server::DoorServer;
 use crate::door::trust::Trust;
 use crate::door::{Door, DoorState};
 use crate::handover::{Handover, Loans};
+use crate::inbound::Inbound;
 use crate::lifecycle::aside::Leftovers;
 use crate::options::Options;
 use crate::pool::InboxHandle;
@@ -38,6 +41,7 @@ pub struct Socket {
     handle: InboxHandle,
     cookie: u64,
     protocol: Protocol,
+    affinity: Affinity,
     descriptors: DescriptorsState,
     sender: SenderState,
     receiver: ReceiverState,
@@ -71,6 +75,7 @@ impl Socket {
             handle,
             cookie,
             protocol,
+            affinity: Affinity::default(),
             descriptors: DescriptorsState::new(fd),
             sender: SenderState::new(),
             receiver: ReceiverState::default(),
@@ -160,7 +165,7 @@ impl Socket {
 
     /// The kernel socket is about to be shut for writing, and queued datagrams may still need it.
     pub fn finish_discovery(&self) {
-        self.runtime.net().finish_discovery(self.cookie);
+        self.net().finish_discovery(self.cookie);
     }
 
     #[inline(always)]
@@ -242,6 +247,24 @@ impl Socket {
     #[inline(always)]
     pub(crate) fn kernel<'a>(self: &'a Arc<Self>) -> KernelSocket<'a> {
         KernelSocket::new(self)
+    }
+
+    #[inline(always)]
+    pub(crate) fn affinity(&self) -> &Affinity {
+        &self.affinity
+    }
+
+    /// What a wait for this socket polls.
+    #[inline(always)]
+    pub fn shard(&self) -> ShardSet {
+        ShardSet::of(self.affinity.shard())
+    }
+
+    /// For a call that may take the lock of the socket's shard.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn net(&self) -> &'static Net<Inbound> {
+        self.runtime.shards().get(self.affinity.shard())
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelgram_socket::Socket;
+use keelgram_socket::{Socket, Traffic};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{Incoming, Received};
 use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
@@ -233,7 +233,7 @@ fn take_into(
         return socket.leftovers().receive(fd, room);
     }
     let received = socket.receive(fd, room, now)?;
-    table::lane(fd).inspect(|lane| lane.learn_from_receive(socket, now));
+    table::lane(fd).inspect(|lane| lane.receive.learn(socket, now));
     Ok(received)
 }
 
@@ -242,7 +242,7 @@ unsafe fn read_known(fd: c_int, room: *mut c_void, length: usize) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
         if length != 0
-            && let Some(received) = receive_in_lane(fd, room, length, 0, None)
+            && let Some(received) = receive_in_either_lane(fd, room, length, 0, None)
         {
             return received.bytes as isize;
         }
@@ -271,28 +271,51 @@ unsafe fn receive_known(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        let place = match name {
-            _ if name.is_null() => Some(None),
-            _ => abi::room(name, name_length).ok().map(Some),
-        };
-        match place.and_then(
-            #[inline(always)]
-            |place| receive_in_lane(fd, room, length, flags, place),
-        ) {
-            Some(received) => {
-                if !name.is_null() {
-                    name_length.write_unaligned(received.name_bytes as socklen_t);
-                }
-                received.bytes as isize
-            }
-            None => receive_past_lane(fd, room, length, flags, name, name_length),
+        receive_named_in_lane(Traffic::Local, fd, room, length, flags, name, name_length)
+            .unwrap_or_else(|| receive_past_lane(fd, room, length, flags, name, name_length))
+    }
+}
+
+#[inline(always)]
+unsafe fn receive_named_in_lane(
+    traffic: Traffic,
+    fd: c_int,
+    room: *mut c_void,
+    length: usize,
+    flags: c_int,
+    name: *mut sockaddr,
+    name_length: *mut socklen_t,
+) -> Option<isize> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let place = if name.is_null() { None } else { Some(abi::room(name, name_length).ok()?) };
+        let received = receive_in_lane(traffic, fd, room, length, flags, place)?;
+        if !name.is_null() {
+            name_length.write_unaligned(received.name_bytes as socklen_t);
         }
+        Some(received.bytes as isize)
+    }
+}
+
+#[inline(always)]
+unsafe fn receive_in_either_lane(
+    fd: c_int,
+    room: *mut c_void,
+    length: usize,
+    flags: c_int,
+    mut name: Option<&mut [u8]>,
+) -> Option<Received> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        receive_in_lane(Traffic::Local, fd, room, length, flags, name.as_deref_mut())
+            .or_else(|| receive_in_lane(Traffic::Remote, fd, room, length, flags, name))
     }
 }
 
 /// `None` if nothing was taken.
 #[inline(always)]
 unsafe fn receive_in_lane(
+    traffic: Traffic,
     fd: c_int,
     room: *mut c_void,
     length: usize,
@@ -303,12 +326,14 @@ unsafe fn receive_in_lane(
     const HARMLESS: c_int =
         libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_TRUNC | libc::MSG_WAITALL;
     let is_plain = flags & !HARMLESS == 0 && abi::is_plain(room, length);
-    let lane = table::lane(fd).filter(|lane| lane.may_receive() && is_plain)?;
+    let lane = table::lane(fd)
+        .map(|lane| &lane.receive)
+        .filter(|lane| lane.is_open_for(traffic) && is_plain)?;
     // SAFETY: the caller's contract.
     let buffer = unsafe { std::slice::from_raw_parts_mut(room.cast(), length) };
     call::in_lane(
         #[inline(always)]
-        |now| lane.receive(buffer, name, flags, now),
+        |now| lane.receive(traffic, buffer, name, flags, now),
     )
 }
 
@@ -324,7 +349,10 @@ unsafe fn receive_past_lane(
     // SAFETY: the caller's contract.
     unsafe {
         let routed = || receive_one(fd, room, length, flags, name, name_length);
-        receive(fd, routed, || real::recvfrom(fd, room, length, flags, name, name_length))
+        receive_named_in_lane(Traffic::Remote, fd, room, length, flags, name, name_length)
+            .unwrap_or_else(|| {
+                receive(fd, routed, || real::recvfrom(fd, room, length, flags, name, name_length))
+            })
     }
 }
 
@@ -389,7 +417,7 @@ unsafe fn receive_message_in_lane(fd: c_int, message: *mut msghdr, flags: c_int)
         let header = abi::read(message).ok().filter(|header| header.msg_iovlen == 1)?;
         let part = abi::read(header.msg_iov).ok()?;
         let name = abi::slice_mut(header.msg_name.cast(), abi::name_length(&header).ok()?).ok()?;
-        let received = receive_in_lane(fd, part.iov_base, part.iov_len, flags, Some(name))?;
+        let received = receive_in_either_lane(fd, part.iov_base, part.iov_len, flags, Some(name))?;
         report(message, header, received, flags).ok()
     }
 }

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::time::{Duration, Instant};
 
-use keelgram_socket::Runtime;
 use keelgram_socket::wait::Entries;
+use keelgram_socket::{Runtime, ShardSet};
 use keelgram_sys::{Errno, raw};
 use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
 
@@ -209,7 +209,7 @@ impl Sets {
         call::answer(|| {
             let (timeout, mask) = terms?;
             let mut entries: Entries = self.entries().collect();
-            let wait = keelgram_socket::wait::Wait::new(Runtime::get(), timeout);
+            let wait = keelgram_socket::wait::Wait::new(Runtime::get(), ShardSet::NONE, timeout);
             while crate::wait::poll::wait(&mut entries, wait.remaining(), mask)? > 0 {
                 if entries.iter().any(|entry| entry.revents & libc::POLLNVAL != 0) {
                     let readable = entries.iter().filter(|entry| entry.revents & libc::POLLIN != 0);

@@ -2,11 +2,12 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::io::IoSlice;
+use std::ptr::null;
 use std::slice::from_raw_parts;
 use std::sync::Arc;
 
 use keelgram_ops::stats::{self, Counter};
-use keelgram_socket::{Kind, Runtime, Sent, Socket, udp};
+use keelgram_socket::{Kind, Runtime, Sent, Socket, Traffic, udp};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{self, Outgoing};
 use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
@@ -22,7 +23,7 @@ use crate::{abi, call, real};
 hooks! {
     fn write(fd: c_int, data: *const c_void, length: usize) -> isize {
         // SAFETY: the program's own arguments.
-        if unsafe { stays_unrouted(fd, std::ptr::null(), 0) } {
+        if unsafe { stays_unrouted(fd, null(), 0) } {
             // SAFETY: the program's own arguments.
             return unsafe { real::write(fd, data, length) };
         }
@@ -37,12 +38,12 @@ hooks! {
 
     fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
         // SAFETY: the program's own arguments.
-        if unsafe { stays_unrouted(fd, std::ptr::null(), 0) } {
+        if unsafe { stays_unrouted(fd, null(), 0) } {
             // SAFETY: the program's own arguments.
             return unsafe { real::send(fd, data, length, flags) };
         }
         // SAFETY: the program's own arguments.
-        unsafe { send_known(fd, data, length, flags, std::ptr::null(), 0) }
+        unsafe { send_known(fd, data, length, flags, null(), 0) }
     }
 
     fn __send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
@@ -189,7 +190,7 @@ pub fn transmit(
     match message {
         Ok(message) => match socket.send(fd, &message, now)? {
             Sent::Routed(bytes) => {
-                table::lane(fd).inspect(|lane| lane.learn_from_send(socket));
+                table::lane(fd).inspect(|lane| lane.send.learn(socket));
                 Ok(Some(bytes as isize))
             }
             Sent::LeftToKernel => Ok(None),
@@ -205,6 +206,7 @@ const WRITE_FLAGS: c_int = libc::MSG_EOR;
 /// `None` if nothing was sent.
 #[inline(always)]
 unsafe fn send_in_lane(
+    traffic: Traffic,
     fd: c_int,
     data: *const c_void,
     length: usize,
@@ -212,7 +214,9 @@ unsafe fn send_in_lane(
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Option<isize> {
-    let lane = table::lane(fd).filter(|lane| lane.may_send() && abi::is_plain(data, length))?;
+    let lane = table::lane(fd)
+        .map(|lane| &lane.send)
+        .filter(|lane| lane.is_open_for(traffic) && abi::is_plain(data, length))?;
     let name = match name {
         _ if name.is_null() => None,
         _ if abi::is_bad(name) => return None,
@@ -223,18 +227,31 @@ unsafe fn send_in_lane(
     let data = unsafe { from_raw_parts(data.cast(), length) };
     call::in_lane(
         #[inline(always)]
-        |now| lane.send(data, name, flags, now).then_some(length as isize),
+        |now| lane.send(traffic, data, name, flags, now).then_some(length as isize),
     )
+}
+
+/// Out of line, so that sends on this host do not pay for its registers.
+#[inline(never)]
+unsafe fn send_in_remote_lane(
+    fd: c_int,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> Option<isize> {
+    // SAFETY: the caller's contract.
+    unsafe { send_in_lane(Traffic::Remote, fd, data, length, flags, name, name_length) }
 }
 
 #[inline(never)]
 unsafe fn write_known(fd: c_int, data: *const c_void, length: usize) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        if let Some(sent) = send_in_lane(fd, data, length, WRITE_FLAGS, std::ptr::null(), 0) {
-            return sent;
-        }
-        send_one(fd, data, length, WRITE_FLAGS, Ok(None))
+        send_in_lane(Traffic::Local, fd, data, length, WRITE_FLAGS, null(), 0)
+            .or_else(|| send_in_remote_lane(fd, data, length, WRITE_FLAGS, null(), 0))
+            .or_else(|| send_one(fd, data, length, WRITE_FLAGS, Ok(None)))
             .unwrap_or_else(|| real::write(fd, data, length))
     }
 }
@@ -250,7 +267,7 @@ unsafe fn send_known(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        send_in_lane(fd, data, length, flags, name, name_length)
+        send_in_lane(Traffic::Local, fd, data, length, flags, name, name_length)
             .unwrap_or_else(|| send_past_lane(fd, data, length, flags, name, name_length))
     }
 }
@@ -266,6 +283,9 @@ unsafe fn send_past_lane(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
+        if let Some(sent) = send_in_remote_lane(fd, data, length, flags, name, name_length) {
+            return sent;
+        }
         let name_bytes = (name_length as usize).min(abi::MAX_NAME_BYTES + 1);
         let destination = (!name.is_null()).then(|| abi::bytes(name, name_bytes)).transpose();
         send_one(fd, data, length, flags, destination)
@@ -335,14 +355,12 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
         let header = abi::read(message);
         if let Ok(header @ msghdr { msg_iovlen: 1, msg_controllen: 0, .. }) = header
             && let Ok(iovec { iov_base, iov_len }) = abi::read(header.msg_iov)
-            && let Some(sent) = send_in_lane(
-                fd,
-                iov_base,
-                iov_len,
-                flags,
-                header.msg_name.cast(),
-                header.msg_namelen,
-            )
+            && let (name, name_length) = (header.msg_name.cast(), header.msg_namelen)
+            && let Some(sent) =
+                send_in_lane(Traffic::Local, fd, iov_base, iov_len, flags, name, name_length)
+                    .or_else(|| {
+                        send_in_remote_lane(fd, iov_base, iov_len, flags, name, name_length)
+                    })
         {
             return sent;
         }

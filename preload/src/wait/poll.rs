@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelgram_socket::wait::{Entries, KernelPollSkip, READABLE, Sources, Trigger, WRITABLE, Wait};
-use keelgram_socket::{Kind, Runtime, Socket, wait};
+use keelgram_socket::{Kind, Runtime, ShardSet, Socket, wait};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::section::interruption;
 use keelgram_sys::{Errno, Result, raw};
@@ -112,13 +112,13 @@ impl<'a> Poll<'a> {
         let spins = !self.watches.is_empty() && wait::is_spinning() && !is_instant;
         if is_ready || is_instant && mask.is_none() || spins && !may_skip_kernel {
             if !is_ready {
-                Runtime::get().progress();
+                Runtime::get().progress(self.shards());
             }
             if self.ask_kernel(None)? || is_instant {
                 return Ok(());
             }
         }
-        let mut wait = Wait::new(Runtime::get(), timeout);
+        let mut wait = Wait::new(Runtime::get(), self.shards(), timeout);
         if spins {
             let this = std::cell::RefCell::new(&mut *self);
             let look = wait::paced(|| this.borrow_mut().ask_kernel(None) == Ok(true));
@@ -128,6 +128,11 @@ impl<'a> Poll<'a> {
         }
         while !self.ask_kernel(Some((&wait, mask)))? && !wait.is_over() {}
         Ok(())
+    }
+
+    #[inline(always)]
+    fn shards(&self) -> ShardSet {
+        self.watches.iter().fold(ShardSet::NONE, |all, watch| all.with(watch.socket().shard()))
     }
 
     /// Looks at the inboxes, and returns whether any has an event that the program asked for.

@@ -113,4 +113,5 @@ counters! {
     total GroupRepairs "group_repairs" "Datagrams of feeds sent to an engine that had missed them."
     total GroupKernelCopies "group_kernel_copies" "Datagrams of feeds that the kernel sent too, for plain members."
     total GroupLeftBehind "group_left_behind" "Members on other hosts that a feed stopped waiting for."
+    total ShardMoves "shard_moves" "Sockets that a busy thread took to sessions of its own."
 }

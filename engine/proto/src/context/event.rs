@@ -35,7 +35,10 @@ pub(crate) enum SessionEvent {
     /// On one path, the peer's host says that nobody listens.
     ListenerLost,
     /// Every path has been tried once more, in vain.
-    RoundFailed { is_first_connection: bool, was_slow: bool },
+    RoundFailed {
+        is_first_connection: bool,
+        was_slow: bool,
+    },
     Unusable(Verdict),
 }
 

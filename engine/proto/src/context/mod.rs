@@ -55,6 +55,7 @@ pub(crate) struct Context<H> {
     /// Every incoming flow, as its socket's cookie, its name and its session.
     pub inbound_flows: BTreeSet<(u64, u64, SessionId)>,
     pub known_peers: KnownPeers,
+    pub early_flows: u64,
     events: VecDeque<Event>,
 }
 
@@ -75,6 +76,7 @@ impl<H: Host> Context<H> {
             receive_memory: ReceiveMemory::default(),
             inbound_flows: BTreeSet::new(),
             known_peers: KnownPeers::default(),
+            early_flows: 0,
             events: VecDeque::new(),
         }
     }

@@ -209,6 +209,7 @@ impl<'a, H: Host> Router<'a, H> {
         (is_untroubled && flow.session().is_none() && self.can_use_kernel()).then_some(())?;
         self.start_as_reply().or_else(|| self.start_beside_proof())?;
         debug!("starting early");
+        self.cx.early_flows += 1;
         self.carry();
         Some(())
     }

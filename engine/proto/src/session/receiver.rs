@@ -140,6 +140,7 @@ impl<H: Host> Receiver<H> {
             return Ok(());
         }
         self.on_open(name, addrs, inbox, outbox, cx)?;
+        cx.early_flows += 1;
         // No answer has just said that the socket is read.
         self.flows.get_mut(&name).into_iter().for_each(|flow| flow.check_reader_at(cx.now));
         Ok(())

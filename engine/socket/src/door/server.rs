@@ -90,7 +90,7 @@ impl<'a> DoorServer<'a> {
             self.answer_callers(&mut batch);
             drop(turn);
             for query in batch.queries {
-                self.socket.runtime().net().relayed(self.socket, &query);
+                self.socket.net().relayed(self.socket, &query);
             }
             is_finished
         })

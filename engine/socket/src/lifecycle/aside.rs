@@ -25,7 +25,7 @@ pub fn turn_senders_away(runtime: &'static Runtime) {
     }
     runtime.multicast().finish();
     sockets.iter().for_each(|socket| socket.kernel().take_over_receiving());
-    runtime.net().drain();
+    runtime.shards().drain();
     background::end();
     crate::udp::headroom::end(runtime);
 }
@@ -54,7 +54,7 @@ pub fn close_down(runtime: &'static Runtime) {
         .all()
         .iter()
         .for_each(|socket| socket.inbox().set(Flags::NOTIFY_ALWAYS, false));
-    runtime.net().end();
+    runtime.shards().in_use().for_each(|net| net.end());
     fd::close_all();
 }
 

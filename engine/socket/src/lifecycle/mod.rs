@@ -66,7 +66,7 @@ pub fn finish(runtime: &'static Runtime) {
             let _ = sleep::poll(&mut [], Some(std::time::Duration::from_millis(1)), None);
         }
         runtime.multicast().finish();
-        runtime.net().drain();
+        runtime.shards().drain();
         headroom::end(runtime);
         sockets.iter().for_each(|socket| socket.inbox().announce_exit());
     });
@@ -77,6 +77,6 @@ pub fn finish(runtime: &'static Runtime) {
 pub fn set_leaving(runtime: &'static Runtime, on: bool) {
     *runtime.is_leaving() = on;
     if !on {
-        runtime.net().resume();
+        runtime.shards().in_use().for_each(|net| net.resume());
     }
 }

@@ -70,9 +70,8 @@ impl Carrier {
         let source = (to.local, self.port).into();
         let envelope =
             FlowAddrs { kind: Kind::Udp, source, destination: to.remote }.plain_envelope();
-        let sent =
-            self.socket.runtime().net().send(&self.socket, &envelope, &[IoSlice::new(bytes)]);
-        if matches!(sent, Err(SendError::Kernel(_))) && settings::get().fallback {
+        let sent = self.socket.net().send(&self.socket, &envelope, &[IoSlice::new(bytes)]);
+        if matches!(sent, Some(Err(SendError::Kernel(_)))) && settings::get().fallback {
             self.kernel.send(to.local, to.remote, bytes);
         }
     }

@@ -15,12 +15,14 @@ use keelgram_sys::background::Handle;
 use keelgram_sys::clock::Tick;
 use keelgram_sys::{route, sockaddr};
 
+use super::backlog::Backlog;
 use super::carrier::Carrier;
 use super::course::Course;
 use super::fabrics::{self, Fabrics};
 use super::host::Host;
 use super::member::Member;
-use super::{Duty, Multicast};
+use super::send::{Urgency, release};
+use super::{Duty, Multicast, NAP};
 use crate::Socket;
 use crate::send::routes::Target;
 
@@ -50,6 +52,8 @@ pub(super) struct Engine {
     resolutions: BTreeMap<SendKey, Resolution>,
     /// Each open feed's name, and when it was last used, by its socket's cookie and its course.
     feeds: BTreeMap<(u64, Course), (u64, Tick)>,
+    /// By feed. None is empty.
+    backlogs: BTreeMap<u64, Backlog>,
     sweep_at: Option<Instant>,
     rows: Option<GroupRows>,
     published_at: Instant,
@@ -80,6 +84,7 @@ impl Engine {
             groups: Groups::new(config, host, now),
             resolutions: BTreeMap::new(),
             feeds: BTreeMap::new(),
+            backlogs: BTreeMap::new(),
             sweep_at: None,
             rows: None,
             published_at: now,
@@ -98,7 +103,8 @@ impl Engine {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.groups.deadline().into_iter().chain(self.sweep_at).min()
+        let release_at = (!self.backlogs.is_empty()).then(|| Instant::now() + NAP);
+        self.groups.deadline().into_iter().chain(self.sweep_at).chain(release_at).min()
     }
 
     fn wake_by(&mut self, at: Instant) {
@@ -180,15 +186,25 @@ impl Engine {
     }
 
     fn close_feeds_where(&mut self, is_closed: impl Fn(&(u64, Course), Tick) -> bool) {
-        self.feeds.retain(|key, (name, used_at)| {
-            let is_closed = is_closed(key, *used_at);
-            if is_closed {
-                self.groups.close(*name);
-            }
-            !is_closed
-        });
+        let closed = self.feeds.iter().filter(|(key, (_, used_at))| is_closed(key, *used_at));
+        for (key, name) in closed.map(|(key, (name, _))| (*key, *name)).collect::<Vec<_>>() {
+            release(self, name, Urgency::LastChance);
+            self.feeds.remove(&key);
+            self.groups.close(name);
+        }
         // A feed that lacks nothing ends at once, before the port can pass to another socket.
         self.groups.handle_timers();
+    }
+
+    pub fn backlogs(&mut self) -> &mut BTreeMap<u64, Backlog> {
+        &mut self.backlogs
+    }
+
+    /// Sends what is due of a socket's backlogs, and says whether that was all.
+    pub fn release_backlogs_of(&mut self, cookie: u64) -> bool {
+        let own = self.feeds.iter().filter(|((sender, _), _)| *sender == cookie);
+        let names: Vec<u64> = own.map(|(_, (name, _))| *name).collect();
+        names.into_iter().filter(|name| !release(self, *name, Urgency::WhenDue)).count() == 0
     }
 
     pub fn close_feeds(&mut self) {
@@ -268,6 +284,9 @@ impl Engine {
         let now = Instant::now();
         self.read_carrier();
         self.groups.handle_timers();
+        for feed in self.backlogs.keys().copied().collect::<Vec<_>>() {
+            release(self, feed, Urgency::WhenDue);
+        }
         if self.sweep_at.take_if(|at| *at <= now).is_some() {
             self.sweep();
         } else if now - self.published_at >= ROW_LAG {

@@ -109,7 +109,9 @@ pub(super) fn join_and_leave(multicast: Multicast) {
     let review = multicast.with_engine(|engine| engine.fabrics().review(Instant::now()));
     let (unwanted, wanted) = review.unwrap_or_default();
     drop(unwanted);
-    for key in wanted.into_iter().filter(|key| multicast.runtime.net().has_verbs_at(key.local)) {
+    for key in
+        wanted.into_iter().filter(|key| multicast.runtime.shards().first().has_verbs_at(key.local))
+    {
         let joined = Fabric::join(key.local, key.group, key.is_sender).and_then(|fabric| {
             Ok(Joined { _task: multicast.start_task(Duty::Fabric(key), fabric.as_fd())?, fabric })
         });

@@ -11,7 +11,9 @@
 //! | `host` | Presents all of those to the protocol. |
 //! | `engine` | The protocol and its host, under one lock. |
 //! | `send` | One send to a group. |
+//! | `backlog` | Sends that could not wait for a feed's pause to end. |
 
+mod backlog;
 mod carrier;
 mod course;
 mod engine;
@@ -29,6 +31,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use keelgram_net::ShardSet;
 use keelgram_ops::settings;
 use keelgram_proto::group::{Peer, Way};
 use keelgram_proto::{Envelope, LinkKind};
@@ -181,6 +184,12 @@ impl Multicast {
             // The next holder may not have the library, and could then never remove the filter.
             Member::new(socket).unsubscribe_all();
         }
+        let began = Instant::now();
+        while self.drive(|engine| engine.release_backlogs_of(socket.cookie())) == Some(false)
+            && began.elapsed() < settings::get().linger
+        {
+            sleep::briefly(NAP);
+        }
         self.drive(|engine| engine.forget_socket(socket.cookie(), is_shared));
     }
 
@@ -198,7 +207,7 @@ impl Multicast {
         self.runtime.registry().all().iter().for_each(|socket| self.closing(socket));
         let began = Instant::now();
         while self.drive(|engine| engine.is_draining(began)) == Some(true) {
-            self.runtime.progress();
+            self.runtime.progress(ShardSet::of(0));
             sleep::briefly(NAP);
         }
         self.drive(Engine::abandon_feeds);

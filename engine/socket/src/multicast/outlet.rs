@@ -71,14 +71,21 @@ impl Outlet {
         &self.locals
     }
 
+    pub fn socket(&self) -> Option<Arc<Socket>> {
+        self.socket.upgrade()
+    }
+
+    /// Leads where the feed goes, whatever the socket's options have become.
+    pub fn target(&self) -> Target {
+        let Channel { source, group, interface } = self.course.channel;
+        let (source_port, source) = (source.port(), Some(source.ip()));
+        Target { destination: group, source, source_port, device: interface, dscp: 0 }
+    }
+
     /// Sends to the group from the feed's own socket, so that it goes wherever the feed does.
     pub fn announce(&self, bytes: &[u8]) {
-        let Course { channel, ttl, .. } = self.course;
-        let mut destination = channel.group;
-        destination.set_port(settings::get().group_port());
-        let (source, source_port) = (Some(channel.source.ip()), channel.source.port());
-        let target =
-            Target { destination, source, source_port, device: channel.interface, dscp: 0 };
+        let (Course { channel, ttl, .. }, mut target) = (self.course, self.target());
+        target.destination.set_port(settings::get().group_port());
         // The socket's options may have changed for another of its feeds.
         let send = |socket: &Arc<Socket>, fd| {
             let group = Target { destination: channel.group, ..target };

@@ -14,6 +14,7 @@ use keelgram_sys::raw::{self, Outgoing};
 use keelgram_sys::section::{Interruption, interruption};
 use keelgram_sys::{Errno, Result, sleep};
 
+use super::backlog::Backlog;
 use super::engine::Engine;
 use super::{Multicast, NAP, member};
 use crate::send::cache::{Cacheable, CachedPath, SendKey};
@@ -23,8 +24,12 @@ use crate::udp::send::{Plan, Sent, joined};
 use crate::wait::{Wait, pattern};
 use crate::{RESTART, Socket, capture};
 
+/// Datagrams of a backlog that leave before other work gets a turn.
+const BATCH: usize = 256;
+
 /// What a send is waiting for.
 enum Obstacle {
+    /// The feed pauses for a member, or has yet to catch up after that.
     Handshake,
     /// The inbox is there for a member on this host.
     SlowMember(Option<Arc<Inbox>>),
@@ -49,11 +54,53 @@ pub(crate) fn would_refuse(socket: &Arc<Socket>, target: &Target) -> bool {
     let (plan, now) = (Plan::plain(*target, 0, 0), Tick::now());
     let Some(fd) = socket.descriptors().with_any(|fd| fd) else { return false };
     let sender = GroupSender::new(socket, fd, &plan);
-    socket.runtime().progress();
+    socket.runtime().progress(socket.shard());
     let obstacle = sender.multicast.drive(|engine| {
-        sender.feed(engine, now).and_then(|feed| sender.obstacle(engine, feed, now))
+        sender.feed(engine, now).and_then(|feed| sender.obstacle_behind_backlog(engine, feed, now))
     });
-    matches!(obstacle, Some(Some(Obstacle::SlowMember(_))))
+    obstacle.flatten().is_some()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Urgency {
+    WhenDue,
+    /// The feed is about to close, so nothing may wait.
+    LastChance,
+}
+
+/// Sends from a feed's backlog, and says whether none is left.
+pub(super) fn release(engine: &mut Engine, feed: u64, urgency: Urgency) -> bool {
+    let Some(mut backlog) = engine.backlogs().remove(&feed) else { return true };
+    let Some(outlet) = engine.groups().host().outlets.get(&feed) else { return true };
+    let (Some(socket), target, ttl) = (outlet.socket(), outlet.target(), outlet.course().ttl)
+    else {
+        return true;
+    };
+    let (now, may_wait) = (Instant::now(), urgency == Urgency::WhenDue);
+    for _ in 0..if may_wait { BATCH } else { usize::MAX } {
+        let Some(held) = backlog.front().filter(|_| !may_wait || backlog.is_due(now)) else {
+            break;
+        };
+        let plan = Plan::plain(target, held.tos, ttl).deferred();
+        let sender = GroupSender::new(&socket, -1, &plan);
+        let message = Outgoing { parts: &[IoSlice::new(&held.payload)], ..Outgoing::default() };
+        let outcome = match sender.obstacle(engine, feed, Tick::now()).filter(|_| may_wait) {
+            Some(obstacle) => Err(obstacle),
+            None => sender.deliver(engine, feed, &message, None),
+        };
+        match outcome {
+            Ok(Ok(_)) => {}
+            Err(_) if may_wait => {
+                backlog.postpone(now);
+                break;
+            }
+            _ => member::report_loss(Loss::NoLink, target.destination),
+        }
+        backlog.pop();
+    }
+    let is_empty = backlog.is_empty();
+    engine.backlogs().extend((!is_empty).then_some((feed, backlog)));
+    is_empty
 }
 
 /// The fast path. Returns `None`, with nothing sent, unless every member has room.
@@ -84,6 +131,7 @@ pub(crate) fn to_cached(
 pub(crate) struct GroupSender<'a> {
     socket: &'a Arc<Socket>,
     multicast: Multicast,
+    /// Of no use for a deferred plan.
     fd: RawFd,
     plan: &'a Plan,
 }
@@ -103,19 +151,20 @@ impl<'a> GroupSender<'a> {
         let may_sleep = message.flags & libc::MSG_DONTWAIT == 0 && !self.socket.is_nonblocking();
         let mut waiting = None;
         loop {
-            let attempt = self.multicast.drive(|engine| self.try_send(engine, message, key));
+            let attempt =
+                self.multicast.drive(|engine| self.try_send(engine, message, key, may_sleep));
             let obstacle = match attempt.unwrap_or(Ok(Ok(Sent::LeftToKernel))) {
                 Ok(outcome) => return outcome,
-                // Even a non-blocking send waits this out, since few programs would try again.
-                Err(Obstacle::Handshake) => {
+                // This is brief, and neither a signal nor a timeout ends it.
+                Err(Obstacle::Handshake) if may_sleep => {
                     sleep::briefly(NAP);
                     continue;
                 }
                 Err(obstacle) => obstacle,
             };
-            let wait = waiting.get_or_insert_with(|| Wait::new(self.socket.runtime(), timeout));
+            let wait = waiting.get_or_insert_with(|| Wait::on(self.socket, timeout));
             if !may_sleep || wait.is_over() {
-                if matches!(obstacle, Obstacle::SlowMember(_)) {
+                if !matches!(obstacle, Obstacle::KernelBuffer) {
                     sender.add_blocked(target);
                     stats::add(Counter::Ewouldblocks, 1);
                 }
@@ -150,18 +199,65 @@ impl<'a> GroupSender<'a> {
         outlet.slow_member(self.socket, &self.plan.target).map(|it| Obstacle::SlowMember(Some(it)))
     }
 
+    fn obstacle_behind_backlog(
+        &self,
+        engine: &mut Engine,
+        feed: u64,
+        now: Tick,
+    ) -> Option<Obstacle> {
+        match release(engine, feed, Urgency::WhenDue) {
+            true => self.obstacle(engine, feed, now),
+            false => self.obstacle(engine, feed, now).or(Some(Obstacle::Handshake)),
+        }
+    }
+
     fn try_send(
         &self,
         engine: &mut Engine,
         message: &Outgoing<'_>,
         key: Option<SendKey>,
+        may_sleep: bool,
     ) -> std::result::Result<Result<Sent>, Obstacle> {
-        let (plan, bytes, now) = (self.plan, message.bytes(), Tick::now());
-        let bindings = self.socket.runtime().bindings();
+        let (now, bindings) = (Tick::now(), self.socket.runtime().bindings());
         let Some(feed) = self.feed(engine, now) else {
             return Ok(Ok(self.socket.kernel().leave_send()));
         };
-        self.obstacle(engine, feed, now).map_or(Ok(()), Err)?;
+        match self.obstacle_behind_backlog(engine, feed, now) {
+            None => self.deliver(engine, feed, message, key.map(|key| (key, (now, bindings)))),
+            // Only the kernel can say whether it takes an unusual one.
+            Some(Obstacle::Handshake) if !may_sleep && !self.plan.is_unusual() => {
+                self.hold(engine, feed, message).map(Ok)
+            }
+            Some(obstacle) => Err(obstacle),
+        }
+    }
+
+    fn hold(
+        &self,
+        engine: &mut Engine,
+        feed: u64,
+        message: &Outgoing<'_>,
+    ) -> std::result::Result<Sent, Obstacle> {
+        let now = Instant::now();
+        let backlog = engine.backlogs().entry(feed).or_insert_with(|| Backlog::new(now));
+        if backlog.is_full() {
+            return Err(Obstacle::Handshake);
+        }
+        backlog.push(self.plan.tos, joined(message.parts), now);
+        // The next send must not overtake it by the cache.
+        self.socket.sender().expire_routes(self.plan.target.destination);
+        Ok(Sent::Routed(message.bytes()))
+    }
+
+    /// `key` comes with the tick and the count of bindings for which it may be cached.
+    fn deliver(
+        &self,
+        engine: &mut Engine,
+        feed: u64,
+        message: &Outgoing<'_>,
+        key: Option<(SendKey, (Tick, u32))>,
+    ) -> std::result::Result<Result<Sent>, Obstacle> {
+        let (plan, bytes) = (self.plan, message.bytes());
         let groups = engine.groups();
         let has_subscribers = groups.has_subscribers(feed);
         let Some(outlet) = groups.host().outlets.get(&feed) else {
@@ -176,10 +272,10 @@ impl<'a> GroupSender<'a> {
                 Err(Errno::NETUNREACH | Errno::NETDOWN | Errno::NODEV) if has_subscribers => {}
                 Err(error) => return Ok(Err(error)),
             }
-        } else if let Some(key) = key.filter(|_| !has_subscribers) {
+        } else if let Some((key, stamp)) = key.filter(|_| !has_subscribers) {
             let way = CachedPath::Members { record, inboxes: outlet.inboxes() };
             let cacheable = Cacheable { key, max_bytes: plan.max_bytes() };
-            self.socket.sender().cache(cacheable, way, (now, bindings));
+            self.socket.sender().cache(cacheable, way, stamp);
         }
         let mut send = |parts: &[IoSlice<'_>]| {
             groups.send(feed, [plan.tos, course.ttl], parts);
@@ -203,11 +299,12 @@ impl<'a> GroupSender<'a> {
         if self.socket.kernel().hears_errors() && !self.socket.inbox().state().may_have_error() {
             self.socket.kernel().leave_send();
         }
-        if self.plan.was_corked {
+        if self.plan.is_deferred {
             let mut plan =
                 Plan::plain(self.plan.target, self.plan.tos, self.plan.own_ttl.unwrap_or(0));
             plan.target.source = plan.target.source.filter(|own| !own.is_multicast());
-            return send_as(self.fd, &plan, message.parts);
+            let sent = self.socket.kernel().with_fd(|fd| send_as(fd, &plan, message.parts));
+            return sent.unwrap_or(Err(Errno::BADF));
         }
         let flags = message.flags | libc::MSG_DONTWAIT;
         raw::send(self.fd, &Outgoing { flags, ..*message }).map(drop)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 
+use keelgram_net::Net;
 use keelgram_net::link::LinkKind;
 use keelgram_ops::stats::Counter;
 use keelgram_proto::Kind;
@@ -71,7 +72,7 @@ impl Table {
             10016 => Self::tcp_connections::<V6>,
             _ => return None,
         };
-        runtime.net().publish_rows();
+        runtime.shards().in_use().for_each(Net::publish_rows);
         let mut engines = crate::survey::survey();
         engines.retain(|engine| engine.shares_network);
         Some(make(&engines))

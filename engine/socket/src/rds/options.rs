@@ -46,7 +46,7 @@ impl<'a> RdsOptions<'a> {
             CANCEL_SENT_TO => {
                 must_be_bound()?;
                 let destination = cancelled_destination(value).ok_or(Errno::INVAL)?;
-                self.socket.runtime().net().cancel(self.socket.cookie(), destination);
+                self.socket.net().cancel(self.socket.cookie(), destination);
             }
             GET_MR | GET_MR_FOR_DEST => return must_be_bound().and(Err(Errno::OPNOTSUPP)),
             FREE_MR => return Err(Errno::INVAL),

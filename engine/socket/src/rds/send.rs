@@ -145,7 +145,7 @@ impl<'a> RdsSender<'a> {
         let timeout = self.inbox.state().send_timeout();
         // Only a full send queue heeds the timeout.
         let (mut congestion, mut queueing) =
-            (Wait::new(self.socket.runtime(), None), Wait::new(self.socket.runtime(), timeout));
+            (Wait::on(self.socket, None), Wait::on(self.socket, timeout));
         loop {
             let (wait, may_restart) = match refusal {
                 SendError::Stalled if is_nonblocking => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use keelgram_net::Net;
+use keelgram_net::{Net, ShardSet, Shards};
 use keelgram_shm::Flags;
 use keelgram_sys::lock::Freeze;
 use keelgram_sys::process::PerProcess;
@@ -39,7 +39,7 @@ pub struct Runtime {
 
 /// `fork` takes none of these locks, so they may be held across slow calls.
 struct Local {
-    net: Net<Inbound>,
+    shards: Shards<Inbound>,
     multicast: MulticastState,
     door_clients: DoorClients,
     is_leaving: Ranked<bool>,
@@ -81,29 +81,42 @@ impl Runtime {
     /// Whether this process has sessions, whose links a waiting thread must watch too.
     #[inline]
     pub fn has_sessions(&self) -> bool {
-        self.local.get().is_some_and(|local| local.net.is_active())
+        self.local.get().is_some_and(|local| local.shards.has_sessions())
     }
 
-    /// Lets this thread do the links' work.
+    /// Those of `serving` that have sessions.
     #[inline]
-    pub fn progress(&'static self) {
-        if link_use::polls_links(self) {
-            self.net().progress();
+    pub(crate) fn active_shards(&self, serving: ShardSet) -> ShardSet {
+        self.local.get().map_or(ShardSet::NONE, |local| local.shards.active(serving))
+    }
+
+    /// Changes whenever [`Socket::shard`] does for any socket.
+    #[inline]
+    pub fn shard_transfers(&self) -> usize {
+        self.local.get().map_or(0, |local| local.shards.transfers())
+    }
+
+    /// Lets this thread do the links' work for the sockets on these shards.
+    #[inline]
+    pub fn progress(&'static self, serving: ShardSet) {
+        let polled = link_use::polled(self, serving);
+        if !polled.is_empty() {
+            self.shards().for_each(polled, Net::progress);
         }
     }
 
     /// Call before each send of a batch, whose datagrams to other hosts then leave together.
     #[inline]
     pub fn hold_next_send(&self) {
-        self.local.get().into_iter().for_each(|local| local.net.hold_next_send());
+        Net::<Inbound>::hold_next_send();
     }
 
     pub fn end_batch(&'static self) {
-        self.local.get().into_iter().for_each(|local| local.net.end_batch());
+        self.shards().end_batch();
     }
 
     pub(crate) fn has_links(&self) -> bool {
-        self.local.get().is_some_and(|local| local.net.is_running())
+        self.local.get().is_some_and(|local| local.shards.first().is_running())
     }
 
     #[inline(always)]
@@ -127,12 +140,12 @@ impl Runtime {
         &self.rings
     }
 
-    /// For a call that may take the driver's lock.
+    /// For a call that may take a shard's lock.
     #[inline]
     #[track_caller]
-    pub(crate) fn net(&'static self) -> &'static Net<Inbound> {
+    pub(crate) fn shards(&'static self) -> &'static Shards<Inbound> {
         Rank::Net.check();
-        &self.local().net
+        &self.local().shards
     }
 
     pub(crate) fn multicast(&'static self) -> Multicast {
@@ -167,7 +180,7 @@ impl Runtime {
     #[inline]
     fn local(&'static self) -> &'static Local {
         self.local.get_or_init(|| Local {
-            net: Net::new(Inbound(self)),
+            shards: Shards::new(|shard| Inbound { runtime: self, shard }),
             multicast: MulticastState::new(),
             door_clients: DoorClients::new(),
             is_leaving: Ranked::new(Rank::Leaving, false),
@@ -220,6 +233,7 @@ impl Frozen {
         drop(self);
         fd::close_unwanted_in_child();
         for socket in runtime.registry.all() {
+            socket.affinity().begin_in_child();
             socket.service().begin_in_child();
             if socket.is_carrier() {
                 socket.descriptors().abandon();

@@ -16,7 +16,7 @@ pub(crate) enum Rank {
     DoorClient,
     DoorClientList,
     GroupOutput,
-    /// The driver's, under which sessions call back into the sockets.
+    /// One shard's, under which sessions call back into the sockets.
     Net,
     /// The multicast engine's, which sessions deliver to.
     Groups,

@@ -185,13 +185,9 @@ impl<'a> Sender<'a> {
                 self.socket.service().serve_other_hosts();
                 let envelope = self.envelope(&route, datagram);
                 if envelope.kind == Kind::Udp && !settings::get().fallback {
-                    self.socket.runtime().net().resolve(
-                        self.socket,
-                        &envelope,
-                        self.may_sleep_for(datagram),
-                    );
+                    self.socket.net().resolve(self.socket, &envelope, self.may_sleep_for(datagram));
                 }
-                self.send_by_link(&envelope, datagram.parts).inspect(|()| {
+                self.send_by_link(&envelope, datagram.parts, datagram.is_hurried).inspect(|()| {
                     let cache = |it| SendCache::new(it, &route, CachedPath::Net(envelope));
                     self.set_cache(&mut self.state.sending.lock(), datagram.cacheable.map(cache));
                 })
@@ -248,9 +244,23 @@ impl<'a> Sender<'a> {
     }
 
     #[inline(never)]
-    fn send_by_link(self, envelope: &Envelope, parts: &[IoSlice<'_>]) -> Result<(), SendError> {
+    fn send_by_link(
+        self,
+        envelope: &Envelope,
+        parts: &[IoSlice<'_>],
+        is_hurried: bool,
+    ) -> Result<(), SendError> {
         link_use::note_remote_datagram();
-        self.socket.runtime().net().send(self.socket, envelope, parts)
+        if self.socket.affinity().count() {
+            self.socket
+                .affinity()
+                .review(self.socket, !is_hurried && !self.socket.is_nonblocking());
+        }
+        loop {
+            if let Some(result) = self.socket.net().send(self.socket, envelope, parts) {
+                return result;
+            }
+        }
     }
 
     pub(crate) fn may_sleep_for(self, datagram: &Datagram<'_>) -> bool {
@@ -302,8 +312,7 @@ impl<'a> Sender<'a> {
     fn may_have_queue(self, route: &Route) -> bool {
         matches!(route.path, Path::Net)
             && !route.used_kernel
-            && self.socket.runtime().net().unacknowledged_bytes(self.socket.cookie(), self.limit())
-                != 0
+            && self.socket.net().unacknowledged_bytes(self.socket.cookie(), self.limit()) != 0
     }
 
     #[inline(always)]
@@ -536,7 +545,7 @@ impl<'a> Sender<'a> {
                 let (source, destination) = (route.source, target.destination);
                 let envelope =
                     Envelope { kind: self.socket.kind(), source, destination, tos: 0, ttl: 0 };
-                let refusal = self.socket.runtime().net().refusal(self.socket, &envelope);
+                let refusal = self.socket.net().refusal(self.socket, &envelope);
                 matches!(refusal, Some(SendError::Stalled | SendError::QueueFull))
             }
             Path::Unrouted => multicast::send::would_refuse(self.socket, target),
@@ -662,18 +671,42 @@ impl<'a> Sender<'a> {
     #[inline(always)]
     pub(crate) fn send_as_cached(self, message: &Outgoing<'_>, now: Tick) -> Option<usize> {
         let sending = self.state.sending.lock();
-        let cache = sending.cache.as_ref().filter(|cache| self.may_follow(cache, message, now))?;
-        if let CachedPath::Net(envelope) = cache.way {
-            drop(sending);
-            pattern::note_send();
-            return self.send_by_link(&envelope, message.parts).ok().map(|()| message.bytes());
-        }
+        let cache = sending.cache.as_ref()?;
+        self.may_follow(cache, message, now).then_some(())?;
         let version = &self.state.cache_version;
         version.store(version.load(Relaxed) | REPEATED, Relaxed);
+        if let CachedPath::Net(envelope) = cache.way {
+            drop(sending);
+            return self.repeat_by_link(&envelope, message);
+        }
         self.write_as_cached(&cache.way, message)
     }
 
-    /// The same with no lock, and with what `with_cache` once gave.
+    /// Call with no lock held, for a send that may follow the cache.
+    #[inline(always)]
+    pub(crate) fn repeat_by_link(
+        self,
+        envelope: &Envelope,
+        message: &Outgoing<'_>,
+    ) -> Option<usize> {
+        pattern::note_send();
+        let is_hurried = message.flags & libc::MSG_DONTWAIT != 0;
+        self.send_by_link(envelope, message.parts, is_hurried).ok().map(|()| message.bytes())
+    }
+
+    /// Whether a send may follow what `with_cache` once gave.
+    #[inline(always)]
+    pub(crate) fn may_follow_copy(
+        self,
+        cache: &SendCache,
+        version: u64,
+        message: &Outgoing<'_>,
+        now: Tick,
+    ) -> bool {
+        self.has_cache(version) && self.may_follow(cache, message, now)
+    }
+
+    /// Like `send_as_cached` on this host, with no lock and with what `with_cache` once gave.
     #[inline(always)]
     pub(crate) fn send_by_copy_of_cache(
         self,
@@ -682,7 +715,7 @@ impl<'a> Sender<'a> {
         message: &Outgoing<'_>,
         now: Tick,
     ) -> Option<usize> {
-        if !self.has_cache(version) || !self.may_follow(cache, message, now) {
+        if !self.may_follow_copy(cache, version, message, now) {
             return None;
         }
         let bytes = self.write_as_cached(&cache.way, message)?;
@@ -744,7 +777,7 @@ impl<'a> Sender<'a> {
         self.state.cache_version.load(Relaxed) == version
     }
 
-    /// Whether the cache has served a send on this host.
+    /// Whether the cache has served a send.
     #[inline(always)]
     pub(crate) fn has_repeated_itself(self) -> bool {
         self.state.cache_version.load(Relaxed) & REPEATED != 0

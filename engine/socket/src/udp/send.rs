@@ -54,8 +54,8 @@ pub(crate) struct Plan {
     pub own_ttl: Option<u8>,
     /// It asks for what only the kernel can do. Only a send to a group is planned all the same.
     needs_kernel: bool,
-    /// The call that ends it does not say where it goes.
-    pub was_corked: bool,
+    /// No call of the program's that is under way says where it goes.
+    pub is_deferred: bool,
 }
 
 impl Plan {
@@ -68,13 +68,18 @@ impl Plan {
             forbids_fragments: false,
             own_ttl: None,
             needs_kernel: false,
-            was_corked: false,
+            is_deferred: false,
         }
     }
 
     pub fn of(&Envelope { source, destination, tos, ttl, .. }: &Envelope) -> Self {
         let (source_port, source) = (source.port(), Some(source.ip()));
         Self::plain(Target { destination, source, source_port, device: 0, dscp: 0 }, tos, ttl)
+    }
+
+    /// The same, for a datagram that leaves after its call has returned.
+    pub fn deferred(self) -> Self {
+        Self { own_ttl: Some(self.ttl), is_deferred: true, ..self }
     }
 
     /// Whether the kernel might refuse it, or do more than deliver it.
@@ -202,7 +207,7 @@ impl<'a> UdpSender<'a> {
             forbids_fragments: overrides.forbids_fragments || self.forbids_fragments(is_v4),
             own_ttl: overrides.ttl,
             needs_kernel,
-            was_corked: false,
+            is_deferred: false,
         }))
     }
 
@@ -286,7 +291,7 @@ impl<'a> UdpSender<'a> {
         mut refusal: SendError,
     ) -> Result<Sent> {
         let timeout = self.inbox.state().send_timeout();
-        let mut wait = Wait::new(self.socket.runtime(), timeout);
+        let mut wait = Wait::on(self.socket, timeout);
         loop {
             match refusal {
                 SendError::Unrouted => return Ok(self.socket.kernel().leave_send()),
@@ -400,7 +405,7 @@ impl<'a> UdpSender<'a> {
         let message = Outgoing { parts: &[IoSlice::new(payload)], flags, ..Outgoing::default() };
         match self.carry_out(
             fd,
-            &Plan { was_corked: true, ..*plan },
+            &Plan { is_deferred: true, ..*plan },
             &message,
             None,
             Tick::now(),

@@ -5,9 +5,10 @@
 
 use std::cell::Cell;
 
+use keelgram_net::{Net, ShardSet};
 use keelgram_sys::background;
 
-use crate::Runtime;
+use crate::{Runtime, Socket};
 
 /// Local datagrams that a thread reads in a row before it leaves the links.
 const LOCAL_AFTER: u16 = 256;
@@ -16,9 +17,17 @@ thread_local! {
     static LOCAL_READS: Cell<u16> = const { Cell::new(0) };
 }
 
+/// The shards whose links this thread polls while it waits for sockets on `serving`.
 #[inline]
-pub(crate) fn polls_links(runtime: &Runtime) -> bool {
-    runtime.has_sessions() && (LOCAL_READS.get() < LOCAL_AFTER || !background::is_running())
+pub(crate) fn polled(runtime: &Runtime, serving: ShardSet) -> ShardSet {
+    let active = runtime.active_shards(serving);
+    let leaves_links = || LOCAL_READS.get() >= LOCAL_AFTER && background::is_running();
+    if active.is_empty() || leaves_links() { ShardSet::NONE } else { active }
+}
+
+#[inline]
+pub(crate) fn polls_links_for(socket: &Socket) -> bool {
+    !polled(socket.runtime(), socket.shard()).is_empty()
 }
 
 #[inline]
@@ -33,7 +42,7 @@ pub(crate) fn note_local_read(runtime: &'static Runtime) {
     if reads < LOCAL_AFTER {
         LOCAL_READS.set(reads + 1);
         if reads + 1 == LOCAL_AFTER {
-            runtime.net().end_polling();
+            runtime.shards().in_use().for_each(Net::end_polling);
         }
     }
 }

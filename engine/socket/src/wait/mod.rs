@@ -8,6 +8,7 @@ pub(crate) mod waiter;
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use keelgram_net::{ArmedWait, ShardSet};
 use keelgram_ops::settings;
 use keelgram_sys::section::interruption;
 use keelgram_sys::{Result, raw, sleep};
@@ -15,9 +16,11 @@ pub use kernel_skip::{KernelPollSkip, paced};
 use smallvec::SmallVec;
 pub use waiter::{READABLE, Sources, Trigger, WRITABLE, Waiter};
 
-use crate::Runtime;
+use crate::inbound::Inbound;
+use crate::{Runtime, Socket};
 
 pub type Entries = SmallVec<[libc::pollfd; 16]>;
+type Armed = SmallVec<[ArmedWait<Inbound>; 2]>;
 
 /// After this many failures in a row, one wait in 2^this still spins, in case things have changed.
 const MAX_FAILURES: u8 = 10;
@@ -72,6 +75,8 @@ thread_local! {
 /// One blocking call's wait.
 pub struct Wait {
     runtime: &'static Runtime,
+    /// The shards of the sockets that are waited for.
+    serving: ShardSet,
     timeout: Option<Duration>,
     started: Instant,
     has_spun: bool,
@@ -80,8 +85,13 @@ pub struct Wait {
 impl Wait {
     /// `None` waits without limit.
     #[inline]
-    pub fn new(runtime: &'static Runtime, timeout: Option<Duration>) -> Self {
-        Self { runtime, timeout, started: Instant::now(), has_spun: false }
+    pub fn new(runtime: &'static Runtime, serving: ShardSet, timeout: Option<Duration>) -> Self {
+        Self { runtime, serving, timeout, started: Instant::now(), has_spun: false }
+    }
+
+    #[inline]
+    pub(crate) fn on(socket: &Socket, timeout: Option<Duration>) -> Self {
+        Self::new(socket.runtime(), socket.shard(), timeout)
     }
 
     pub fn is_over(&self) -> bool {
@@ -129,11 +139,12 @@ impl Wait {
         let limit = self.timeout.map_or(budget, |timeout| timeout.min(budget));
         SPIN_BACKOFF.with(|backoff| {
             let earlier = backoff.replace(SpinBackoff::FRESH);
-            let (has_links, mut now) = (link_use::polls_links(self.runtime), self.started);
+            let (polled, mut now) = (link_use::polled(self.runtime, self.serving), self.started);
+            let has_links = !polled.is_empty();
             loop {
                 for _ in 0..if has_links { 1 } else { POLLS_PER_CLOCK } {
                     if has_links {
-                        self.runtime.net().spin(now);
+                        self.runtime.shards().for_each(polled, |net| net.spin(now));
                     }
                     if is_ready() {
                         return true;
@@ -169,24 +180,26 @@ impl Wait {
         let sleep = |entries: &mut Entries| {
             self.sleep_with(longest, |timeout| sleep::poll(entries, timeout, mask))
         };
-        let Some(armed) =
-            link_use::polls_links(self.runtime).then(|| self.runtime.net().arm()).flatten()
-        else {
-            return sleep(entries);
-        };
-        let result = loop {
-            entries.push(raw::poll_entry(armed.fd(), libc::POLLIN));
+        let (polled, mut armed) = (link_use::polled(self.runtime, self.serving), Armed::new());
+        if !polled.is_empty() {
+            self.runtime.shards().for_each(polled, |net| armed.extend(net.arm()));
+        }
+        let own = entries.len();
+        loop {
+            entries.extend(armed.iter().map(|shard| raw::poll_entry(shard.fd(), libc::POLLIN)));
             let result = sleep(entries);
-            let woke = entries.pop().is_some_and(|entry| entry.revents != 0);
-            let result = result.map(|count| count.saturating_sub(woke.into()));
-            // A heartbeat leaves the links armed, since disarming them wakes the background thread.
-            let has_news = !woke || armed.take_packets();
-            if has_news || result != Ok(0) || longest.is_some() || self.is_over() {
-                break result;
+            let woken = entries.drain(own..).zip(&armed).filter(|(entry, _)| entry.revents != 0);
+            let (mut count, mut has_news) = (0, false);
+            for (_, shard) in woken {
+                count += 1;
+                has_news |= shard.take_packets();
             }
-        };
-        drop(armed);
-        result
+            let result = result.map(|ready| ready.saturating_sub(count));
+            // A heartbeat leaves the links armed, since disarming them wakes the background thread.
+            if count == 0 || has_news || result != Ok(0) || longest.is_some() || self.is_over() {
+                return result;
+            }
+        }
     }
 
     /// Runs a sleep of the caller's own, given its timeout.

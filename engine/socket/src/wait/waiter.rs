@@ -117,7 +117,6 @@ impl<'a> Waiter<'a> {
                 self.socket.runtime().has_sessions()
                     && self
                         .socket
-                        .runtime()
                         .net()
                         .unacknowledged_bytes(self.socket.cookie(), self.socket.sender().limit())
                         >= self.socket.sender().limit()

@@ -75,6 +75,22 @@ fn held_if_beyond_share(limit: usize) -> usize {
     if is_beyond { held } else { 0 }
 }
 
+/// The most that the library's heap may take, of which it has about `held`.
+pub fn heap_share(held: usize) -> usize {
+    /// The places in `/proc/self/statm` of what each limit counts.
+    const LIMITS: [(Resource, usize); 2] = [(Resource::As, 0), (Resource::Data, 5)];
+    let used = |field| {
+        let pages = procfs::read("/proc/self/statm")?.split(' ').nth(field)?.parse::<usize>();
+        Some(pages.ok()? * PAGE_BYTES)
+    };
+    let own = LIMITS.into_iter().filter_map(|(resource, field)| {
+        Some((getrlimit(resource).current? as usize, used(field).unwrap_or(held)))
+    });
+    let groups = cgroup::limited().into_iter().map(|group| (group.limit, group.used));
+    let shares = own.chain(groups).map(|(limit, used)| (limit.saturating_sub(used) + held) / SHARE);
+    shares.min().unwrap_or(usize::MAX)
+}
+
 fn used_address_space() -> Option<usize> {
     procfs::number("/proc/self/statm").map(|pages: usize| pages * PAGE_BYTES)
 }

@@ -16,8 +16,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use keelgram_socket::Socket;
 use keelgram_socket::wait::KernelPollSkip;
+use keelgram_socket::{Runtime, ShardSet, Socket};
 use keelgram_sys::fork_lock::ForkLock;
 use keelgram_sys::lock::Freeze;
 use keelgram_sys::{Errno, Result, fd, process};
@@ -52,6 +52,8 @@ struct State {
     is_shared: bool,
     /// The process from which this one inherited the epoll, until the first wait.
     inherited_from: Option<u32>,
+    /// Has every member's shard, for as long as the process's count of transfers is this.
+    shards: (ShardSet, usize),
     sleepers: u32,
     kernel_skip: KernelPollSkip,
     round: u64,
@@ -218,9 +220,21 @@ impl State {
     }
 
     fn heat(&mut self, index: usize) {
-        if self.members[index].as_mut().is_some_and(Member::heat) {
+        let Some(member) = &mut self.members[index] else { return };
+        if member.heat() {
             self.hot.push(index);
         }
+        self.shards.0 = member.socket().map_or(self.shards.0, |it| self.shards.0.with(it.shard()));
+    }
+
+    #[inline(always)]
+    fn shards(&mut self) -> ShardSet {
+        let transfers = Runtime::get().shard_transfers();
+        if self.shards.1 != transfers {
+            let all = self.sockets().fold(ShardSet::NONE, |all, socket| all.with(socket.shard()));
+            self.shards = (all, transfers);
+        }
+        self.shards.0
     }
 
     /// Bells and doors outlive the socket, so their entries must be deleted. This waits until the

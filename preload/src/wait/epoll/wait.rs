@@ -78,13 +78,14 @@ impl Epoll {
         }
         if out.filled == 0 && (is_instant || spins && !may_skip_kernel || state.has_ready()) {
             if is_instant {
-                Runtime::get().progress();
+                Runtime::get().progress(state.shards());
             }
             result = state.collect(site, &mut out);
         }
         if out.filled == 0 && result.is_ok() && !(is_instant && mask.is_none()) {
+            let wait = Wait::new(Runtime::get(), state.shards(), timeout);
             drop(state);
-            result = self.block(site, &mut out, Wait::new(Runtime::get(), timeout), spins, mask);
+            result = self.block(site, &mut out, wait, spins, mask);
             state = self.state.lock();
         }
         state.end(&out, now);

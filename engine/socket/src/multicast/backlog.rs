@@ -1,0 +1,64 @@
+//! What non-blocking calls have sent while a feed was pausing for a member.
+//!
+//! Such a call may not sleep, and few programs would try again after `EAGAIN`. Plain members cannot
+//! slow the feed, so the datagrams leave at about the pace at which they came.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+/// The most that a feed holds, with a charge for each datagram.
+const MAX_BYTES: usize = 4 << 20;
+const OVERHEAD_BYTES: usize = size_of::<Held>();
+
+pub(super) struct Held {
+    pub tos: u8,
+    pub payload: Vec<u8>,
+    sent_at: Instant,
+}
+
+pub(super) struct Backlog {
+    datagrams: VecDeque<Held>,
+    bytes: usize,
+    next_at: Instant,
+}
+
+impl Backlog {
+    pub fn new(now: Instant) -> Self {
+        Self { datagrams: VecDeque::new(), bytes: 0, next_at: now }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.datagrams.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes >= MAX_BYTES
+    }
+
+    pub fn push(&mut self, tos: u8, payload: Vec<u8>, now: Instant) {
+        self.bytes += payload.len() + OVERHEAD_BYTES;
+        self.datagrams.push_back(Held { tos, payload, sent_at: now });
+    }
+
+    pub fn front(&self) -> Option<&Held> {
+        self.datagrams.front()
+    }
+
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.next_at <= now
+    }
+
+    /// Nothing could leave until now, which is not to be made up for.
+    pub fn postpone(&mut self, now: Instant) {
+        self.next_at = self.next_at.max(now);
+    }
+
+    /// The first datagram has left. The next follows a little sooner than it did at first.
+    pub fn pop(&mut self) {
+        let Some(gone) = self.datagrams.pop_front() else { return };
+        self.bytes -= gone.payload.len() + OVERHEAD_BYTES;
+        if let Some(next) = self.datagrams.front() {
+            self.next_at += (next.sent_at - gone.sent_at) * 4 / 5;
+        }
+    }
+}
