@@ -469,7 +469,7 @@ impl<'a> Receiver<'a> {
         room: &mut Incoming<'_, '_>,
         out: &mut Received,
     ) -> Result<()> {
-        self.socket.runtime().progress(self.socket.shard());
+        link_use::poll_for_empty(self.socket);
         if self.socket.waiter().has_datagram() && self.try_receive(fd, room, out)? {
             return Ok(());
         }

@@ -57,7 +57,7 @@ impl SendLane {
                 CachedPath::Inbox { record, inbox, epoch } => {
                     (Traffic::Local, Some(Writer::new(Arc::clone(inbox), *record, *epoch)))
                 }
-                CachedPath::Members { .. } => (Traffic::Local, None),
+                CachedPath::Ring { .. } | CachedPath::Members { .. } => (Traffic::Local, None),
                 CachedPath::Net(_) => (Traffic::Remote, None),
             };
             let (cache, writes_at) = (cache.clone(), Tick::default());

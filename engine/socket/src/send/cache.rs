@@ -8,6 +8,7 @@ use keelgram_shm::{Inbox, Record};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::sockaddr;
 
+use crate::door::ring::OutboundRing;
 use crate::send::routes::Route;
 
 /// All that decides a send's fate, short of its length and its route.
@@ -41,6 +42,11 @@ pub(crate) enum CachedPath {
         record: Record,
         inbox: Arc<Inbox>,
         epoch: u32,
+    },
+    /// To another user.
+    Ring {
+        record: Record,
+        ring: Arc<OutboundRing>,
     },
     Net(Envelope),
     /// A group whose members are all on this host, each with its epoch.

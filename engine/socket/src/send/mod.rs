@@ -236,11 +236,14 @@ impl<'a> Sender<'a> {
     }
 
     fn send_by_ring(self, route: &Route, record: &Record, datagram: &Datagram<'_>) -> bool {
-        let is_sent = route.ring.as_ref().is_some_and(|ring| ring.send(record, datagram.parts));
-        if is_sent {
-            self.count_sent(datagram.bytes);
-        }
-        is_sent
+        let Some(ring) = route.ring.as_ref().filter(|ring| ring.send(record, datagram.parts)) else {
+            return false;
+        };
+        self.count_sent(datagram.bytes);
+        let way = || CachedPath::Ring { record: *record, ring: Arc::clone(ring) };
+        let cache = datagram.cacheable.map(|it| SendCache::new(it, route, way()));
+        self.set_cache(&mut self.state.sending.lock(), cache);
+        true
     }
 
     #[inline(never)]
@@ -747,6 +750,11 @@ impl<'a> Sender<'a> {
         let bytes = message.bytes();
         let (record, inbox, epoch) = match way {
             CachedPath::Inbox { record, inbox, epoch } => (record, &**inbox, *epoch),
+            CachedPath::Ring { record, ring } => {
+                pattern::note_send();
+                ring.send(record, message.parts).then(|| self.count_sent(bytes))?;
+                return Some(bytes);
+            }
             CachedPath::Net(_) => return None,
             CachedPath::Members { record, inboxes } => {
                 return multicast::send::to_cached(record, inboxes, message.parts, bytes);

@@ -4,6 +4,7 @@
 //! all local leaves the links to the background thread, until it next meets another host.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use keelgram_net::{Net, ShardSet};
 use keelgram_sys::background;
@@ -12,9 +13,13 @@ use crate::{Runtime, Socket};
 
 /// Local datagrams that a thread reads in a row before it leaves the links.
 const LOCAL_AFTER: u16 = 256;
+/// How long one poll of the links does for other sockets too.
+const ROUND: Duration = Duration::from_micros(50);
 
 thread_local! {
     static LOCAL_READS: Cell<u16> = const { Cell::new(0) };
+    /// The cookie of the empty socket for which the thread last polled the links, and when.
+    static LAST_POLL: Cell<Option<(u64, Instant)>> = const { Cell::new(None) };
 }
 
 /// The shards whose links this thread polls while it waits for sockets on `serving`.
@@ -28,6 +33,18 @@ pub(crate) fn polled(runtime: &Runtime, serving: ShardSet) -> ShardSet {
 #[inline]
 pub(crate) fn polls_links_for(socket: &Socket) -> bool {
     !polled(socket.runtime(), socket.shard()).is_empty()
+}
+
+/// For a non-blocking read that has found nothing. A thread that tries its sockets in turn polls the
+/// links once a round.
+pub(crate) fn poll_for_empty(socket: &Socket) {
+    if polls_links_for(socket) {
+        let (cookie, now) = (socket.cookie(), Instant::now());
+        if LAST_POLL.get().is_none_or(|(last, at)| last == cookie || now - at >= ROUND) {
+            LAST_POLL.set(Some((cookie, now)));
+            socket.net().progress();
+        }
+    }
 }
 
 #[inline]
