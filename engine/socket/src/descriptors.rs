@@ -135,6 +135,7 @@ impl<'a> Descriptors<'a> {
             self.inbox.invalidate_routes();
             self.socket.rings().close();
             self.socket.sender().reset();
+            self.socket.blocked().clear();
         }
     }
 

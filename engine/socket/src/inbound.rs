@@ -39,7 +39,7 @@ impl Sockets for Inbound {
     }
 
     fn send_policy(socket: &Arc<Socket>, addrs: FlowAddrs) -> SendPolicy {
-        let terms = socket.sender().terms_between(addrs.source.port(), addrs.destination.port());
+        let terms = socket.gate().terms_between(addrs.source.port(), addrs.destination.port());
         SendPolicy { may_overdraw: terms.may_overdraw(), never_waits: terms.never_waits }
     }
 

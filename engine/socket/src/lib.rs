@@ -12,6 +12,8 @@
 //! | [`udp::Udp`], [`rds::Rds`] | Names, and what else only one kind of socket has. |
 //! | `UdpSender`, `RdsSender` | Check a send as Linux would, and turn refusals into errors. |
 //! | `Sender` | Finds a datagram's path, and writes it there. |
+//! | `Gate`, `Blocked` | Decide whether it must wait, and remember for whom. |
+//! | `Repeater` | Sends as the last call did, with nothing decided again. |
 //! | `Receiver` | Reads the inbox and the kernel socket as one queue. |
 //! | [`wait::Waiter`] | Says when the socket is ready, and what to sleep on until then. |
 //! | `Affinity` | Chooses the shard that serves it between hosts. |

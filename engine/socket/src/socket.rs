@@ -29,6 +29,9 @@ use crate::rds::Rds;
 use crate::rds::congestion::Congestion;
 use crate::rds::send::RdsSender;
 use crate::receive::{Receiver, ReceiverState};
+use crate::send::blocked::{Blocked, BlockedState};
+use crate::send::gate::Gate;
+use crate::send::repeater::Repeater;
 use crate::send::{Sender, SenderState};
 use crate::service::{Service, ServiceState};
 use crate::udp::kernel::KernelSocket;
@@ -44,6 +47,7 @@ pub struct Socket {
     affinity: Affinity,
     descriptors: DescriptorsState,
     sender: SenderState,
+    blocked: BlockedState,
     receiver: ReceiverState,
     door: DoorState,
     answering: Answering,
@@ -58,6 +62,8 @@ enum Protocol {
 }
 
 impl Socket {
+    pub(crate) const FORK_LOCKS: usize = 3;
+
     /// Registers the socket, whose inbox must have its identity.
     pub(crate) fn new(
         runtime: &'static Runtime,
@@ -78,6 +84,7 @@ impl Socket {
             affinity: Affinity::default(),
             descriptors: DescriptorsState::new(fd),
             sender: SenderState::new(),
+            blocked: BlockedState::new(),
             receiver: ReceiverState::default(),
             door: DoorState::new(door),
             answering: Answering::default(),
@@ -220,6 +227,21 @@ impl Socket {
     }
 
     #[inline(always)]
+    pub(crate) fn gate<'a>(self: &'a Arc<Self>) -> Gate<'a> {
+        Gate::new(self, &self.sender)
+    }
+
+    #[inline(always)]
+    pub(crate) fn repeater<'a>(self: &'a Arc<Self>) -> Repeater<'a> {
+        Repeater::new(self, &self.sender)
+    }
+
+    #[inline(always)]
+    pub(crate) fn blocked<'a>(self: &'a Arc<Self>) -> Blocked<'a> {
+        Blocked::new(self, &self.blocked)
+    }
+
+    #[inline(always)]
     pub(crate) fn receiver<'a>(self: &'a Arc<Self>) -> Receiver<'a> {
         Receiver::new(self, &self.receiver)
     }
@@ -282,9 +304,9 @@ impl Socket {
         self.handle.share_file()
     }
 
-    /// The sender's lock, and the descriptors'.
-    pub(crate) fn fork_locks(&self) -> [&dyn Freeze; 2] {
-        [self.sender.fork_lock(), self.descriptors.fork_lock()]
+    /// In the order of their ranks.
+    pub(crate) fn fork_locks(&self) -> [&dyn Freeze; Self::FORK_LOCKS] {
+        [self.sender.fork_lock(), self.blocked.fork_lock(), self.descriptors.fork_lock()]
     }
 }
 

@@ -1,7 +1,7 @@
 //! A lane's receives.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use keelgram_ops::stats::{Counter, Tally};
 use keelgram_proto::Kind;
@@ -14,8 +14,8 @@ use super::side::{Side, Traffic};
 use crate::wait::{self, link_use};
 use crate::{Runtime, Socket};
 
-/// How often a blocking receive polls the links before it begins an ordinary wait.
-const POLLS_FOR_ANSWER: usize = 3;
+/// How long a spinning receive polls the links before it begins an ordinary wait.
+const POLLING_FOR_ANSWER: Duration = Duration::from_micros(3);
 
 #[derive(Default)]
 pub struct ReceiveLane(Side<Receiving>);
@@ -125,7 +125,7 @@ impl ReceiveLane {
         flags: i32,
         now: Tick,
     ) -> Option<(usize, usize)> {
-        let mut polls_left = if wait::is_spinning() { POLLS_FOR_ANSWER } else { 1 };
+        let mut polled_at = None;
         loop {
             match self.attempt(buffer, name.as_deref_mut(), flags, now)? {
                 Attempt::Taken(lengths, follow_up) => {
@@ -134,8 +134,14 @@ impl ReceiveLane {
                     return Some(lengths);
                 }
                 Attempt::Empty(runtime, shard) => {
-                    polls_left = polls_left.checked_sub(1)?;
-                    keeping_errno(|| runtime.shards().get(shard).spin(Instant::now()));
+                    let time = Instant::now();
+                    let is_over =
+                        |first| time - first >= POLLING_FOR_ANSWER || !wait::is_spinning();
+                    if polled_at.is_some_and(is_over) {
+                        return None;
+                    }
+                    polled_at.get_or_insert(time);
+                    keeping_errno(|| runtime.shards().get(shard).spin(time));
                 }
             }
         }

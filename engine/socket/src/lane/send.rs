@@ -44,7 +44,7 @@ impl SendLane {
     /// Call after an ordinary send. The lane opens once two in a row have gone the same way.
     #[inline(always)]
     pub fn learn(&self, socket: &Arc<Socket>) {
-        if socket.sender().has_repeated_itself() && !self.0.is_open() {
+        if socket.repeater().has_repeated_itself() && !self.0.is_open() {
             self.open(socket);
         }
     }
@@ -52,7 +52,7 @@ impl SendLane {
     #[inline(never)]
     fn open(&self, socket: &Arc<Socket>) {
         let Some(tally) = Tally::for_this_thread() else { return };
-        socket.sender().with_cache(|cache, version| {
+        socket.repeater().with_cache(|cache, version| {
             let (traffic, writer) = match &cache.way {
                 CachedPath::Inbox { record, inbox, epoch } => {
                     (Traffic::Local, Some(Writer::new(Arc::clone(inbox), *record, *epoch)))
@@ -95,14 +95,14 @@ impl SendLane {
         let way = self.0.enter(|socket, Sending { cache, version, .. }| match cache.way {
             CachedPath::Net(envelope)
                 if socket.was_verified_at(now)
-                    && socket.sender().may_follow_copy(cache, *version, &message, now) =>
+                    && socket.repeater().may_follow_copy(cache, *version, &message, now) =>
             {
                 Some((Arc::clone(socket), envelope))
             }
             _ => self.0.close(),
         });
         let Some((socket, envelope)) = way else { return false };
-        let send = move || socket.sender().repeat_by_link(&envelope, &message);
+        let send = move || socket.repeater().repeat_by_link(&envelope, &message);
         let is_sent = keeping_errno(send).is_some();
         if is_sent && envelope.kind == Kind::Rds {
             stats::add(Counter::RdsSendQueued, 1);
@@ -128,7 +128,7 @@ impl Sending {
             && payload.len() <= cacheable.max_bytes
             && cacheable.key.matches(name, flags, own.state().revision())
             && own.stalled_since().is_none()
-            && socket.sender().has_cache(self.version)
+            && socket.repeater().has_cache(self.version)
             && self.cache.bindings == socket.runtime().bindings()
             && !tap::was_on()
             && writer.write(payload);
@@ -155,7 +155,7 @@ impl Sending {
     ) -> bool {
         let message = Outgoing { name, parts: &[IoSlice::new(payload)], control: &[], flags };
         let send =
-            || socket.sender().send_by_copy_of_cache(&self.cache, self.version, &message, now);
+            || socket.repeater().send_by_copy_of_cache(&self.cache, self.version, &message, now);
         let is_sent = socket.was_verified_at(now) && keeping_errno(send).is_some();
         if is_sent
             && payload.len() <= MAX_WRITE_BYTES

@@ -178,7 +178,7 @@ impl Engine {
         self.close_feeds_where(|(cookie, old), _| {
             (*cookie, old.channel) == (socket.cookie(), channel)
         });
-        let terms = socket.sender().terms_between(channel.source.port(), channel.group.port());
+        let terms = socket.gate().terms_between(channel.source.port(), channel.group.port());
         self.groups.host().outlets.insert(name, super::outlet::Outlet::new(socket, course));
         self.groups.open(name, channel, terms.never_waits);
         self.feeds.insert((socket.cookie(), course), (name, now));

@@ -199,7 +199,7 @@ impl Outlet {
     /// The inbox of a member that the next datagram must wait for.
     pub fn slow_member(&self, socket: &Arc<Socket>, target: &Target) -> Option<Arc<Inbox>> {
         let mut inboxes = self.locals.iter().map(|local| &local.inbox);
-        inboxes.find(|it| socket.sender().admit_to_group(it, target) == Admission::Wait).cloned()
+        inboxes.find(|it| socket.gate().admit_to_group(it, target) == Admission::Wait).cloned()
     }
 
     pub fn record(&self, tos: u8) -> Record {
@@ -217,7 +217,7 @@ impl Outlet {
             }
             let mut record = usual;
             record.flags.set(RecordFlags::AFTER_KERNEL, std::mem::take(has_copies));
-            let outcome = match socket.sender().admit_to_group(inbox, target) {
+            let outcome = match socket.gate().admit_to_group(inbox, target) {
                 Admission::Drop(reason) => Err(reason),
                 _ => inbox.push(&record, parts, bytes).or(Err(Loss::NoRoom)),
             };

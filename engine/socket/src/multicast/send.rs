@@ -146,7 +146,7 @@ impl<'a> GroupSender<'a> {
             stats::add(Counter::FallbackResources, 1);
             return Ok(self.socket.kernel().leave_send());
         }
-        let (sender, target) = (self.socket.sender(), &self.plan.target);
+        let target = &self.plan.target;
         let timeout = self.socket.inbox().state().send_timeout();
         let may_sleep = message.flags & libc::MSG_DONTWAIT == 0 && !self.socket.is_nonblocking();
         let mut waiting = None;
@@ -165,7 +165,7 @@ impl<'a> GroupSender<'a> {
             let wait = waiting.get_or_insert_with(|| Wait::on(self.socket, timeout));
             if !may_sleep || wait.is_over() {
                 if !matches!(obstacle, Obstacle::KernelBuffer) {
-                    sender.add_blocked(target);
+                    self.socket.blocked().add(target);
                     stats::add(Counter::Ewouldblocks, 1);
                 }
                 return Err(Errno::AGAIN);
@@ -177,7 +177,7 @@ impl<'a> GroupSender<'a> {
             }
             let began = Instant::now();
             match obstacle {
-                Obstacle::SlowMember(Some(inbox)) => sender.await_inbox(&inbox, wait),
+                Obstacle::SlowMember(Some(inbox)) => self.socket.gate().await_inbox(&inbox, wait),
                 _ => wait.nap(),
             }
             waits::add_wait(Kind::Udp, target.destination, began.elapsed());
@@ -275,7 +275,7 @@ impl<'a> GroupSender<'a> {
         } else if let Some((key, stamp)) = key.filter(|_| !has_subscribers) {
             let way = CachedPath::Members { record, inboxes: outlet.inboxes() };
             let cacheable = Cacheable { key, max_bytes: plan.max_bytes() };
-            self.socket.sender().cache(cacheable, way, stamp);
+            self.socket.repeater().cache(cacheable, way, stamp);
         }
         let mut send = |parts: &[IoSlice<'_>]| {
             groups.send(feed, [plan.tos, course.ttl], parts);

@@ -41,7 +41,7 @@ impl<'a> RdsSender<'a> {
 
     #[inline(always)]
     pub(crate) fn send(self, message: &Outgoing<'_>, now: Tick) -> Result<usize> {
-        let bytes = match self.socket.sender().send_as_cached(message, now) {
+        let bytes = match self.socket.repeater().send_as_cached(message, now) {
             Some(bytes) => bytes,
             None => self.check_and_send(*message, now)?,
         };
@@ -51,7 +51,7 @@ impl<'a> RdsSender<'a> {
 
     #[inline(never)]
     fn check_and_send(self, message: Outgoing<'_>, now: Tick) -> Result<usize> {
-        let key = self.socket.sender().key(&message);
+        let key = self.socket.repeater().key(&message);
         let cacheable = key.map(|key| Cacheable { key, max_bytes: self.max_bytes() });
         let target = self.check(&message)?;
         let (parts, bytes) = (message.parts, message.bytes());
@@ -149,14 +149,14 @@ impl<'a> RdsSender<'a> {
         loop {
             let (wait, may_restart) = match refusal {
                 SendError::Stalled if is_nonblocking => {
-                    self.socket.sender().add_blocked(target);
+                    self.socket.blocked().add(target);
                     stats::add(Counter::Enobufs, 1);
                     return Err(Errno::NOBUFS);
                 }
                 SendError::QueueFull if is_nonblocking => {
                     stats::add(Counter::Ewouldblocks, 1);
                     stats::waits::add_refusal(Kind::Rds, target.destination);
-                    self.socket.sender().note_refusal();
+                    self.socket.blocked().note_refusal();
                     return Err(Errno::AGAIN);
                 }
                 SendError::QueueFull if queueing.is_over() => return Err(Errno::TIMEDOUT),
@@ -176,7 +176,7 @@ impl<'a> RdsSender<'a> {
             match interruption() {
                 Some(Interruption::Restart) if may_restart => return Err(RESTART),
                 Some(_) => return Err(Errno::INTR),
-                None => self.socket.sender().await_room(target, wait),
+                None => self.socket.gate().await_room(target, wait),
             }
             match self.socket.sender().try_send(target, datagram, Tick::now()) {
                 Ok(()) => return Ok(()),

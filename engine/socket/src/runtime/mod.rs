@@ -218,7 +218,7 @@ pub struct Frozen {
 impl Frozen {
     /// In the order of [`Rank`].
     fn for_each_lock(&self, act: impl Fn(&dyn Freeze)) {
-        for rank in 0..2 {
+        for rank in 0..Socket::FORK_LOCKS {
             self.sockets.iter().for_each(|socket| act(socket.fork_locks()[rank]));
         }
         act(self.runtime.mapped_inboxes.fork_lock());

@@ -26,6 +26,7 @@ pub(crate) enum Rank {
     Registry,
     InboxPool,
     Sender,
+    Blocked,
     Descriptors,
     MappedInboxes,
     Warrant,

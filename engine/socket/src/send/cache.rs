@@ -1,5 +1,4 @@
-//! The fast path of a send: a call like the last one goes the same way, with nothing decoded or
-//! decided again.
+//! What a socket remembers of its last send.
 
 use std::sync::Arc;
 

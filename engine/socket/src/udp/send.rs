@@ -108,7 +108,7 @@ impl<'a> UdpSender<'a> {
 
     #[inline(always)]
     pub(crate) fn send(self, fd: RawFd, message: &Outgoing<'_>, now: Tick) -> Result<Sent> {
-        match self.socket.sender().send_as_cached(message, now) {
+        match self.socket.repeater().send_as_cached(message, now) {
             Some(bytes) => Ok(Sent::Routed(bytes)),
             None => self.plan_and_send(fd, *message, now),
         }
@@ -116,7 +116,7 @@ impl<'a> UdpSender<'a> {
 
     #[inline(never)]
     fn plan_and_send(self, fd: RawFd, message: Outgoing<'_>, now: Tick) -> Result<Sent> {
-        let (message, key) = (&message, self.socket.sender().key(&message));
+        let (message, key) = (&message, self.socket.repeater().key(&message));
         let wants_cork = message.flags & libc::MSG_MORE != 0 || self.inbox.state().is_corking();
         if wants_cork || self.socket.sender().is_corked() {
             return self.send_corked(fd, message, wants_cork);
@@ -306,7 +306,7 @@ impl<'a> UdpSender<'a> {
                 SendError::Stalled | SendError::QueueFull if datagram.is_under_way => {}
                 SendError::Stalled | SendError::QueueFull | SendError::HeldBack => {
                     if !self.socket.sender().may_sleep_for(datagram) || wait.is_over() {
-                        self.socket.sender().add_blocked(target);
+                        self.socket.blocked().add(target);
                         stats::add(Counter::Ewouldblocks, 1);
                         return Err(Errno::AGAIN);
                     }
@@ -317,8 +317,8 @@ impl<'a> UdpSender<'a> {
                     }
                 }
             }
-            if refusal != SendError::HeldBack || !self.socket.sender().refuse_to_wait_for_itself() {
-                self.socket.sender().await_room(target, &mut wait);
+            if refusal != SendError::HeldBack || !self.socket.gate().refuse_to_wait_for_itself() {
+                self.socket.gate().await_room(target, &mut wait);
             }
             match self.socket.sender().try_send(target, datagram, Tick::now()) {
                 Ok(()) => return Ok(Sent::Routed(datagram.bytes)),

@@ -112,7 +112,7 @@ impl<'a> Waiter<'a> {
     #[inline(always)]
     pub fn withholds_output(self) -> bool {
         match self.socket.kind() {
-            Kind::Udp => self.socket.sender().is_blocked(),
+            Kind::Udp => self.socket.blocked().has_any(),
             Kind::Rds => {
                 self.socket.runtime().has_sessions()
                     && self
@@ -127,9 +127,9 @@ impl<'a> Waiter<'a> {
     /// Checks whether destinations that refused a send take datagrams again.
     #[inline(always)]
     pub fn review(self) {
-        if self.socket.sender().is_blocked() {
+        if self.socket.blocked().has_any() {
             let monitors = self.inbox.state().monitors_congestion();
-            self.socket.sender().review_blocked(|target| {
+            self.socket.blocked().review(|target| {
                 if let Some(rds) = self.socket.rds() {
                     rds.congestion().note_end(target.destination.port(), monitors);
                 }
@@ -147,13 +147,13 @@ impl<'a> Waiter<'a> {
     /// A number that changes when the socket stops being writable.
     #[inline]
     pub fn refusals(self) -> u32 {
-        self.socket.sender().refusal_count()
+        self.socket.blocked().refusals()
     }
 
     /// Whether `review` or `withholds_output` may change its answer with no descriptor telling.
     #[inline]
     pub fn needs_review(self) -> bool {
-        self.socket.sender().is_blocked() || self.withholds_output()
+        self.socket.blocked().has_any() || self.withholds_output()
     }
 
     /// Whether there is a notice or news, which `arrivals` does not count.
