@@ -271,8 +271,9 @@ def a_member_gets_a_whole_feed_from_another_user():
 def a_non_blocking_sender_is_refused_until_there_is_room():
     gate, source = Gate(), sender()
     reader = reader_in_child(lambda sock: (gate.wait(), len(drain(sock))))
+    send(source, [0])
     source.setblocking(False)
-    sent = next(it for it in range(BURST) if udp_probe.attempt(source.sendto, b"x" * 9000, GROUP) == "EAGAIN")
+    sent = next(it for it in range(1, BURST) if udp_probe.attempt(source.sendto, b"x" * 9000, GROUP) == "EAGAIN")
     assert not select.select([], [source], [], 0.05)[1]
     gate.open()
     assert str(sent) in str(reader())

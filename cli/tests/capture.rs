@@ -77,7 +77,8 @@ fn tcpdump_decodes_dns(client: &Host, server: &Host, ends: [(&str, &str); 2], li
     let times = lines.iter().map(|line| time_of(line));
     assert!([began].into_iter().chain(times).chain([ended]).is_sorted(), "{began} {lines:?}");
     let checked = tcpdump(server, "-vv").concat();
-    assert!(checked.matches("udp sum ok").count() == 4 && !checked.contains("bad"), "{checked}");
+    // With the space, since the query's random cookie is printed in hexadecimal.
+    assert!(checked.matches("udp sum ok").count() == 4 && !checked.contains("bad "), "{checked}");
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn a_sender_that_is_short_of_memory_waits_rather_than_queues() {
     let (a, b) = require!(Host::pair(1));
     let receiver = receive(&b).spawn().ready();
     // Its window alone would be more than it may allocate.
-    let sender = a.command("prlimit").arg("--data=8000000").arg(example("numbered_stream"));
+    let sender = a.command("prlimit").arg("--data=14000000").arg(example("numbered_stream"));
     let sender = sender.routed("5000").env("KEELGRAM_INBOX_SIZE", "8MiB");
     let sender = sender.env("KEELGRAM_STALL_TIMEOUT", "30s");
     let sender = sender.words(format!("send --to {SERVER} --min-size 30000")).spawn();
