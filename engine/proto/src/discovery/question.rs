@@ -60,16 +60,20 @@ pub(super) fn send<H: Host>(
         }
     }
 
-    let port = offer.map_or_else(|| query_port(addrs, lookup, sessions, cx), |offer| offer.port);
-    let (to, bytes) = (SocketAddr::new(addrs.destination.ip(), port), message(false).encode());
-    match prover {
-        Some(socket) => {
-            let envelope = FlowAddrs { destination: to, ..addrs }.plain_envelope();
-            _ = cx.host.send_from(socket, &envelope, &bytes);
+    let port = offer.map_or(cx.config.discovery_port, |offer| offer.port);
+    let relay = offer.is_none().then(|| relay_port(flow, lookup, sessions)).flatten();
+    let bytes = message(false).encode();
+    for port in relay.into_iter().chain([port]) {
+        let to = SocketAddr::new(addrs.destination.ip(), port);
+        match prover {
+            Some(socket) => {
+                let envelope = FlowAddrs { destination: to, ..addrs }.plain_envelope();
+                _ = cx.host.send_from(socket, &envelope, &bytes);
+            }
+            None => cx.host.send_private(addrs.source.ip(), to, &bytes),
         }
-        None => cx.host.send_private(addrs.source.ip(), to, &bytes),
+        cx.host.count(Metric::DiscoveryMessages, 1);
     }
-    cx.host.count(Metric::DiscoveryMessages, 1);
 }
 
 /// Grants the holder of `offer` a flow back. Its answer has proved its port.
@@ -90,16 +94,19 @@ fn grant_reply<H: Host>(
     })
 }
 
-/// The endpoint on the discovery port may be stopped, and any other on its host can relay.
-fn query_port<H: Host>(
-    addrs: FlowAddrs,
+/// The endpoint on the discovery port may be stopped, so some queries also go to another on its
+/// host, which can relay: one that has a session, or the one that last granted the flow.
+fn relay_port<H: Host>(
+    flow: &Flow<H::Socket>,
     lookup: &Lookup,
     sessions: &Sessions<H>,
-    cx: &Context<H>,
-) -> u16 {
-    let known = || sessions.to(addrs.destination.ip()).find(|session| session.is_up());
-    let relay = (lookup.sends() % 4 == 1).then(known).flatten();
-    relay.map_or(cx.config.discovery_port, |session| session.identity().peer.port)
+) -> Option<u16> {
+    // A recheck's delay counts towards the time that a blocked link holds traffic up.
+    let turn = if flow.session().is_some() { 0 } else { 1 };
+    (lookup.sends() % 4 == turn).then_some(())?;
+    let connected = sessions.to(flow.addrs().destination.ip()).find(|session| session.is_up());
+    let granter = Some(flow.grant().port).filter(|&port| port != 0);
+    connected.map(|session| session.identity().peer.port).or(granter)
 }
 
 /// Detours take turns. A first message takes one only if the direct route is in doubt.

@@ -63,6 +63,19 @@ fn a_blocked_link_is_left_within_half_a_second_and_taken_again_when_it_works() {
 }
 
 #[test]
+fn a_blocked_link_is_left_as_soon_when_a_stopped_process_holds_the_discovery_port() {
+    for filter in FILTERS {
+        let (mut world, _) = connected(Kind::Udp);
+        let holder = world.start(RECEIVER);
+        world.nodes[holder].is_stopped = true;
+        world.network.filters.push((RECEIVER, filter));
+        let wait = time_to_step_aside(&mut world);
+        assert!(wait < SECOND / 2, "{wait:?}: {filter:?}");
+        assert_nothing_lost(&mut world);
+    }
+}
+
+#[test]
 fn slow_answers_delay_the_verdict_only_by_their_own_round_trips() {
     for (delay_ms, was_working) in (10..80).step_by(5).flat_map(|it| [(it, false), (it, true)]) {
         let (mut world, _) = pair(Kind::Udp, |_, config| config.links = vec![LinkKind::Tcp]);
