@@ -56,12 +56,13 @@ impl Setup {
         {
             return Ok(());
         }
-        if self.is_firewalled() {
-            return suspect(routed.counted("fallback_no_link") > 0, "no fallback_no_link");
-        }
         // A host whose engines are all silent cannot be told from one that has none.
         let is_silent = self.reader == Reader::Late
             || self.fault == Some(Fault::Neighbour { is_stopped: true });
+        if self.is_firewalled() {
+            let reason = if is_silent { "fallback_no_" } else { "fallback_no_link" };
+            return suspect(routed.counted(reason) > 0, format!("no {reason}"));
+        }
         if self.link == Link::Tcp && is_silent {
             return Ok(());
         }

@@ -34,7 +34,7 @@ pub fn confirm(
             (Ok(()), _) => return Ok(None),
             (Err(Finding::Certain(what)), story) => return Ok(Some(format!("{what}\n{story}"))),
             (Err(Finding::Suspected(what)), story) => {
-                eprintln!("suspected: {what}: {}", story.lines().next().unwrap_or_default());
+                eprintln!("suspected: {what}: {story}");
                 suspicions.push(what);
                 if suspicions.len() == ATTEMPTS {
                     return Ok(Some(format!("{}\n{story}", suspicions.join("; then "))));
