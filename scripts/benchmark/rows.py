@@ -204,10 +204,12 @@ ROWS = [
         rate("udp", "Kernel UDP", None, 64),
         ucx_rate(64),
         iceoryx2_rate(64),
+        own("keelgram-loop", "Keelgram", SHM, "stream"),
         own("unix", "Unix datagrams", None, "stream", over="unix"),
     ], [
         times("over UDP's", "per_second", "keelgram", "udp", at_least=25),
         times("over UCX's", "per_second", "keelgram", "ucx", at_least=1.5),
+        times("a bare loop of calls over UCX's", "per_second", "keelgram-loop", "ucx", at_least=1.5),
         NONE_LOST,
     ], repeats=3),
     bulk(8, factor=5),
