@@ -28,6 +28,8 @@ const PROMPT_SENDS: u32 = 2;
 pub(super) const REST_WHEN_BLOCKED: Duration = Duration::from_millis(500);
 /// Longer where connections open and then carry nothing, since each try holds datagrams up.
 pub(crate) const REST_WHEN_FRUITLESS: Duration = Duration::from_secs(30);
+/// A run of unrelated faults looks the same, so the flow that met it has one early second try.
+const FIRST_REST_WHEN_FRUITLESS: Duration = Duration::from_secs(3);
 
 pub(crate) struct Router<'a, H: Host> {
     flow: &'a mut Flow<H::Socket>,
@@ -568,6 +570,8 @@ impl<'a, H: Host> Router<'a, H> {
         self.negative_cache.note_unlinked(self.flow.addrs().destination.ip(), rest, now);
         self.fall_back(Fallback::NoLink);
         let backoff = self.flow.backoff_mut();
+        let is_first = cause != Verdict::Blocked && !backoff.note_fruitless();
+        let rest = if is_first { FIRST_REST_WHEN_FRUITLESS } else { rest };
         backoff.set_ask_at(backoff.ask_at().max(now + rest));
     }
 }

@@ -211,13 +211,15 @@ pub(crate) struct Backoff {
     setbacks: u32,
     /// Sessions in a row that ended because nobody seemed to listen.
     rejections: u32,
+    /// Whether it has ever left links that connected and carried nothing.
+    was_fruitless: bool,
     /// The earliest start of the next lookup.
     ask_at: Instant,
 }
 
 impl Backoff {
     pub(super) fn new(now: Instant) -> Self {
-        Self { setbacks: 0, rejections: 0, ask_at: now }
+        Self { setbacks: 0, rejections: 0, was_fruitless: false, ask_at: now }
     }
 
     pub(crate) fn setbacks(&self) -> u32 {
@@ -251,6 +253,11 @@ impl Backoff {
 
     pub(crate) fn note_rejection(&mut self) {
         self.rejections += 1;
+    }
+
+    /// Says whether that has happened before.
+    pub(crate) fn note_fruitless(&mut self) -> bool {
+        std::mem::replace(&mut self.was_fruitless, true)
     }
 
     pub(crate) fn note_connection(&mut self) {

@@ -48,6 +48,11 @@ impl Blockage {
         self.has_asked = true;
     }
 
+    /// Calls that failed before a path came up say nothing of that path.
+    pub(super) fn note_new_path(&mut self) {
+        self.answers = self.answers.min(1);
+    }
+
     /// The peer has answered, while no channel is open, a question that began at `asked_at`.
     pub(super) fn note_answer(
         &mut self,

@@ -148,6 +148,7 @@ impl Reconnect {
             if !self.untried.contains(&path) {
                 self.untried.push_back(path);
             }
+            self.blockage.note_new_path();
             self.not_before = now;
         }
     }

@@ -62,6 +62,16 @@ fn a_flapping_cable_is_not_taken_for_a_narrow_path() {
 }
 
 #[test]
+fn a_run_of_unrelated_faults_does_not_keep_a_flow_off_the_links_for_long() {
+    run(29_850, Sabotage::None);
+}
+
+#[test]
+fn a_cable_that_comes_back_is_tried_before_the_links_are_left() {
+    run(90_085, Sabotage::None);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     assert_eq!(run(7, Sabotage::None), run(7, Sabotage::None));
     assert_ne!(run(7, Sabotage::None), run(8, Sabotage::None));
