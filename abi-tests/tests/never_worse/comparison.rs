@@ -29,15 +29,18 @@ impl Setup {
     }
 
     fn deliveries(&self, plain: &Outcome, routed: &Outcome) -> Result<(), Finding> {
+        let used_kernel = routed.counted("fallback_") > 0;
+        // A kernel socket that is never read keeps the first to come, whoever sent them.
+        let is_first_come = self.reader == Reader::Stuck && routed.crowd.counter("tx_pkts") == 0;
         let counts = |run: &Outcome| {
+            let rivals = if is_first_come { run.server.field("nuisance_received") } else { 0 };
             [
-                ("the crowd's datagrams", run.server.field("crowd_received")),
+                ("the crowd's datagrams", run.server.field("crowd_received") + rivals),
                 ("the crowd's replies", run.crowd.field("crowd_received")),
                 ("the bystander's datagrams", run.server.field("bystander_received")),
                 ("the bystander's replies", run.bystander.field("bystander_received")),
             ]
         };
-        let used_kernel = routed.counted("fallback_") > 0;
         // Where kernel UDP carried both runs and lost in both, chance decides which lost more.
         let is_lottery = used_kernel && (plain.overflows > 0 || self.fault == Some(Fault::Loss));
         for ((what, without), (_, with)) in counts(plain).into_iter().zip(counts(routed)) {

@@ -527,7 +527,7 @@ impl<'a> Receiver<'a> {
             entries[0].fd = -1;
         }
         let check = is_error_stuck.then_some(ERROR_QUEUE_CHECK);
-        let longest = check.or(self.socket.waiter().needs_review().then(|| wait.backoff()));
+        let longest = check.or(self.socket.waiter().review_interval(wait));
         let _ = wait.sleep(&mut entries, longest, None);
         if is_error_stuck {
             entries[0].revents = raw::events_now(fd, kernel.events);

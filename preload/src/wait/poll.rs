@@ -151,7 +151,7 @@ impl<'a> Poll<'a> {
     /// anything to report.
     fn ask_kernel(&mut self, sleep: Option<(&Wait, Option<u64>)>) -> Result<bool> {
         let mut entries = Entries::from_slice(self.asked);
-        let (mut may_sleep, mut needs_review) = (sleep.is_some(), false);
+        let mut may_sleep = sleep.is_some();
         for watch in &self.watches {
             let (waiter, entry) = (watch.socket().waiter(), &mut entries[watch.index]);
             let Sources { kernel, door, mut doorbell } = waiter.sources(entry.fd, entry.events);
@@ -160,13 +160,14 @@ impl<'a> Poll<'a> {
             }
             let trigger = Trigger::Level { was_notified: watch.was_notified };
             may_sleep &= doorbell.fd < 0 || waiter.arm(trigger);
-            needs_review |= waiter.needs_review();
             *entry = kernel;
             entries.extend([door, doorbell]);
         }
         let result = match sleep.filter(|_| may_sleep) {
             Some((wait, mask)) => {
-                wait.sleep(&mut entries, needs_review.then(|| wait.backoff()), mask.as_ref())
+                let waiters = self.watches.iter().map(|watch| watch.socket().waiter());
+                let longest = waiters.filter_map(|waiter| waiter.review_interval(wait)).min();
+                wait.sleep(&mut entries, longest, mask.as_ref())
             }
             None => raw::poll_now(&mut entries),
         };

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Instant;
 
 use keelgram_ops::stats::waits;
 use keelgram_sys::lock::Freeze;
@@ -15,7 +16,8 @@ use crate::runtime::order::{Rank, Ranked};
 const MAX_TARGETS: usize = 1024;
 
 pub(crate) struct BlockedState {
-    targets: Ranked<Vec<Target>>,
+    /// Each with the time of its first refusal.
+    targets: Ranked<Vec<(Target, Instant)>>,
     /// Whether there are any, readable without the lock.
     has_any: AtomicBool,
     /// Counts sends refused for want of room, each of which promises an edge to `epoll`.
@@ -50,8 +52,8 @@ impl<'a> Blocked<'a> {
     pub(crate) fn add(self, target: &Target) {
         waits::add_refusal(self.socket.kind(), target.destination);
         let mut targets = self.state.targets.lock();
-        if !targets.contains(target) && targets.len() < MAX_TARGETS {
-            targets.push(*target);
+        if targets.iter().all(|(known, _)| known != target) && targets.len() < MAX_TARGETS {
+            targets.push((*target, Instant::now()));
         }
         drop(targets);
         if !self.state.has_any.swap(true, Relaxed) {
@@ -68,12 +70,17 @@ impl<'a> Blocked<'a> {
     /// Forgets the destinations that take datagrams again, and passes each to `cleared`.
     pub(crate) fn review(self, cleared: impl FnMut(&Target)) {
         let mut gone = self.state.targets.lock().clone();
-        gone.retain(|target| !self.socket.gate().would_refuse(target));
+        gone.retain(|(target, _)| !self.socket.gate().would_refuse(target));
         let mut targets = self.state.targets.lock();
-        targets.retain(|target| !gone.contains(target));
+        targets.retain(|entry| !gone.contains(entry));
         self.state.has_any.store(!targets.is_empty(), Relaxed);
         drop(targets);
-        gone.iter().for_each(cleared);
+        gone.iter().map(|(target, _)| target).for_each(cleared);
+    }
+
+    /// When the latest destination began to refuse.
+    pub(crate) fn since(self) -> Option<Instant> {
+        self.state.targets.lock().last().map(|&(_, since)| since)
     }
 
     /// The socket is closed.

@@ -108,7 +108,7 @@ impl Wait {
 
     /// How long to sleep between looks at something that cannot wake us.
     pub fn backoff(&self) -> Duration {
-        (self.started.elapsed() / 4).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF)
+        backoff_since(self.started)
     }
 
     /// Spins for a moment without looking at anything.
@@ -219,6 +219,10 @@ impl Wait {
     pub fn nap(&self) {
         let _ = self.sleep(&mut Entries::new(), Some(self.backoff()), None);
     }
+}
+
+fn backoff_since(began: Instant) -> Duration {
+    (began.elapsed() / 4).clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF)
 }
 
 /// Spins for about as long as a busy process on this host takes to answer, if the thread has just

@@ -5,7 +5,7 @@
 //!
 //! 1. [`Waiter::take_events`] looks at the inbox, with no system call. A spin repeats only this.
 //! 2. [`Waiter::arm`] makes the next datagram notify the doorbell, and says whether to sleep.
-//! 3. The thread sleeps on [`Waiter::sources`]: not for long, if [`Waiter::needs_review`].
+//! 3. The thread sleeps on [`Waiter::sources`]: no longer than [`Waiter::review_interval`].
 //! 4. [`Waiter::woke`] takes in what the kernel has found.
 //!
 //! An epoll keeps the sources registered, and so passes each event on as it comes, to
@@ -20,6 +20,7 @@ use keelgram_shm::{Flags, Inbox};
 use keelgram_sys::{raw, sleep};
 use libc::{POLLIN, POLLOUT, POLLRDHUP, POLLRDNORM, POLLWRBAND, POLLWRNORM, pollfd};
 
+use super::{Wait, backoff_since};
 use crate::Socket;
 
 pub const READABLE: i16 = POLLIN | POLLRDNORM;
@@ -154,6 +155,14 @@ impl<'a> Waiter<'a> {
     #[inline]
     pub fn needs_review(self) -> bool {
         self.socket.blocked().has_any() || self.withholds_output()
+    }
+
+    /// How long `wait` may sleep before the next review, if one is needed. It grows with the age of
+    /// the refusal, or an event loop's many short waits would each begin with the shortest naps, and
+    /// a crowd of such loops would take the processor from the reader that they wait for.
+    pub fn review_interval(self, wait: &Wait) -> Option<Duration> {
+        let interval = || self.socket.blocked().since().map_or(wait.backoff(), backoff_since);
+        self.needs_review().then(interval)
     }
 
     /// Whether there is a notice or news, which `arrivals` does not count.

@@ -121,8 +121,7 @@ impl Epoll {
                 state.collect(site, out)?;
                 continue;
             }
-            // What stays hot without an event is waiting for something that cannot wake us.
-            let longest = (!state.hot.is_empty()).then(|| wait.backoff());
+            let longest = state.review_interval(&wait);
             let sleeper = Sleeper::new(self, state);
             let fetched = sleep_in_kernel(site.epoll_fd, out, &wait, longest, mask);
             drop(sleeper);
@@ -246,6 +245,15 @@ impl State {
                 member.synchronise(site);
             }
         });
+    }
+
+    /// What stays hot without an event is waiting for something that cannot wake us.
+    fn review_interval(&self, wait: &Wait) -> Option<Duration> {
+        let interval = |member: &Member| {
+            let socket = member.socket().filter(|_| !member.has_callers);
+            socket.and_then(|it| it.waiter().review_interval(wait)).unwrap_or(wait.backoff())
+        };
+        self.hot.iter().filter_map(|&index| self.members[index].as_ref()).map(interval).min()
     }
 
     /// Arms the doorbells of the chosen members, and drops from the hot list those with nothing to do.
