@@ -1,6 +1,7 @@
 """A slow reader loses nothing, and a stuck reader delays a sender once."""
 
 import itertools
+import resource
 import select
 import signal
 import socket
@@ -85,6 +86,19 @@ def a_blocked_sender_uses_no_cpu_and_resumes():
     assert time.process_time() - before < 0.1
     assert [s.recv(SIZE) for _ in range(accepted + 1)] == [numbered(number) for number in range(accepted + 1)]
     assert sender() == SIZE
+
+
+@case(NEVER)
+def an_event_loop_that_is_refused_for_long_sleeps_once_in_each_short_wait():
+    _s, c = warm_pair()
+    fill(c)
+    time.sleep(0.1)
+    with epoll(c, EPOLLOUT) as loop:
+        for wait in (lambda: polled(c, 0.005, POLLOUT), lambda: epolled(loop, 0.005)):
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+            assert [wait() for _ in range(20)] == ["none"] * 20
+            sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
+            assert sleeps <= 2 * 20, sleeps
 
 
 @case(NEVER)
