@@ -10,6 +10,7 @@ mod flags;
 pub mod fuzz;
 mod kernel_queue;
 mod layout;
+mod long_copy;
 mod losses;
 #[cfg(test)]
 mod models;

@@ -10,10 +10,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use keelgram_sys::memory::LINE_BYTES;
 
 use crate::layout::{ENTRIES, ENTRIES_AT, PLACE_BYTES, RECORDS_AT, Record};
+use crate::long_copy::{LongCopies, Way};
 use crate::queue::Slot;
 use crate::store::{Store, size_with_header};
 
-/// A stream of payloads this long is quicker through memory than from cache to cache.
+/// A stream of payloads this long may be quicker through memory than from cache to cache.
 const LONG_BYTES: usize = 1024;
 /// A record's header and the start of its payload. A copy of more fetches ahead by itself.
 const START_BYTES: usize = 2 * LINE_BYTES;
@@ -28,6 +29,7 @@ pub struct PrefetchHints {
     fetched_until: AtomicU64,
     is_streaming: AtomicBool,
     headers_repeat: AtomicBool,
+    long_copies: LongCopies,
 }
 
 impl PrefetchHints {
@@ -49,7 +51,10 @@ impl Store {
         self.hints.headers_repeat.store(repeats, Relaxed);
         for part in parts {
             if part.len() >= LONG_BYTES && self.hints.is_streaming.load(Relaxed) {
-                memory.write_past_cache(at, part);
+                self.hints.long_copies.write(part.len(), move |way| match way {
+                    Way::PastCache => memory.write_past_cache(at, part),
+                    Way::ThroughCache => memory.write(at, part),
+                });
             } else {
                 memory.write(at, part);
             }
