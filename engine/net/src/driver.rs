@@ -131,11 +131,6 @@ fn read_discovery<S: Sockets>(endpoint: &mut Endpoint<Process<S>>) {
     }
 }
 
-#[inline]
-fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
-    one.zip(other).map(|(one, other)| one.min(other)).or(one).or(other)
-}
-
 impl LinkSet {
     fn open() -> Self {
         let open = |kind| {
@@ -227,6 +222,7 @@ impl<S: Sockets> Driver<S> {
         self.now = self.endpoint.now();
     }
 
+    #[inline(always)]
     pub fn send(
         &mut self,
         origin: &S::Socket,
@@ -237,23 +233,41 @@ impl<S: Sockets> Driver<S> {
         if let Some(bytes) = self.queue_budget.review(self.endpoint.queued_bytes(), self.now) {
             self.endpoint.limit_send_bytes(bytes);
         }
-        let mut result = self.endpoint.send(origin, envelope, payload);
+        let mut result = self.endpoint.send(origin, envelope, payload, &mut self.links);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
-            self.poll_and_flush();
-            result = self.endpoint.send(origin, envelope, payload);
+            result = self.poll_and_send(origin, envelope, payload);
         }
         self.endpoint.host_mut().has_news = true;
         let may_be_stream = self.coalescer.has_just_sent();
-        if self.coalescer.holds(company, self.now) {
-            self.endpoint.transmit(&mut self.links);
-            self.wake_in_time();
-        } else {
-            self.flush();
+        self.transmit();
+        if !self.coalescer.holds(company, self.now) {
+            self.flush_links();
             if may_be_stream {
                 self.coalescer.wrote(Instant::now());
             }
         }
+        self.wake_in_time();
         result
+    }
+
+    #[inline(never)]
+    fn poll_and_send(
+        &mut self,
+        origin: &S::Socket,
+        envelope: &Envelope,
+        payload: &[IoSlice<'_>],
+    ) -> Result<(), SendError> {
+        self.poll_for_room();
+        self.endpoint.send(origin, envelope, payload, &mut self.links)
+    }
+
+    /// A sender that polls for its own acknowledgements needs no other thread woken for each.
+    #[inline(always)]
+    pub fn poll_for_room(&mut self) {
+        self.lease.program_polls();
+        self.poll_links();
+        self.endpoint.handle_timers();
+        self.flush();
     }
 
     /// Whether datagrams wait for the last of the threads that are queued for the lock.
@@ -262,12 +276,18 @@ impl<S: Sockets> Driver<S> {
         self.coalescer.awaits_threads()
     }
 
+    #[cold]
+    pub fn flush_for_threads(&mut self) {
+        self.flush();
+    }
+
     /// Takes in what the links have, and sends what follows from it.
     pub fn poll_and_flush(&mut self) {
         self.poll_links();
         self.flush();
     }
 
+    #[inline(always)]
     fn poll_links(&mut self) {
         let must_arm = self.lease.has_sleeper();
         self.drain_links(|_, link, sink| {
@@ -296,43 +316,68 @@ impl<S: Sockets> Driver<S> {
     }
 
     /// Carries out what the endpoint has decided, and sees that it is woken for what comes next.
+    #[inline(always)]
     pub fn flush(&mut self) {
         self.write();
         self.wake_in_time();
     }
 
+    #[inline(always)]
     fn write(&mut self) {
+        if self.transmit() || self.coalescer.is_holding() {
+            self.flush_links();
+        }
+    }
+
+    /// Says whether there was anything to hand to the links.
+    #[inline(always)]
+    fn transmit(&mut self) -> bool {
         if std::mem::take(&mut self.have_listeners_changed) {
             self.announce_listeners();
         }
-        if self.endpoint.has_output() || self.coalescer.is_holding() {
+        let has_output = self.endpoint.has_output();
+        if has_output {
             self.endpoint.transmit(&mut self.links);
-            self.links.0.iter_mut().for_each(|(_, link)| link.flush());
-            self.coalescer.flushed();
         }
+        has_output
     }
 
     #[inline(always)]
-    fn deadline(&mut self) -> Option<Instant> {
-        let rows = self.rows.deadline(&mut self.endpoint, self.now);
-        let timer = self.lease.deadline(self.endpoint.deadline());
-        earliest(earliest(timer, rows), self.coalescer.deadline())
+    fn flush_links(&mut self) {
+        self.links.0.iter_mut().for_each(|(_, link)| link.flush());
+        self.coalescer.flushed();
     }
 
+    #[inline(always)]
+    fn deadlines(&mut self) -> [Option<Instant>; 3] {
+        let rows = self.rows.deadline(&mut self.endpoint, self.now);
+        [self.lease.deadline(self.endpoint.deadline()), rows, self.coalescer.deadline()]
+    }
+
+    fn deadline(&mut self) -> Option<Instant> {
+        self.deadlines().into_iter().flatten().min()
+    }
+
+    #[inline(always)]
     fn wake_in_time(&mut self) {
-        if let Some(at) = self.deadline().filter(|at| self.wakes_at.is_none_or(|due| *at < due)) {
-            self.wakes_at = Some(at);
-            self.data_task.wake_at(at);
+        let due = self.wakes_at;
+        let is_sooner = |at: &Option<Instant>| at.is_some_and(|at| due.is_none_or(|due| at < due));
+        if self.deadlines().iter().any(is_sooner) {
+            self.wake_sooner();
         }
     }
 
+    #[inline(never)]
+    fn wake_sooner(&mut self) {
+        self.wakes_at = self.deadline();
+        self.wakes_at.into_iter().for_each(|at| self.data_task.wake_at(at));
+    }
+
+    #[inline(always)]
     pub fn poll_for_program(&mut self) {
         self.coalescer.end_stream();
-        self.lease.program_polls();
         self.endpoint.handle_reading();
-        self.poll_links();
-        self.endpoint.handle_timers();
-        self.flush();
+        self.poll_for_room();
     }
 
     /// One turn of a spin. A packet that comes during it waits for little but its own delivery.

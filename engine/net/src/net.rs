@@ -104,7 +104,8 @@ impl<S: Sockets> Net<S> {
         state
     }
 
-    fn run_if_free(&self, now: Instant, work: fn(&mut Driver<S>)) {
+    #[inline(always)]
+    fn run_if_free(&self, now: Instant, work: impl FnOnce(&mut Driver<S>)) {
         if let Some(state) = self.state.try_lock() {
             self.run(state, now, work);
         }
@@ -121,7 +122,7 @@ impl<S: Sockets> Net<S> {
         let result = uncancellable(|| {
             let result = work(driver);
             if driver.awaits_threads() && self.queued.load(Relaxed) == 0 {
-                driver.flush();
+                driver.flush_for_threads();
             }
             result
         });
@@ -278,7 +279,7 @@ impl<S: Sockets> Net<S> {
             let ask =
                 |driver: &Driver<S>| driver.endpoint.send_error(origin, FlowAddrs::of(envelope));
             ask(driver)?;
-            driver.poll_and_flush();
+            driver.poll_for_room();
             ask(driver)
         })?
     }
@@ -288,7 +289,7 @@ impl<S: Sockets> Net<S> {
     pub fn unacknowledged_bytes(&'static self, cookie: u64, limit: usize) -> usize {
         let bytes = self.with_driver(|driver| {
             if driver.endpoint.unacknowledged_bytes(cookie) >= limit {
-                driver.poll_and_flush();
+                driver.poll_for_room();
             }
             driver.endpoint.unacknowledged_bytes(cookie)
         });

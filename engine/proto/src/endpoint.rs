@@ -84,8 +84,33 @@ impl<H: Host> Endpoint<H> {
 
     // The program's sockets.
 
-    /// Queues a datagram. One that may wait no longer is dropped and counted.
+    /// Queues a datagram, and may hand it to a link already. One that may wait no longer is dropped
+    /// and counted.
+    #[inline(always)]
     pub fn send(
+        &mut self,
+        origin: &H::Socket,
+        envelope: &Envelope,
+        payload: &[IoSlice<'_>],
+        links: &mut impl Links,
+    ) -> Result<(), SendError> {
+        let Self { cx, flows, sessions, .. } = self;
+        if let [whole] = payload
+            && let Some(flow) = flows.recent(H::cookie(origin), envelope)
+            && let Some(session) = flow.session().and_then(|id| sessions.get_mut(id))
+            && let stalled_since = session.stalled_since(flow.addrs().port())
+            && let Admission::Queue = flow::admit(flow, origin, stalled_since, cx)
+            && session.is_up()
+        {
+            let datagram = flow.push(envelope, payload, cx);
+            session.send_newest(flow, datagram, whole, links, cx);
+            return Ok(());
+        }
+        self.route_and_queue(origin, envelope, payload)
+    }
+
+    #[inline(never)]
+    fn route_and_queue(
         &mut self,
         origin: &H::Socket,
         envelope: &Envelope,
@@ -254,6 +279,7 @@ impl<H: Host> Endpoint<H> {
     }
 
     /// Hands the links all that they will take. The caller flushes them.
+    #[inline(never)]
     pub fn transmit(&mut self, links: &mut impl Links) {
         loop {
             if let Some((link, channel, command)) = self.cx.channels.next_command() {

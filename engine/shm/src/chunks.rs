@@ -11,7 +11,7 @@ use keelgram_sys::memory::PAGE_BYTES;
 use keelgram_sys::process;
 
 use crate::backing::Claim;
-use crate::layout::{CHUNK_STATES_AT, ChunkState, ENTRIES_AT, MAX_CHUNKS};
+use crate::layout::{CHUNK_STATES_AT, ChunkState, ENTRIES_AT, MAX_CHUNKS, RECORDS_AT};
 use crate::queue::Rejected;
 use crate::store::Store;
 
@@ -65,6 +65,16 @@ impl Store {
     pub(crate) fn next_space(&self) -> usize {
         let index = self.last_chunk.load(Relaxed);
         index * self.shape.chunk_bytes + self.chunk_state(index).used_bytes.load(Relaxed) as usize
+    }
+
+    /// How far a chunk can be filled with no page to provide, and no mark at which it might restart.
+    pub(crate) fn appendable_bytes(&self, index: usize) -> usize {
+        let used = self.chunk_state(index).used_bytes.load(Relaxed) as usize;
+        let mark = (used + 1).next_multiple_of(RESTART_BYTES).min(self.shape.chunk_bytes);
+        let pages = (used.saturating_sub(1) / PAGE_BYTES * PAGE_BYTES..mark).step_by(PAGE_BYTES);
+        let chunk_at = RECORDS_AT + index * self.shape.chunk_bytes;
+        let backed = pages.take_while(|page| self.backing.covers(chunk_at + page));
+        backed.last().map_or(0, |page| page + PAGE_BYTES)
     }
 
     #[cold]

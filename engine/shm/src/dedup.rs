@@ -6,16 +6,17 @@
 //! gets that datagram next looks at the entry to learn what happened.
 
 use std::io::IoSlice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use keelgram_proto::FlowSeq;
 use keelgram_sys::clock::Tick;
 
-use crate::Inbox;
 use crate::backing::Claim;
 use crate::layout::{FLOWS, FLOWS_AT, Flow, Record};
 use crate::queue::{PLACES, Rejected, Slot};
 use crate::store::Store;
+use crate::{Inbox, Writer};
 
 /// A flow's place is among this many; when all are taken, the longest unused one is given up.
 const PROBES: usize = 16;
@@ -50,12 +51,47 @@ impl Intent {
 }
 
 impl Flow {
+    #[inline(always)]
     fn advance(&self, sequence: u64) {
         self.sequence.fetch_max(sequence, SeqCst);
         let intent = Intent(self.intent.load(SeqCst));
         if intent.is_for(sequence) {
             let _ = self.intent.compare_exchange(intent.0, 0, SeqCst, SeqCst);
         }
+    }
+}
+
+/// A [`Writer`] for one remote flow.
+pub struct FlowWriter {
+    writer: Writer,
+    /// Where the flow was in the table when this was made.
+    index: usize,
+}
+
+impl FlowWriter {
+    /// Call after a [`Inbox::push_once`], to go on from there.
+    pub fn new(inbox: &Arc<Inbox>, record: Record, epoch: u32, flow: u64) -> Option<Self> {
+        let mut writer = Writer::new(Arc::clone(inbox), record, epoch);
+        let index = inbox.find_flow(flow).ok()?;
+        writer.renew().then_some(Self { writer, index })
+    }
+
+    /// Queues the flow's very next datagram. Otherwise it publishes nothing, and returns false.
+    #[inline(always)]
+    pub fn write_once(&self, place: FlowSeq, payload: &[u8]) -> bool {
+        let inbox = self.writer.inbox();
+        let flow = &inbox.flows()[self.index % FLOWS];
+        let is_written = flow.id.load(Relaxed) == place.flow
+            && flow.sequence.load(SeqCst).checked_add(1) == Some(place.sequence)
+            && self.writer.write_if(
+                payload,
+                #[inline(always)]
+                |slot| inbox.intend(flow, place.sequence, slot),
+            );
+        if is_written {
+            flow.advance(place.sequence);
+        }
+        is_written
     }
 }
 
@@ -140,6 +176,7 @@ impl Store {
 
     /// Announces an attempt on the free entry `slot`, unless the datagram is published already. Where
     /// that cannot be known it is taken to be, since a loss is the lesser harm.
+    #[inline(always)]
     fn intend(&self, flow: &Flow, sequence: u64, slot: Slot) -> bool {
         // Each turn follows another writer's progress, so only damage can use them all.
         for _ in 0..64 {
@@ -165,22 +202,33 @@ impl Store {
         false
     }
 
+    #[inline(always)]
+    fn flows(&self) -> &[Flow] {
+        self.memory.slice(FLOWS_AT, FLOWS)
+    }
+
     fn flow(&self, id: u64) -> Result<&Flow, Rejected> {
-        let flows: &[Flow] = self.memory.slice(FLOWS_AT, FLOWS);
+        self.find_flow(id).map(|index| &self.flows()[index])
+    }
+
+    /// Enters the flow if it is new, and returns its index.
+    fn find_flow(&self, id: u64) -> Result<usize, Rejected> {
         let first = (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % (FLOWS - PROBES);
-        let places = &flows[first..first + PROBES];
+        let places = &self.flows()[first..first + PROBES];
         let at = FLOWS_AT + first * size_of::<Flow>();
         self.provide(at, at + size_of_val(places), Claim::Regardless)?;
-        Ok(places.iter().find(|flow| flow.id.load(Relaxed) == id).unwrap_or_else(|| {
-            let oldest =
-                (0..PROBES).min_by_key(|&it| places[it].used_at.load(Relaxed)).unwrap_or(0);
-            self.note_flow(at + oldest * size_of::<Flow>());
-            let flow = &places[oldest];
-            flow.sequence.store(0, SeqCst);
-            flow.intent.store(0, SeqCst);
-            flow.id.store(id, SeqCst);
-            flow
-        }))
+        let known = places.iter().position(|flow| flow.id.load(Relaxed) == id);
+        Ok(first
+            + known.unwrap_or_else(|| {
+                let oldest =
+                    (0..PROBES).min_by_key(|&it| places[it].used_at.load(Relaxed)).unwrap_or(0);
+                self.note_flow(at + oldest * size_of::<Flow>());
+                let flow = &places[oldest];
+                flow.sequence.store(0, SeqCst);
+                flow.intent.store(0, SeqCst);
+                flow.id.store(id, SeqCst);
+                oldest
+            }))
     }
 }
 
@@ -218,6 +266,21 @@ mod tests {
         assert_eq!(inbox.queue().depth().bytes, 1);
         let next = FlowSeq { sequence: 2, ..FIRST };
         assert_eq!(inbox.push_once(next, Tick::now(), &Record::default(), b""), Ok(()));
+    }
+
+    #[test]
+    fn a_flows_writer_takes_only_the_next_number_and_heeds_an_intent() {
+        let inbox = Arc::new(Inbox::create(Kind::Udp).unwrap().0);
+        inbox.set_quota(1 << 20);
+        inbox.set_reader_seen(true);
+        resend(&inbox);
+        let writer = FlowWriter::new(&inbox, Record::default(), inbox.epoch(), FIRST.flow).unwrap();
+        let write = |sequence| writer.write_once(FlowSeq { sequence, ..FIRST }, b"x");
+        assert_eq!([1, 3, 2, 2, 3].map(write), [false, false, true, false, true]);
+        // Another holder publishes the next, and dies before it has advanced the number.
+        let is_wanted = |slot| inbox.intend(inbox.flow(FIRST.flow).unwrap(), 4, slot);
+        inbox.push_if(&Record::default(), &[IoSlice::new(b"x")], 1, is_wanted).unwrap();
+        assert_eq!((write(4), inbox.queue().depth().bytes), (false, 4));
     }
 
     #[test]

@@ -195,7 +195,7 @@ fn a_writer_with_an_old_allowance_neither_overwrites_nor_overtakes() {
         let other = beside(model, |model| (model.write(3).is_ok(), model.read()));
         let written = [1, 2].into_iter().take_while(|&number| {
             model.records[number].store(number as u64, Relaxed);
-            model.queue().publish_within(&allowance, u64::MAX, number, number).is_some()
+            model.queue().publish_within(&allowance, u64::MAX, number, number, |_| true).is_some()
         });
         let written = Vec::from_iter(written);
         let (has_written, first) = other.join().unwrap();
@@ -211,7 +211,8 @@ fn an_allowance_ends_before_the_ring_is_full() {
         let allowance = model.queue().allowance(usize::MAX);
         let other = beside(model, |model| model.write(2).is_ok());
         model.records[1].store(1, Relaxed);
-        let has_written = model.queue().publish_within(&allowance, u64::MAX, 1, 1).is_some();
+        let has_written =
+            model.queue().publish_within(&allowance, u64::MAX, 1, 1, |_| true).is_some();
         assert_ne!(has_written, other.join().unwrap());
         assert_eq!(model.read_all(), [if has_written { 1 } else { 2 }]);
     });

@@ -11,7 +11,7 @@ use keelgram_sys::memory::LINE_BYTES;
 
 use crate::layout::{ENTRIES, ENTRIES_AT, PLACE_BYTES, RECORDS_AT, Record};
 use crate::long_copy::{LongCopies, Way};
-use crate::queue::Slot;
+use crate::queue::{Queue, Slot};
 use crate::store::{Store, size_with_header};
 
 /// A stream of payloads this long may be quicker through memory than from cache to cache.
@@ -93,24 +93,32 @@ impl Store {
         self.fetch_start(self.hints.next_record.load(Relaxed));
     }
 
-    /// Call after taking `slot`.
+    /// Call after taking `slot`. Returns whether the reader is now on the heels of a writer: more has
+    /// come, but less than two bursts.
     #[inline(always)]
-    pub fn look_past(&self, slot: Slot) {
+    pub fn look_past(&self, slot: Slot) -> bool {
+        self.look_past_in(self.queue(), slot)
+    }
+
+    #[inline(always)]
+    pub(crate) fn look_past_in(&self, queue: Queue<'_, AtomicU64>, slot: Slot) -> bool {
         let PrefetchHints { next_record, fetched_until, .. } = &self.hints;
         next_record.store(self.start_of(slot) + size_with_header(slot.bytes), Relaxed);
         let next = slot.position.wrapping_add(1);
-        if next >= fetched_until.load(Relaxed) && self.queue().slot(next).is_some() {
-            self.fetch_backlog(next);
-        }
+        next >= fetched_until.load(Relaxed)
+            && queue.slot(next).is_some()
+            && self.fetch_backlog(next)
     }
 
+    /// Returns whether the backlog is short.
     #[inline(never)]
-    fn fetch_backlog(&self, first: u64) {
+    fn fetch_backlog(&self, first: u64) -> bool {
         lines(entry_at(first), (BURST_DATAGRAMS as usize + 8) * size_of::<AtomicU64>())
             .for_each(|line| self.memory.prefetch(line));
         let slots = (0..BURST_DATAGRAMS).map_while(|it| self.queue().slot(first.wrapping_add(it)));
-        let count = slots.map(|slot| self.fetch_start(self.start_of(slot))).count();
-        self.hints.fetched_until.store(first.wrapping_add(count as u64), Relaxed);
+        let count = slots.map(|slot| self.fetch_start(self.start_of(slot))).count() as u64;
+        self.hints.fetched_until.store(first.wrapping_add(count), Relaxed);
+        count < BURST_DATAGRAMS || self.queue().slot(first.wrapping_add(2 * count - 1)).is_none()
     }
 
     #[inline(always)]

@@ -124,13 +124,15 @@ impl<W: Word> Queue<'_, W> {
         max_bytes: u64,
         place: usize,
         bytes: usize,
+        is_wanted: impl FnOnce(Slot) -> bool,
     ) -> Option<u64> {
         let position = self.tail_hint.get();
         let entry = self.entry(position).get();
         let total = self.total_before(position).wrapping_add(bytes as u64) & TOTAL_MASK;
         let is_allowed = position < allowance.until
             && entry >> LAP_SHIFT == self.lap(position).wrapping_sub(1) & 0xffff
-            && total.wrapping_sub(allowance.read_total) & TOTAL_MASK <= max_bytes;
+            && total.wrapping_sub(allowance.read_total) & TOTAL_MASK <= max_bytes
+            && is_wanted(Slot { position, place, bytes });
         let next_lap = (entry >> LAP_SHIFT).wrapping_add(1) << LAP_SHIFT;
         let new = next_lap | (place as u64) << TOTAL_BITS | total;
         (is_allowed && self.entry(position).replace(entry, new)).then(|| {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use keelgram_proto::Kind;
-use keelgram_sys::memory::{self, Mapping, budget};
+use keelgram_sys::memory::{self, Mapping, PAGE_BYTES, budget};
 use keelgram_sys::{Errno, Result, process};
 use once_cell::race::OnceBox;
 use rustix::mm::MapFlags;
@@ -18,7 +18,7 @@ use crate::layout::{
     PLACE_BYTES, RECORDS_AT, Record, Shape,
 };
 use crate::prefetch::{PrefetchHints, entry_at};
-use crate::queue::{Queue, Rejected, Slot};
+use crate::queue::{PLACES, Queue, Rejected, Slot};
 
 /// What a sender maps at first. Only a backlog, or a crowd of writers, takes it further.
 const WINDOW_CHUNKS: usize = 2;
@@ -27,18 +27,18 @@ const ENTRIES_AHEAD: u64 = 64;
 /// A chunk that has outgrown the first of these gets its memory in steps of the second.
 const QUIET_BYTES: usize = 16 << 10;
 const GROWTH_BYTES: usize = 64 << 10;
-const SEVERAL_FLOWS: usize = usize::MAX;
 
 pub struct Store {
     /// The whole file or, in a sender, its start.
     pub(crate) memory: Mapping<RECORDS_AT>,
     /// A sender's mapping of the whole file, once it has needed one.
     whole: OnceBox<Mapping<RECORDS_AT>>,
-    backing: Backing,
+    pub(crate) backing: Backing,
     pub(crate) shape: Shape,
     pub(crate) last_chunk: AtomicUsize,
-    /// Where the one flow is that this process has entered: 0 for none, `SEVERAL_FLOWS` for more.
-    only_flow: AtomicUsize,
+    /// How many flows this process has entered, and where the last of them is.
+    flows_entered: AtomicUsize,
+    last_flow_at: AtomicUsize,
     head_seen: AtomicU64,
     pub(crate) hints: PrefetchHints,
 }
@@ -93,7 +93,8 @@ impl Store {
             backing: Backing::new(shape.file_bytes()),
             shape,
             last_chunk: AtomicUsize::new(0),
-            only_flow: AtomicUsize::new(0),
+            flows_entered: AtomicUsize::new(0),
+            last_flow_at: AtomicUsize::new(0),
             head_seen: AtomicU64::new(0),
             hints: PrefetchHints::default(),
         }
@@ -113,9 +114,11 @@ impl Store {
         let is_light = self.queue().end_from(0) <= MAX_ENTRIES as u64
             && self.chunk_states()[0].used_bytes.load(Relaxed) <= 16 << 10
             && self.last_chunk.load(Relaxed) == 0
-            && self.only_flow.load(Relaxed) != SEVERAL_FLOWS;
+            && self.flows_entered.load(Relaxed) <= 1;
         if is_light {
-            self.memory.write(self.only_flow.swap(0, Relaxed), &ZEROS[..size_of::<Flow>()]);
+            if self.flows_entered.swap(0, Relaxed) == 1 {
+                self.memory.write(self.last_flow_at.load(Relaxed), &ZEROS[..size_of::<Flow>()]);
+            }
             self.memory.write(0, &ZEROS);
             self.memory.write(ENTRIES_AT, &ZEROS[..MAX_ENTRIES * size_of::<AtomicU64>()]);
             self.head_seen.store(0, Relaxed);
@@ -126,9 +129,8 @@ impl Store {
 
     /// A flow has been entered at this offset.
     pub(crate) fn note_flow(&self, at: usize) {
-        if self.only_flow.compare_exchange(0, at, Relaxed, Relaxed).is_err() {
-            self.only_flow.store(SEVERAL_FLOWS, Relaxed);
-        }
+        self.flows_entered.fetch_add(1, Relaxed);
+        self.last_flow_at.store(at, Relaxed);
     }
 
     #[inline]
@@ -203,7 +205,9 @@ impl Store {
     /// The position up to which a writer may publish, as far as the ring's memory goes.
     pub(crate) fn backed_entries(&self) -> u64 {
         let ahead = self.queue().tail_hint.load(Relaxed).wrapping_add(ENTRIES_AHEAD);
-        if self.backing.covers(entry_at(ahead)) { ahead } else { 0 }
+        let left_in_page = (PAGE_BYTES - entry_at(ahead) % PAGE_BYTES) / size_of::<AtomicU64>();
+        let further = ahead.wrapping_add((left_in_page as u64).saturating_sub(ENTRIES_AHEAD));
+        if self.backing.covers(entry_at(ahead)) { further } else { 0 }
     }
 
     #[cold]
@@ -249,15 +253,23 @@ impl Store {
     /// afterwards.
     #[inline(always)]
     pub fn record(&self, slot: Slot) -> Result<Record, Corrupt> {
+        self.record_in(&self.memory, slot)
+    }
+
+    #[inline(always)]
+    pub(crate) fn record_in(
+        &self,
+        memory: &Mapping<RECORDS_AT>,
+        slot: Slot,
+    ) -> Result<Record, Corrupt> {
         let start = self.start_of(slot);
-        if start + PLACE_BYTES + slot.bytes > self.memory.bytes()
-            || slot.bytes > self.shape.chunk_bytes
+        if start + PLACE_BYTES + slot.bytes > memory.bytes() || slot.bytes > self.shape.chunk_bytes
         {
             return Err(Corrupt);
         }
-        self.memory.prefetch(start + PLACE_BYTES);
+        memory.prefetch(start + PLACE_BYTES);
         let mut record = Record::default();
-        self.memory.read(start, record.as_mut_bytes());
+        memory.read(start, record.as_mut_bytes());
         Ok(record)
     }
 
@@ -292,7 +304,7 @@ impl Store {
 
     #[inline(always)]
     pub(crate) fn start_of(&self, slot: Slot) -> usize {
-        RECORDS_AT + slot.place * PLACE_BYTES
+        RECORDS_AT + slot.place % PLACES * PLACE_BYTES
     }
 }
 

@@ -1,6 +1,5 @@
 //! Receiving from the inbox and the kernel socket as if they were one queue.
 
-use std::io::IoSliceMut;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +10,7 @@ use keelgram_ops::stats;
 use keelgram_ops::stats::Counter;
 use keelgram_proto::Kind;
 use keelgram_shm::{
-    Corrupt, Flags, Inbox, KernelQueue, Peeked, Record, RecordFlags, Reports, Slot,
+    Corrupt, Flags, Inbox, KernelQueue, Peeked, Reader, Record, RecordFlags, Reports, Slot,
 };
 use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::borrow;
@@ -122,16 +121,14 @@ impl<'a> Receiver<'a> {
             && self.state.looked_at.load(Relaxed) == now.0
             && !self.is_abandoned()
             && self.inbox.is_intact()
-            && self.has_only_its_inbox();
+            && self.has_only_its_inbox(&self.inbox.reader());
         is_plain.then_some(revision)
     }
 
     /// Whether nothing comes before the inbox's next datagram, and nothing else must hear of it.
     #[inline(always)]
-    fn has_only_its_inbox(self) -> bool {
-        let flags = self.inbox.flags() & (Flags::READER_SEEN | Flags::NOTIFY_ALWAYS);
-        flags == Flags::READER_SEEN
-            && self.inbox.peeked() == Peeked::Neither
+    fn has_only_its_inbox(self, reader: &Reader<'_>) -> bool {
+        reader.is_plain()
             && !self.state.kernel_is_ready.load(Relaxed)
             && match self.socket.udp() {
                 Some(udp) => !udp.askers().may_have_any(),
@@ -140,34 +137,28 @@ impl<'a> Receiver<'a> {
     }
 
     /// What `receive` does with no flags, for a datagram that fits and has the usual flags. Otherwise
-    /// this takes nothing. The caller counts the datagram, and calls `make_room`.
+    /// this takes nothing. The caller counts the datagram, and does what `Reader` asks after a take.
     #[inline(always)]
     pub(crate) fn take_plain(
         self,
+        reader: &Reader<'_>,
         slot: Slot,
         is_usual: impl FnOnce(RecordFlags) -> bool,
         buffer: &mut [u8],
         name: Option<&mut [u8]>,
     ) -> Option<usize> {
-        let (inbox, queue) = (self.inbox, self.inbox.queue());
         let until_look = self.state.until_look.load(Relaxed).checked_sub(1)?;
-        if slot.bytes > buffer.len() || !self.has_only_its_inbox() {
-            return None;
-        }
-        let Ok(record) = inbox.record(slot) else { return None };
-        if !is_usual(record.flags) {
-            return None;
-        }
-        let mut name_bytes = 0;
-        if let Some(name) = name {
-            name_bytes = record.encode_source(inbox.state().is_v6(), name);
-        }
-        inbox.copy_payload(slot, &mut [IoSliceMut::new(&mut buffer[..slot.bytes])]);
-        queue.take(slot).then_some(())?;
+        self.has_only_its_inbox(reader).then_some(())?;
+        let record = reader.record(slot).filter(|record| is_usual(record.flags))?;
+        let buffer = buffer.get_mut(..slot.bytes)?;
+        let name_bytes = match name {
+            Some(name) => record.encode_source(reader.state().is_v6(), name),
+            None => 0,
+        };
+        reader.take(slot, buffer).then_some(())?;
         self.state.until_look.store(until_look, Relaxed);
         self.state.last_arrival.store(record.arrived_at.max(1), Relaxed);
         pattern::note_receive();
-        inbox.look_past(slot);
         Some(name_bytes)
     }
 

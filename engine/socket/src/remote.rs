@@ -5,10 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use keelgram_net::link::LinkKind;
-use keelgram_ops::stats;
-use keelgram_ops::stats::Counter;
+use keelgram_ops::stats::{self, Counter, tap};
 use keelgram_proto::{Delivery, Envelope, FlowAddrs, FlowSeq, Kind};
-use keelgram_shm::{Flags, Level, Record, RecordFlags, Rejected, Share};
+use keelgram_shm::{Flags, FlowWriter, Level, Record, RecordFlags, Rejected, Share, Writer};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::borrow;
 use keelgram_sys::{diag, route, sockaddr};
@@ -95,6 +94,9 @@ fn is_exclusive(socket: &Arc<Socket>) -> bool {
 
 /// The way from one remote source into one socket.
 pub struct InboundRoute {
+    /// Good for as long as `checked` and `record` stay as they are. It goes before the socket does,
+    /// so that the inbox can be used again.
+    writer: Option<FlowWriter>,
     socket: Arc<Socket>,
     envelope: Envelope,
     record: Record,
@@ -130,6 +132,7 @@ impl InboundRoute {
         let checked = (now, bindings, socket.inbox().epoch());
         let share = Share::default();
         Some(Self {
+            writer: None,
             socket,
             envelope: *envelope,
             record,
@@ -167,13 +170,35 @@ impl InboundRoute {
         &self.socket
     }
 
+    #[inline(always)]
     pub fn deliver(
+        &mut self,
+        tos_and_ttl: [u8; 2],
+        place: FlowSeq,
+        link: LinkKind,
+        payload: &[u8],
+    ) -> Delivery {
+        if let Some(writer) = &self.writer
+            && (self.checked.0, self.checked.1) == (Tick::now(), self.socket.runtime().bindings())
+            && tos_and_ttl == [self.record.tos, self.record.ttl]
+            && !tap::was_on()
+            && writer.write_once(place, payload)
+        {
+            self.count(link, payload.len());
+            return Delivery::Accepted { stalled: false };
+        }
+        self.check_and_deliver(tos_and_ttl, place, link, payload)
+    }
+
+    #[inline(never)]
+    fn check_and_deliver(
         &mut self,
         [tos, ttl]: [u8; 2],
         place: FlowSeq,
         link: LinkKind,
         payload: &[u8],
     ) -> Delivery {
+        self.writer = None;
         let now = Tick::now();
         if self.checked != (now, self.socket.runtime().bindings(), self.socket.inbox().epoch())
             && !self.reopen()
@@ -205,20 +230,28 @@ impl InboundRoute {
                 Delivery::Moved
             }
             Ok(()) => {
-                let by_link = match link {
-                    LinkKind::Verbs => Counter::RxVerbs,
-                    LinkKind::Tcp => Counter::RxTcp,
-                    LinkKind::Shm => Counter::RxShm,
-                };
-                stats::add_all([(by_link, 1), (Counter::RxBytes, payload.len() as u64)]);
+                self.count(link, payload.len());
                 if let Some(time) = captured_at {
                     capture::came_by_link(Envelope { tos, ttl, ..self.envelope }, payload, time);
                 }
-                if self.envelope.kind == Kind::Rds {
-                    stats::add(Counter::RdsRecvQueued, 1);
+                if !may_follow && payload.len() <= Writer::MAX_BYTES {
+                    self.writer = FlowWriter::new(inbox, self.record, self.checked.2, place.flow);
                 }
                 Delivery::Accepted { stalled: inbox.stalled_since().is_some() && self.must_stall() }
             }
+        }
+    }
+
+    #[inline(always)]
+    fn count(&self, link: LinkKind, bytes: usize) {
+        let by_link = match link {
+            LinkKind::Verbs => Counter::RxVerbs,
+            LinkKind::Tcp => Counter::RxTcp,
+            LinkKind::Shm => Counter::RxShm,
+        };
+        stats::add_all([(by_link, 1), (Counter::RxBytes, bytes as u64)]);
+        if self.envelope.kind == Kind::Rds {
+            stats::add(Counter::RdsRecvQueued, 1);
         }
     }
 

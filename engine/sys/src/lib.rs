@@ -38,3 +38,8 @@ pub type Result<T, E = Errno> = std::result::Result<T, E>;
 pub fn errno_of(error: &std::io::Error) -> Errno {
     Errno::from_io_error(error).unwrap_or(Errno::IO)
 }
+
+/// Marks a branch as rare, so that the others get the registers and come first.
+#[cold]
+#[inline(always)]
+pub fn unlikely() {}

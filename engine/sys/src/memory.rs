@@ -5,6 +5,9 @@ mod cgroup;
 pub mod locking;
 
 use std::ffi::{CStr, c_void};
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, copy_nonoverlapping, null_mut};
 use std::sync::atomic::AtomicU64;
@@ -110,6 +113,22 @@ unsafe impl<const N: usize> Send for Mapping<N> {}
 // SAFETY: as above.
 unsafe impl<const N: usize> Sync for Mapping<N> {}
 
+/// A mapping's address and length as locals. Behind a reference they are loaded again after every
+/// atomic access.
+pub struct BorrowedMapping<'a, const N: usize>(
+    ManuallyDrop<Mapping<N>>,
+    PhantomData<&'a Mapping<N>>,
+);
+
+impl<const N: usize> Deref for BorrowedMapping<'_, N> {
+    type Target = Mapping<N>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Mapping<N> {
+        &self.0
+    }
+}
+
 impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
     /// Refuses a file that could shrink. With `MapFlags::PRIVATE`, writes stay in this process.
     pub fn new(file: impl AsFd, sharing: MapFlags) -> Result<Self> {
@@ -179,6 +198,11 @@ impl<const LEAST_BYTES: usize> Mapping<LEAST_BYTES> {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    #[inline(always)]
+    pub fn borrowed(&self) -> BorrowedMapping<'_, LEAST_BYTES> {
+        BorrowedMapping(ManuallyDrop::new(Self { ..*self }), PhantomData)
     }
 
     /// `count` values at `offset`.

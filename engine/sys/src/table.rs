@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicI32, AtomicPtr};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use zerocopy::FromZeros;
 
+use crate::unlikely;
+
 const LEAF_BITS: u32 = 16;
 const LEAF_SLOTS: usize = 1 << LEAF_BITS;
 
@@ -70,7 +72,3 @@ impl<S: FromZeros + Sync> FdTable<S> {
             .filter_map(|fd| Some((fd, self.get(fd)?)))
     }
 }
-
-#[cold]
-#[inline(always)]
-fn unlikely() {}

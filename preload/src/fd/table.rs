@@ -78,7 +78,7 @@ pub fn usage(fd: RawFd) -> Use {
 pub enum Lookup {
     Foreign,
     Plain(&'static Slot),
-    Other,
+    Other(&'static Slot),
 }
 
 #[inline(always)]
@@ -87,7 +87,7 @@ pub fn look_up(fd: RawFd) -> Lookup {
     match slot.usage() {
         Use::Foreign => Lookup::Foreign,
         Use::Plain => Lookup::Plain(slot),
-        _ => Lookup::Other,
+        _ => Lookup::Other(slot),
     }
 }
 
@@ -126,14 +126,14 @@ pub fn file(fd: RawFd) -> Option<Arc<File>> {
 /// Starts the number's lane afresh, once the calls that are in it have ended. Call under `STRUCTURE`.
 pub fn reset_lane(fd: RawFd) {
     if let Some((slot, file)) = TABLE.get(fd).zip(file(fd)) {
-        slot.attach_lane(file.socket.get());
+        slot.attach_lane(fd, file.socket.get());
     }
 }
 
 /// Returns what the number stood for.
 pub fn replace(fd: RawFd, new: Option<(Arc<File>, Use)>) -> Option<Arc<File>> {
     let slot = if new.is_some() { TABLE.get_or_create(fd) } else { TABLE.get(fd) }?;
-    slot.attach_lane(new.as_ref().and_then(|(file, _)| file.socket.get()));
+    slot.attach_lane(fd, new.as_ref().and_then(|(file, _)| file.socket.get()));
     let (file, usage) =
         new.map_or((0, Use::Foreign), |(file, usage)| (Arc::into_raw(file) as usize, usage));
     let held = slot.lock.lock();
@@ -203,9 +203,9 @@ impl Slot {
         unsafe { self.lane.load(Acquire).as_ref() }
     }
 
-    fn attach_lane(&self, socket: Option<&Arc<Socket>>) {
+    fn attach_lane(&self, fd: RawFd, socket: Option<&Arc<Socket>>) {
         if socket.is_some() && self.lane().is_none() {
-            self.lane.store(Box::into_raw(Box::default()), Release);
+            self.lane.store(Box::into_raw(Box::new(Lane::new(fd))), Release);
         }
         self.lane().inspect(|lane| lane.attach(socket));
     }

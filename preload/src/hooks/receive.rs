@@ -6,17 +6,17 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelgram_socket::{Socket, Traffic};
+use keelgram_socket::{Lane, Socket, Traffic};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{Incoming, Received};
-use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
+use keelgram_sys::{Errno, Result, sandbox, sockaddr as address, unlikely};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 
 use super::check_fits;
 use super::send::socket_flags;
 use crate::abi::Scatter;
 use crate::fd::plain::{PlainWait, wait_alone};
-use crate::fd::table::{Lookup, Use};
+use crate::fd::table::{Lookup, Slot, Use};
 use crate::fd::{files, table};
 use crate::real::hooks;
 use crate::{abi, call, real};
@@ -31,7 +31,7 @@ hooks! {
                 unsafe { wait_alone!(slot, read or read_known(fd: c_int, room: *mut c_void, length: usize) -> isize) }
             }
             // SAFETY: the program's own arguments.
-            Lookup::Other => unsafe { read_known(fd, room, length) },
+            Lookup::Other(_) => unsafe { read_known(fd, room, length) },
         }
     }
 
@@ -55,7 +55,7 @@ hooks! {
                 unsafe { wait_alone!(slot, recv or receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize) }
             }
             // SAFETY: the program's own arguments.
-            Lookup::Other => unsafe { receive_nameless(fd, room, length, flags) },
+            Lookup::Other(slot) => unsafe { receive_known(slot, fd, room, length, flags, null_mut(), null_mut()) },
         }
     }
 
@@ -71,10 +71,10 @@ hooks! {
             Lookup::Foreign => unsafe { real::recvfrom(fd, room, length, flags, name, name_length) },
             Lookup::Plain(slot) => {
                 // SAFETY: the program's own arguments.
-                unsafe { wait_alone!(slot, recvfrom or receive_known(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize) }
+                unsafe { wait_alone!(slot, recvfrom or receive_past_lane(fd: c_int, room: *mut c_void, length: usize, flags: c_int, name: *mut sockaddr, name_length: *mut socklen_t) -> isize) }
             }
             // SAFETY: the program's own arguments.
-            Lookup::Other => unsafe { receive_known(fd, room, length, flags, name, name_length) },
+            Lookup::Other(slot) => unsafe { receive_known(slot, fd, room, length, flags, name, name_length) },
         }
     }
 
@@ -257,11 +257,13 @@ unsafe fn read_known(fd: c_int, room: *mut c_void, length: usize) -> isize {
 #[inline(always)]
 unsafe fn receive_nameless(fd: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize {
     // SAFETY: the caller's contract.
-    unsafe { receive_known(fd, room, length, flags, null_mut(), null_mut()) }
+    unsafe { receive_past_lane(fd, room, length, flags, null_mut(), null_mut()) }
 }
 
-#[inline(never)]
+/// Jumps to one of three functions, so that none pays for another's registers.
+#[inline(always)]
 unsafe fn receive_known(
+    slot: &Slot,
     fd: c_int,
     room: *mut c_void,
     length: usize,
@@ -271,29 +273,40 @@ unsafe fn receive_known(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        receive_named_in_lane(Traffic::Local, fd, room, length, flags, name, name_length)
-            .unwrap_or_else(|| receive_past_lane(fd, room, length, flags, name, name_length))
+        match slot.lane() {
+            Some(lane) if lane.receive.is_open_for(Traffic::Local) => {
+                receive_by_lane::<true>(lane, room, length, flags, name, name_length)
+            }
+            Some(lane) if lane.receive.is_open_for(Traffic::Remote) => {
+                receive_by_lane::<false>(lane, room, length, flags, name, name_length)
+            }
+            _ => receive_past_lane(fd, room, length, flags, name, name_length),
+        }
     }
 }
 
-#[inline(always)]
-unsafe fn receive_named_in_lane(
-    traffic: Traffic,
-    fd: c_int,
+#[inline(never)]
+unsafe fn receive_by_lane<const IS_LOCAL: bool>(
+    lane: &Lane,
     room: *mut c_void,
     length: usize,
     flags: c_int,
     name: *mut sockaddr,
     name_length: *mut socklen_t,
-) -> Option<isize> {
+) -> isize {
+    let traffic = if IS_LOCAL { Traffic::Local } else { Traffic::Remote };
     // SAFETY: the caller's contract.
     unsafe {
-        let place = if name.is_null() { None } else { Some(abi::room(name, name_length).ok()?) };
-        let received = receive_in_lane(traffic, fd, room, length, flags, place)?;
-        if !name.is_null() {
-            name_length.write_unaligned(received.name_bytes as socklen_t);
+        if let Ok(place) = (!name.is_null()).then(|| abi::room(name, name_length)).transpose()
+            && let Some(received) = receive_in_lane(traffic, lane, room, length, flags, place)
+        {
+            if !name.is_null() {
+                name_length.write_unaligned(received.name_bytes as socklen_t);
+            }
+            return received.bytes as isize;
         }
-        Some(received.bytes as isize)
+        unlikely();
+        receive_past_lane(lane.fd, room, length, flags, name, name_length)
     }
 }
 
@@ -303,12 +316,16 @@ unsafe fn receive_in_either_lane(
     room: *mut c_void,
     length: usize,
     flags: c_int,
-    mut name: Option<&mut [u8]>,
+    name: Option<&mut [u8]>,
 ) -> Option<Received> {
+    let lane = table::lane(fd)?;
     // SAFETY: the caller's contract.
     unsafe {
-        receive_in_lane(Traffic::Local, fd, room, length, flags, name.as_deref_mut())
-            .or_else(|| receive_in_lane(Traffic::Remote, fd, room, length, flags, name))
+        if lane.receive.is_open_for(Traffic::Local) {
+            return receive_in_lane(Traffic::Local, lane, room, length, flags, name);
+        }
+        lane.receive.is_open_for(Traffic::Remote).then_some(())?;
+        receive_in_lane(Traffic::Remote, lane, room, length, flags, name)
     }
 }
 
@@ -316,7 +333,7 @@ unsafe fn receive_in_either_lane(
 #[inline(always)]
 unsafe fn receive_in_lane(
     traffic: Traffic,
-    fd: c_int,
+    lane: &Lane,
     room: *mut c_void,
     length: usize,
     flags: c_int,
@@ -325,15 +342,12 @@ unsafe fn receive_in_lane(
     /// These mean nothing when a datagram is there and fits.
     const HARMLESS: c_int =
         libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_TRUNC | libc::MSG_WAITALL;
-    let is_plain = flags & !HARMLESS == 0 && abi::is_plain(room, length);
-    let lane = table::lane(fd)
-        .map(|lane| &lane.receive)
-        .filter(|lane| lane.is_open_for(traffic) && is_plain)?;
+    (flags & !HARMLESS == 0 && abi::is_plain(room, length)).then_some(())?;
     // SAFETY: the caller's contract.
     let buffer = unsafe { std::slice::from_raw_parts_mut(room.cast(), length) };
     call::in_lane(
         #[inline(always)]
-        |now| lane.receive(traffic, buffer, name, flags, now),
+        move |now| lane.receive.receive(traffic, buffer, name, flags, now),
     )
 }
 
@@ -349,10 +363,7 @@ unsafe fn receive_past_lane(
     // SAFETY: the caller's contract.
     unsafe {
         let routed = || receive_one(fd, room, length, flags, name, name_length);
-        receive_named_in_lane(Traffic::Remote, fd, room, length, flags, name, name_length)
-            .unwrap_or_else(|| {
-                receive(fd, routed, || real::recvfrom(fd, room, length, flags, name, name_length))
-            })
+        receive(fd, routed, || real::recvfrom(fd, room, length, flags, name, name_length))
     }
 }
 

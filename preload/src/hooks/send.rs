@@ -7,14 +7,14 @@ use std::slice::from_raw_parts;
 use std::sync::Arc;
 
 use keelgram_ops::stats::{self, Counter};
-use keelgram_socket::{Kind, Runtime, Sent, Socket, Traffic, udp};
+use keelgram_socket::{Kind, Lane, Runtime, Sent, Socket, Traffic, udp};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::{self, Outgoing};
-use keelgram_sys::{Errno, Result, sandbox, sockaddr as address};
+use keelgram_sys::{Errno, Result, sandbox, sockaddr as address, unlikely};
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
 use crate::call::Answer;
-use crate::fd::table::Use;
+use crate::fd::table::{Lookup, Slot, Use};
 use crate::fd::{files, table};
 use crate::process::inherit;
 use crate::real::hooks;
@@ -22,13 +22,12 @@ use crate::{abi, call, real};
 
 hooks! {
     fn write(fd: c_int, data: *const c_void, length: usize) -> isize {
-        // SAFETY: the program's own arguments.
-        if unsafe { stays_unrouted(fd, null(), 0) } {
+        match table::look_up(fd) {
             // SAFETY: the program's own arguments.
-            return unsafe { real::write(fd, data, length) };
+            Lookup::Foreign | Lookup::Plain(_) => unsafe { real::write(fd, data, length) },
+            // SAFETY: the program's own arguments.
+            Lookup::Other(_) => unsafe { write_known(fd, data, length) },
         }
-        // SAFETY: the program's own arguments.
-        unsafe { write_known(fd, data, length) }
     }
 
     fn __write(fd: c_int, data: *const c_void, length: usize) -> isize {
@@ -37,13 +36,12 @@ hooks! {
     }
 
     fn send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
-        // SAFETY: the program's own arguments.
-        if unsafe { stays_unrouted(fd, null(), 0) } {
+        match table::look_up(fd) {
             // SAFETY: the program's own arguments.
-            return unsafe { real::send(fd, data, length, flags) };
+            Lookup::Foreign | Lookup::Plain(_) => unsafe { real::send(fd, data, length, flags) },
+            // SAFETY: the program's own arguments.
+            Lookup::Other(slot) => unsafe { send_known(slot, fd, data, length, flags, null(), 0) },
         }
-        // SAFETY: the program's own arguments.
-        unsafe { send_known(fd, data, length, flags, null(), 0) }
     }
 
     fn __send(fd: c_int, data: *const c_void, length: usize, flags: c_int) -> isize {
@@ -53,12 +51,15 @@ hooks! {
 
     fn sendto(fd: c_int, data: *const c_void, length: usize, flags: c_int, name: *const sockaddr, name_length: socklen_t) -> isize {
         // SAFETY: the program's own arguments.
-        if unsafe { stays_unrouted(fd, name, name_length) } {
-            // SAFETY: the program's own arguments.
-            return unsafe { real::sendto(fd, data, length, flags, name, name_length) };
+        unsafe {
+            match table::look_up(fd) {
+                Lookup::Other(slot) => send_known(slot, fd, data, length, flags, name, name_length),
+                Lookup::Plain(_) if has_listed_port(name, name_length) => {
+                    send_past_lane(fd, data, length, flags, name, name_length)
+                }
+                _ => real::sendto(fd, data, length, flags, name, name_length),
+            }
         }
-        // SAFETY: the program's own arguments.
-        unsafe { send_known(fd, data, length, flags, name, name_length) }
     }
 
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
@@ -127,17 +128,10 @@ pub fn socket_flags(offset: off_t, flags: c_int) -> Option<c_int> {
 }
 
 #[inline(always)]
-unsafe fn stays_unrouted(fd: c_int, name: *const sockaddr, name_length: socklen_t) -> bool {
-    match table::usage(fd) {
-        Use::Foreign => true,
-        Use::Plain if name_length < 4 => true,
+unsafe fn has_listed_port(name: *const sockaddr, name_length: socklen_t) -> bool {
+    name_length >= 4
         // SAFETY: the caller's contract.
-        Use::Plain => !unsafe { abi::bytes(name, 4) }
-            .ok()
-            .and_then(address::port)
-            .is_some_and(files::is_listed),
-        _ => false,
-    }
+        && unsafe { abi::bytes(name, 4) }.ok().and_then(address::port).is_some_and(files::is_listed)
 }
 
 /// Routes a UDP socket if this send calls for it, and returns whether it is routed.
@@ -207,16 +201,14 @@ const WRITE_FLAGS: c_int = libc::MSG_EOR;
 #[inline(always)]
 unsafe fn send_in_lane(
     traffic: Traffic,
-    fd: c_int,
+    lane: &Lane,
     data: *const c_void,
     length: usize,
     flags: c_int,
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Option<isize> {
-    let lane = table::lane(fd)
-        .map(|lane| &lane.send)
-        .filter(|lane| lane.is_open_for(traffic) && abi::is_plain(data, length))?;
+    abi::is_plain(data, length).then_some(())?;
     let name = match name {
         _ if name.is_null() => None,
         _ if abi::is_bad(name) => return None,
@@ -227,13 +219,12 @@ unsafe fn send_in_lane(
     let data = unsafe { from_raw_parts(data.cast(), length) };
     call::in_lane(
         #[inline(always)]
-        |now| lane.send(traffic, data, name, flags, now).then_some(length as isize),
+        move |now| lane.send.send(traffic, data, name, flags, now).then_some(length as isize),
     )
 }
 
-/// Out of line, so that sends on this host do not pay for its registers.
 #[inline(never)]
-unsafe fn send_in_remote_lane(
+unsafe fn send_in_either_lane(
     fd: c_int,
     data: *const c_void,
     length: usize,
@@ -241,23 +232,27 @@ unsafe fn send_in_remote_lane(
     name: *const sockaddr,
     name_length: socklen_t,
 ) -> Option<isize> {
+    let lane = table::lane(fd)?;
+    let traffic =
+        [Traffic::Local, Traffic::Remote].into_iter().find(|&it| lane.send.is_open_for(it))?;
     // SAFETY: the caller's contract.
-    unsafe { send_in_lane(Traffic::Remote, fd, data, length, flags, name, name_length) }
+    unsafe { send_in_lane(traffic, lane, data, length, flags, name, name_length) }
 }
 
 #[inline(never)]
 unsafe fn write_known(fd: c_int, data: *const c_void, length: usize) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        send_in_lane(Traffic::Local, fd, data, length, WRITE_FLAGS, null(), 0)
-            .or_else(|| send_in_remote_lane(fd, data, length, WRITE_FLAGS, null(), 0))
+        send_in_either_lane(fd, data, length, WRITE_FLAGS, null(), 0)
             .or_else(|| send_one(fd, data, length, WRITE_FLAGS, Ok(None)))
             .unwrap_or_else(|| real::write(fd, data, length))
     }
 }
 
-#[inline(never)]
+/// Jumps to one of three functions, so that none pays for another's registers.
+#[inline(always)]
 unsafe fn send_known(
+    slot: &Slot,
     fd: c_int,
     data: *const c_void,
     length: usize,
@@ -267,8 +262,34 @@ unsafe fn send_known(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        send_in_lane(Traffic::Local, fd, data, length, flags, name, name_length)
-            .unwrap_or_else(|| send_past_lane(fd, data, length, flags, name, name_length))
+        match slot.lane() {
+            Some(lane) if lane.send.is_open_for(Traffic::Local) => {
+                send_by_lane::<true>(lane, data, length, flags, name, name_length)
+            }
+            Some(lane) if lane.send.is_open_for(Traffic::Remote) => {
+                send_by_lane::<false>(lane, data, length, flags, name, name_length)
+            }
+            _ => send_past_lane(fd, data, length, flags, name, name_length),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn send_by_lane<const IS_LOCAL: bool>(
+    lane: &Lane,
+    data: *const c_void,
+    length: usize,
+    flags: c_int,
+    name: *const sockaddr,
+    name_length: socklen_t,
+) -> isize {
+    let traffic = if IS_LOCAL { Traffic::Local } else { Traffic::Remote };
+    // SAFETY: the caller's contract.
+    unsafe {
+        send_in_lane(traffic, lane, data, length, flags, name, name_length).unwrap_or_else(|| {
+            unlikely();
+            send_past_lane(lane.fd, data, length, flags, name, name_length)
+        })
     }
 }
 
@@ -283,9 +304,6 @@ unsafe fn send_past_lane(
 ) -> isize {
     // SAFETY: the caller's contract.
     unsafe {
-        if let Some(sent) = send_in_remote_lane(fd, data, length, flags, name, name_length) {
-            return sent;
-        }
         let name_bytes = (name_length as usize).min(abi::MAX_NAME_BYTES + 1);
         let destination = (!name.is_null()).then(|| abi::bytes(name, name_bytes)).transpose();
         send_one(fd, data, length, flags, destination)
@@ -356,11 +374,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize
         if let Ok(header @ msghdr { msg_iovlen: 1, msg_controllen: 0, .. }) = header
             && let Ok(iovec { iov_base, iov_len }) = abi::read(header.msg_iov)
             && let (name, name_length) = (header.msg_name.cast(), header.msg_namelen)
-            && let Some(sent) =
-                send_in_lane(Traffic::Local, fd, iov_base, iov_len, flags, name, name_length)
-                    .or_else(|| {
-                        send_in_remote_lane(fd, iov_base, iov_len, flags, name, name_length)
-                    })
+            && let Some(sent) = send_in_either_lane(fd, iov_base, iov_len, flags, name, name_length)
         {
             return sent;
         }

@@ -37,7 +37,7 @@ hooks! {
                 unsafe { wait_alone!(slot, poll or poll_for_milliseconds(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int) }
             }
             // SAFETY: the program's own arguments.
-            Lookup::Other => unsafe { poll_for_milliseconds(entries, count, timeout) },
+            Lookup::Other(_) => unsafe { poll_for_milliseconds(entries, count, timeout) },
         }
     }
 

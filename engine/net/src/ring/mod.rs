@@ -209,6 +209,8 @@ impl Writer {
         if self.populated < end.min(RING_BYTES as u64) {
             self.populate(end).or(Err(PushError::NoMemory))?;
         }
+        // A spinning reader shares the line that publishing will need.
+        self.ring.memory.mapping.prefetch_for_write(self.ring.words);
         self.ring.header(self.end).store(u64::from(tag) << 32 | length as u64, Release);
         let mut position = self.end + HEADER_BYTES as u64;
         for part in parts {
@@ -273,8 +275,13 @@ impl Reader {
     /// Whether [`Self::drain`] has anything to do. Cheap enough to spin on.
     #[inline]
     pub fn has_news(&self) -> bool {
-        // The record's line then comes beside that of `state`, and not after it.
-        self.ring.memory.mapping.prefetch(self.ring.start + self.head as usize % RING_BYTES);
+        // The record's first lines then come beside that of `state`, and not after it.
+        for line in [0, LINE_BYTES] {
+            self.ring
+                .memory
+                .mapping
+                .prefetch(self.ring.start + (self.head as usize + line) % RING_BYTES);
+        }
         self.ring.state().load(Acquire) & !(ARMED | CLOSED | ABANDONED) != self.head
     }
 

@@ -114,7 +114,7 @@ pub(crate) enum Fate {
     Unknown,
 }
 
-/// The datagram that a flow sends next.
+/// A datagram that a flow has yet to send.
 pub(crate) struct Unsent {
     pub sequence: u64,
     pub entry: Entry,
@@ -189,12 +189,14 @@ impl<S> Flow<S> {
         envelope: &Envelope,
         payload: &[IoSlice<'_>],
         cx: &mut Context<H>,
-    ) {
+    ) -> Unsent {
         if self.queue.is_empty() {
             self.progressed_at = cx.now;
         }
-        let bytes = self.queue.push(envelope.tos, envelope.ttl, payload, cx.now);
+        let entry = self.queue.push(envelope.tos, envelope.ttl, payload, cx.now);
+        let bytes = entry.length as usize;
         cx.send_memory.charge(self.account, bytes, bytes + OVERHEAD_BYTES, cx.now);
+        Unsent { sequence: self.queue.last(), entry, offset: 0 }
     }
 
     /// Drops a datagram in place of queueing it. The receiver will see a gap.
@@ -292,6 +294,13 @@ impl<S> Flow<S> {
         }
         let entry = self.queue.get(sequence)?;
         Some(Unsent { sequence, entry, offset: self.cursor.offset })
+    }
+
+    /// Whether this datagram could follow the last on the current connection, with no more ado.
+    #[inline(always)]
+    pub(crate) fn is_ready_for(&self, sequence: u64) -> bool {
+        let Cursor { is_open, is_paused, sent, .. } = self.cursor;
+        is_open && !is_paused && !self.is_throttled && sent + 1 == sequence
     }
 
     /// The length of the datagram that has been sent in part, or 0.

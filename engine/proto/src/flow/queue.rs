@@ -55,28 +55,21 @@ impl Queue {
         self.released + self.entries.len() as u64
     }
 
-    /// Returns the payload's length.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         tos: u8,
         ttl: u8,
         payload: &[IoSlice<'_>],
         now: Instant,
-    ) -> usize {
+    ) -> Entry {
         let start = self.bytes.len();
         payload.iter().for_each(|part| self.bytes.extend(&**part));
         let length = (self.bytes.len() - start) as u32;
         let position = self.released_bytes + start as u64;
-        self.entries.push_back(Entry {
-            position,
-            skipped: self.skipped,
-            queued_at: now,
-            length,
-            tos,
-            ttl,
-        });
-        length as usize
+        let entry = Entry { position, skipped: self.skipped, queued_at: now, length, tos, ttl };
+        self.entries.push_back(entry);
+        entry
     }
 
     /// Notes a dropped datagram, which the receiver will see as a gap.
@@ -113,10 +106,17 @@ impl Queue {
     #[inline]
     pub(super) fn release(&mut self, sequence: u64) -> (u64, usize) {
         let count = sequence.min(self.last()).saturating_sub(self.released);
-        self.entries.drain(..count as usize);
-        let kept_from = self.entries.front().map(|entry| entry.position - self.released_bytes);
-        let bytes = kept_from.map_or(self.bytes.len(), |offset| offset as usize);
-        self.bytes.drain(..bytes);
+        let kept = self.entries.get(count as usize);
+        let kept_from = kept.map(|entry| (entry.position - self.released_bytes) as usize);
+        let bytes = kept_from.unwrap_or(self.bytes.len());
+        if kept_from.is_some() {
+            self.entries.drain(..count as usize);
+            self.bytes.drain(..bytes);
+        } else {
+            // This also keeps a conversation at the start of the rings, and so in the cache.
+            self.entries.clear();
+            self.bytes.clear();
+        }
         self.released_bytes += bytes as u64;
         self.released += count;
         (count, bytes)

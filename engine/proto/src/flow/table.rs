@@ -10,7 +10,7 @@ use slotmap::SlotMap;
 
 use super::Flow;
 use crate::context::{AccountId, Context, FlowId};
-use crate::datagram::Kind;
+use crate::datagram::{Envelope, Kind};
 use crate::host::Host;
 use crate::wire::FlowAddrs;
 
@@ -58,6 +58,7 @@ impl<S: Clone> Flows<S> {
         self.flows.keys().collect()
     }
 
+    #[inline]
     pub(crate) fn get_mut(&mut self, id: FlowId) -> Option<&mut Flow<S>> {
         self.flows.get_mut(id).map(|flow| &mut **flow)
     }
@@ -66,23 +67,27 @@ impl<S: Clone> Flows<S> {
         self.sockets.get(&cookie)?.flows.get(&addrs).copied()
     }
 
-    /// As [`Self::find`], for a socket that is about to send.
+    /// The flow of the socket's last send, if this one is for it too.
     #[inline(always)]
+    pub(crate) fn recent(&mut self, cookie: u64, envelope: &Envelope) -> Option<&mut Flow<S>> {
+        let flow = self.get_mut(self.recent[cookie as usize % self.recent.len()])?;
+        let FlowAddrs { source, destination, .. } = &flow.addrs;
+        let is_same = (source, destination) == (&envelope.source, &envelope.destination);
+        (is_same && flow.cookie == cookie && flow.origin.is_some()).then_some(flow)
+    }
+
+    /// As [`Self::find`], for a socket that is about to send.
     pub(crate) fn find_for_send(
         &mut self,
         cookie: u64,
         addrs: FlowAddrs,
         origin: &S,
     ) -> Option<FlowId> {
-        let is_same =
-            |flow: &Flow<S>| flow.cookie == cookie && flow.addrs == addrs && flow.origin.is_some();
-        let place = cookie as usize % self.recent.len();
-        if !self.flows.get(self.recent[place]).is_some_and(|flow| is_same(flow)) {
-            self.recent[place] = self.find(cookie, addrs)?;
-            // A process that closed a socket can be handed it again.
-            self.flows[self.recent[place]].origin.get_or_insert_with(|| origin.clone());
-        }
-        Some(self.recent[place])
+        let id = self.find(cookie, addrs)?;
+        self.recent[cookie as usize % self.recent.len()] = id;
+        // A process that closed a socket can be handed it again.
+        self.flows[id].origin.get_or_insert_with(|| origin.clone());
+        Some(id)
     }
 
     pub(crate) fn of_socket(&self, cookie: u64) -> Vec<FlowId> {

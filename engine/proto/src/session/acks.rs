@@ -102,10 +102,10 @@ impl Acks {
         }
     }
 
-    /// A segment has carried this count to the peer.
+    /// A segment has carried [`Self::acknowledgeable`] to the peer.
     #[inline]
     pub(super) fn note_carried(&mut self, count: u64) {
-        self.acknowledged = count;
+        (self.acknowledged, self.owed) = (count, Owed::Nothing);
     }
 
     /// Sends an acknowledgement on its own if one is due, and says whether it did.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::identity::SessionKey;
 use super::outbox::Outbox;
 use super::paths::Path;
-use crate::context::{ChannelPair, Command, Context};
+use crate::context::{ChannelPair, Command, Context, Timer};
 use crate::host::Host;
 use crate::link::Link;
 use crate::metric::Metric;
@@ -94,14 +94,18 @@ impl Connection {
         self.peer_pace = pace.min(SLOWEST_PACE);
     }
 
-    /// Says whether the link was not polling yet.
-    #[inline]
-    pub(super) fn start_polling_acks(&mut self, link: &mut dyn Link) -> bool {
-        let is_change = !std::mem::replace(&mut self.is_polling_acks, true);
-        if is_change {
+    /// An acknowledgement may arrive without waking anyone, so the session's `timer` must.
+    #[inline(always)]
+    pub(super) fn poll_acks<H>(
+        &mut self,
+        link: &mut dyn Link,
+        timer: &mut Timer,
+        cx: &mut Context<H>,
+    ) {
+        if !std::mem::replace(&mut self.is_polling_acks, true) {
             link.poll_acks(self.channels.control, true);
+            cx.timers.set(timer, cx.now + cx.config.heartbeat);
         }
-        is_change
     }
 
     pub(super) fn stop_polling_acks<H>(&mut self, cx: &mut Context<H>) {

@@ -36,7 +36,7 @@ pub(crate) use self::table::Sessions;
 use crate::context::{
     Closure, Context, Event, FlowId, Owner, SessionEvent, Target, Timer, Violation,
 };
-use crate::flow::{Fate, Flow, Flows};
+use crate::flow::{Fate, Flow, Flows, Unsent};
 use crate::host::{Host, Notice};
 use crate::link::{self, ChannelId, LinkKind, Links};
 use crate::metric::Metric;
@@ -238,6 +238,30 @@ impl<H: Host> Session<H> {
         self.sender.schedule(flow, &mut self.outbox, cx);
     }
 
+    /// The same for a datagram that has just been queued. If nothing else waits, the link takes it now,
+    /// from the program's own bytes.
+    #[inline(always)]
+    pub(crate) fn send_newest(
+        &mut self,
+        flow: &mut Flow<H::Socket>,
+        unsent: Unsent,
+        payload: &[u8],
+        links: &mut impl Links,
+        cx: &mut Context<H>,
+    ) {
+        if let State::Up(connection) = &mut self.state
+            && !self.outbox.is_in_line()
+            && let Some(link) = links.get(connection.channels().link)
+            && let output = &mut self.sender.output(link, connection, self.receiver.acks_mut(), cx)
+            && self.sender.send_alone(flow, &unsent, payload, output, cx)
+        {
+            connection.note_sent();
+            connection.poll_acks(output.link, &mut self.timer, cx);
+        } else {
+            self.schedule(flow, cx);
+        }
+    }
+
     /// Without a connection the packet is dropped: the next connection starts with all that matters.
     pub(crate) fn queue_control(&mut self, control: Control, cx: &mut Context<H>) {
         self.outbox.push(control, cx);
@@ -275,15 +299,15 @@ impl<H: Host> Session<H> {
         let Some(link) = links.get(channels.link) else { return };
         let mut has_sent = self.outbox.transmit(link, channels.control);
         if is_up {
-            has_sent |= self.sender.transmit(link, connection, self.receiver.acks_mut(), flows, cx);
+            let output = &mut self.sender.output(link, connection, self.receiver.acks_mut(), cx);
+            has_sent |= self.sender.transmit(output, flows, cx);
         }
         has_sent |= self.receiver.acks_mut().transmit(link, channels.control, &mut cx.host);
         if has_sent {
             connection.note_sent();
         }
-        if self.sender.has_in_flight() && connection.start_polling_acks(link) {
-            // An acknowledgement may arrive without waking anyone.
-            cx.timers.set(&mut self.timer, cx.now + cx.config.heartbeat);
+        if self.sender.has_in_flight() {
+            connection.poll_acks(link, &mut self.timer, cx);
         }
     }
 

@@ -52,6 +52,11 @@ impl Outbox {
         }
     }
 
+    #[inline]
+    pub(super) fn is_in_line(&self) -> bool {
+        self.is_in_line
+    }
+
     /// The session's turn has come.
     #[inline]
     pub(super) fn note_transmission(&mut self) {

@@ -11,7 +11,7 @@ use super::outbox::Outbox;
 use super::stream::{Output, Stream, Turn};
 use crate::context::{Context, Event, FlowId, Violation};
 use crate::datagram::Kind;
-use crate::flow::{Fate, Flow, Flows};
+use crate::flow::{Fate, Flow, Flows, Unsent};
 use crate::host::Host;
 use crate::link::{Busy, Link, LinkKind};
 use crate::metric::Metric;
@@ -79,7 +79,7 @@ impl Sender {
         self.has_in_flight() && !self.has_succeeded
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn stalled_since(&self, port: Port) -> Option<Instant> {
         self.stalled_ports.get(&port).copied()
     }
@@ -296,21 +296,52 @@ impl Sender {
         self.is_blocked = false;
     }
 
+    #[inline(always)]
+    pub(super) fn output<'a, H>(
+        &self,
+        link: &'a mut dyn Link,
+        connection: &Connection,
+        acks: &'a mut Acks,
+        cx: &Context<H>,
+    ) -> Output<'a> {
+        let segment_bytes = (cx.config.segment_bytes.min(self.peer_segment_bytes))
+            .min(link.max_packet_bytes() - HEADER_BYTES);
+        Output { link, channel: connection.channels().data, segment_bytes, acks }
+    }
+
+    /// Sends a flow's newest datagram if it would be the only one to have a turn, and says whether it
+    /// did.
+    #[inline(always)]
+    pub(super) fn send_alone<H: Host>(
+        &mut self,
+        flow: &mut Flow<H::Socket>,
+        unsent: &Unsent,
+        payload: &[u8],
+        output: &mut Output<'_>,
+        cx: &mut Context<H>,
+    ) -> bool {
+        let Some(stream) = self.stream.as_mut().filter(|_| !self.is_blocked) else { return false };
+        let is_sent = self.ready.is_empty()
+            && flow.is_ready_for(unsent.sequence)
+            && payload.len() <= output.segment_bytes
+            && stream.send_whole(flow, unsent, payload, window(flow, cx), output).is_ok();
+        if is_sent {
+            self.used_at = cx.now;
+            cx.host.count(Metric::Segments, 1);
+        }
+        is_sent
+    }
+
     /// Gives the flows turns of one segment each, so that none waits behind another's long
     /// datagram. Says whether anything was sent.
     #[inline]
     pub(super) fn transmit<H: Host>(
         &mut self,
-        link: &mut dyn Link,
-        connection: &Connection,
-        acks: &mut Acks,
+        output: &mut Output<'_>,
         flows: &mut Flows<H::Socket>,
         cx: &mut Context<H>,
     ) -> bool {
         let Some(stream) = self.stream.as_mut().filter(|_| !self.is_blocked) else { return false };
-        let segment_bytes = (cx.config.segment_bytes.min(self.peer_segment_bytes))
-            .min(link.max_packet_bytes() - HEADER_BYTES);
-        let output = &mut Output { link, channel: connection.channels().data, segment_bytes, acks };
         let packets_before = stream.packets_sent();
         self.is_blocked = stream.send_retirements(output).is_err();
         let mut passes = 0;
@@ -319,9 +350,7 @@ impl Sender {
             && let Some(id) = self.ready.pop_front()
         {
             let flow = &mut flows[id];
-            let rds_socket = flow.origin().filter(|_| flow.addrs().kind == Kind::Rds);
-            let window = rds_socket.map_or(cx.config.limits.window_bytes, H::send_limit);
-            match stream.take_turn(flow, window, output) {
+            match stream.take_turn(flow, window(flow, cx), output) {
                 Ok(Turn::Sent { is_resent }) => {
                     passes = 0;
                     if is_resent {
@@ -343,4 +372,11 @@ impl Sender {
         }
         packets > 0
     }
+}
+
+/// The unacknowledged bytes at which the flow's socket stops.
+#[inline(always)]
+fn window<H: Host>(flow: &Flow<H::Socket>, cx: &Context<H>) -> usize {
+    let rds_socket = flow.origin().filter(|_| flow.addrs().kind == Kind::Rds);
+    rds_socket.map_or(cx.config.limits.window_bytes, H::send_limit)
 }

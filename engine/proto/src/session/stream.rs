@@ -134,10 +134,8 @@ impl Stream {
         window: usize,
         output: &mut Output<'_>,
     ) -> Result<Turn, Busy> {
-        let Some(Unsent { sequence, entry, offset }) = flow.unsent() else {
-            return Ok(Turn::Passed);
-        };
-        let length = entry.length as usize;
+        let Some(unsent) = flow.unsent() else { return Ok(Turn::Passed) };
+        let (length, offset) = (unsent.entry.length as usize, unsent.offset);
         let partial_bytes = if length > output.segment_bytes { length } else { 0 };
         let is_crowded = self.partial_bytes + partial_bytes > MAX_INTERLEAVED_BYTES;
         if offset == 0 && partial_bytes != 0 && (self.holds_long_datagrams || is_crowded) {
@@ -154,12 +152,57 @@ impl Stream {
         }
 
         let piece = (length - offset).min(output.segment_bytes);
-        let is_last = offset + piece == length;
+        let pieces = flow.queue().read(unsent.entry, offset, piece);
+        self.send_segment(flow, &unsent, pieces, window, output)?;
+        if offset == 0 {
+            self.partial_bytes += partial_bytes;
+        }
+        if offset + piece < length {
+            flow.note_sent_up_to(offset + piece);
+            return Ok(Turn::Sent { is_resent: false });
+        }
+        self.partial_bytes -= partial_bytes;
+        Ok(Turn::Sent { is_resent: self.note_sent_whole(flow, unsent.sequence) })
+    }
+
+    /// Sends a datagram that fits one segment, and that the flow is ready for.
+    #[inline(always)]
+    pub(super) fn send_whole<S>(
+        &mut self,
+        flow: &mut Flow<S>,
+        unsent: &Unsent,
+        payload: &[u8],
+        window: usize,
+        output: &mut Output<'_>,
+    ) -> Result<(), Busy> {
+        self.send_segment(flow, unsent, [payload, &[]], window, output)?;
+        self.note_sent_whole(flow, unsent.sequence);
+        Ok(())
+    }
+
+    /// Says whether the datagram had been sent before.
+    #[inline(always)]
+    fn note_sent_whole<S>(&mut self, flow: &mut Flow<S>, sequence: u64) -> bool {
+        self.in_flight.push_back(InFlight { packet: self.packets_sent, flow: flow.id(), sequence });
+        flow.note_sent_whole(sequence)
+    }
+
+    /// The next piece of `unsent` is `front` and `back` together.
+    #[inline(always)]
+    fn send_segment<S>(
+        &mut self,
+        flow: &Flow<S>,
+        &Unsent { sequence, entry, offset }: &Unsent,
+        [front, back]: [&[u8]; 2],
+        window: usize,
+        output: &mut Output<'_>,
+    ) -> Result<(), Busy> {
+        let piece = front.len() + back.len();
         let unasked_bytes = self.unasked_bytes + piece + OVERHEAD_BYTES;
         let is_pressed = unasked_bytes >= window / 4 && flow.queue().charged_bytes() >= window / 4
             || flow.is_throttled() && sequence.is_multiple_of(THROTTLED_DATAGRAMS / 4);
         let segment = Segment {
-            wants_ack: is_last && is_pressed,
+            wants_ack: is_pressed && offset + piece == entry.length as usize,
             tos: entry.tos,
             ttl: entry.ttl,
             length: entry.length,
@@ -167,22 +210,12 @@ impl Stream {
             sequence: sequence + entry.skipped,
             acknowledged: output.acks.acknowledgeable(),
         };
-        let (header, [front, back]) = (segment.header(), flow.queue().read(entry, offset, piece));
+        let header = segment.header();
         let parts = [&*header, front, back].map(IoSlice::new);
         self.send(&parts[..if back.is_empty() { 2 } else { 3 }], output)?;
-
         output.acks.note_carried(segment.acknowledged);
         self.unasked_bytes = if segment.wants_ack { 0 } else { unasked_bytes };
-        if offset == 0 {
-            self.partial_bytes += partial_bytes;
-        }
-        if !is_last {
-            flow.note_sent_up_to(offset + piece);
-            return Ok(Turn::Sent { is_resent: false });
-        }
-        self.partial_bytes -= partial_bytes;
-        self.in_flight.push_back(InFlight { packet: self.packets_sent, flow: flow.id(), sequence });
-        Ok(Turn::Sent { is_resent: flow.note_sent_whole(sequence) })
+        Ok(())
     }
 
     #[inline(never)]

@@ -202,9 +202,13 @@ impl World {
         let Stream { process, ref origin, addrs } = self.streams[stream];
         let (origin, payload) =
             (origin.clone(), self.kernels.borrow_mut().ledger.draft(stream, length));
-        let parts = [&payload[..3], &payload[3..]].map(IoSlice::new);
-        let result =
-            self.act(process, |endpoint| endpoint.send(&origin, &addrs.plain_envelope(), &parts));
+        let (front, back) = payload.split_at(if length % 4 == 3 { 3 } else { payload.len() });
+        let parts = &[front, back].map(IoSlice::new)[..if back.is_empty() { 1 } else { 2 }];
+        let links = &mut Adapter { network: &mut self.network, process, link: LinkKind::Tcp };
+        let endpoint = &mut self.nodes[process].endpoint;
+        endpoint.set_time(links.network.now);
+        let result = endpoint.send(&origin, &addrs.plain_envelope(), parts, links);
+        self.act(process, |_| ());
         if result.is_err() {
             self.kernels.borrow_mut().ledger.streams[stream].pop();
         }

@@ -80,6 +80,7 @@ macro_rules! record {
                 $(self.$field.put(out);)*
             }
 
+            #[inline]
             fn take(input: &mut &[u8]) -> Option<Self> {
                 Some(Self { $($field: $crate::wire::Field::take(input)?,)* })
             }
@@ -110,6 +111,7 @@ macro_rules! tagged {
                 }
             }
 
+            #[inline(always)]
             fn take(input: &mut &[u8]) -> Option<Self> {
                 match u8::take(input)? {
                     $($tag => Some(Self::$variant $({

@@ -11,6 +11,7 @@ mod receive;
 mod send;
 mod side;
 
+use std::os::fd::RawFd;
 use std::sync::Arc;
 
 pub use self::receive::ReceiveLane;
@@ -19,13 +20,17 @@ pub use self::side::Traffic;
 use crate::Socket;
 
 /// Its sends and receives leave `errno` alone.
-#[derive(Default)]
 pub struct Lane {
+    pub fd: RawFd,
     pub send: SendLane,
     pub receive: ReceiveLane,
 }
 
 impl Lane {
+    pub fn new(fd: RawFd) -> Self {
+        Self { fd, send: SendLane::default(), receive: ReceiveLane::default() }
+    }
+
     /// Waits for the calls that are in the lane, and forgets what it has learnt. A forked child must
     /// call this too. The caller holds a lock that `fork` takes.
     pub fn attach(&self, socket: Option<&Arc<Socket>>) {

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use keelgram_net::Net;
 use keelgram_ops::stats::{Counter, Tally};
 use keelgram_proto::Kind;
-use keelgram_shm::{RecordFlags, Slot};
+use keelgram_shm::RecordFlags;
 use keelgram_sys::clock::Tick;
 use keelgram_sys::raw::Received;
 use keelgram_sys::section::keeping_errno;
 
 use super::side::{Side, Traffic};
-use crate::wait::{self, link_use};
-use crate::{Runtime, Socket};
+use crate::Socket;
+use crate::inbound::Inbound;
+use crate::wait::{self, Wait, link_use, pattern};
 
 /// How long a spinning receive polls the links before it begins an ordinary wait.
 const POLLING_FOR_ANSWER: Duration = Duration::from_micros(3);
@@ -26,24 +28,19 @@ struct Receiving {
     tally: Tally,
 }
 
-impl Receiving {
-    #[inline(always)]
-    fn still_holds(&self, socket: &Socket) -> bool {
-        self.revision == socket.inbox().state().revision() && !self.tally.is_tapped()
-    }
-}
-
-/// What a receive from another host did under the lane's lock, and has left to do after it.
+/// What a receive did under the lane's lock.
 enum Attempt {
-    /// The lengths of the payload and the name, and the socket if it needs more.
-    Taken((usize, usize), Option<(Arc<Socket>, FollowUp)>),
+    Taken(Received),
     /// There is nothing yet, and the call may wait for the links of this shard.
-    Empty(&'static Runtime, usize),
+    Empty(&'static Net<Inbound>),
 }
 
+/// What a receive has left to do once it has let go of the lane.
 struct FollowUp {
+    socket: Arc<Socket>,
     has_made_room: bool,
     is_review_due: bool,
+    should_fall_behind: bool,
 }
 
 impl ReceiveLane {
@@ -76,64 +73,20 @@ impl ReceiveLane {
         &self,
         traffic: Traffic,
         buffer: &mut [u8],
-        name: Option<&mut [u8]>,
-        flags: i32,
-        now: Tick,
-    ) -> Option<Received> {
-        if let Traffic::Remote = traffic {
-            return self.receive_from_link(buffer, name, flags, now).map(plain);
-        }
-        let mut relieved = None;
-        let received = self.0.enter(
-            #[inline(always)]
-            |socket, known| {
-                let (receiver, inbox) = (socket.receiver(), &**socket.inbox());
-                if known.checked_at != now {
-                    return self.0.close();
-                }
-                let queue = inbox.queue();
-                let slot = queue.slot(queue.position()).or_else(|| await_answer(socket, flags))?;
-                if !known.still_holds(socket) {
-                    return self.0.close();
-                }
-                let is_local = |it| (RecordFlags::LOCATED | RecordFlags::GROUP).contains(it);
-                let Some(name_bytes) = receiver.take_plain(slot, is_local, buffer, name) else {
-                    return self.0.close();
-                };
-                known.tally.add([(Counter::RxShm, 1), (Counter::RxBytes, slot.bytes as u64)]);
-                if socket.kind() == Kind::Rds {
-                    known.tally.add([(Counter::RdsRecvDelivered, 1)]);
-                }
-                if inbox.make_room() {
-                    relieved = Some((socket.runtime(), socket.affinity().shard()));
-                }
-                Some(plain((slot.bytes, name_bytes)))
-            },
-        );
-        if let Some((runtime, shard)) = relieved {
-            announce_room(runtime, shard);
-        }
-        received
-    }
-
-    /// Returns the lengths of the payload and the name.
-    #[inline(never)]
-    fn receive_from_link(
-        &self,
-        buffer: &mut [u8],
         mut name: Option<&mut [u8]>,
         flags: i32,
         now: Tick,
-    ) -> Option<(usize, usize)> {
-        let mut polled_at = None;
+    ) -> Option<Received> {
+        let (mut polled_at, mut follow_up) = (None, None);
         loop {
-            match self.attempt(buffer, name.as_deref_mut(), flags, now)? {
-                Attempt::Taken(lengths, follow_up) => {
-                    link_use::note_remote_datagram();
-                    follow_up.into_iter().for_each(|(socket, it)| it.carry_out(socket));
-                    return Some(lengths);
+            match self.attempt(traffic, buffer, name.as_deref_mut(), flags, now, &mut follow_up)? {
+                Attempt::Taken(received) => {
+                    if let Some(follow_up) = follow_up {
+                        follow_up.carry_out();
+                    }
+                    return Some(received);
                 }
-                Attempt::Empty(runtime, shard) => {
+                Attempt::Empty(net) => {
                     let time = Instant::now();
                     let is_over =
                         |first| time - first >= POLLING_FOR_ANSWER || !wait::is_spinning();
@@ -141,7 +94,7 @@ impl ReceiveLane {
                         return None;
                     }
                     polled_at.get_or_insert(time);
-                    keeping_errno(|| runtime.shards().get(shard).spin(time));
+                    keeping_errno(|| net.spin(time));
                 }
             }
         }
@@ -150,34 +103,61 @@ impl ReceiveLane {
     #[inline(always)]
     fn attempt(
         &self,
+        traffic: Traffic,
         buffer: &mut [u8],
         name: Option<&mut [u8]>,
         flags: i32,
         now: Tick,
+        follow_up: &mut Option<FollowUp>,
     ) -> Option<Attempt> {
+        let is_local = traffic == Traffic::Local;
         self.0.enter(
             #[inline(always)]
-            |socket, known| {
-                let (inbox, queue) = (&**socket.inbox(), socket.inbox().queue());
-                if known.checked_at != now || !known.still_holds(socket) {
+            move |socket, known| {
+                let (receiver, inbox) = (socket.receiver(), &**socket.inbox());
+                let reader = inbox.reader();
+                if known.checked_at != now {
                     return self.0.close();
                 }
-                let Some(slot) = queue.slot(queue.position()) else {
-                    let empty = Attempt::Empty(socket.runtime(), socket.affinity().shard());
-                    return may_wait(socket, flags).then_some(empty);
+                let slot = match reader.front() {
+                    Some(slot) => slot,
+                    None if is_local && await_answer(socket, flags) => reader.front()?,
+                    None if is_local => return None,
+                    None => return may_wait(socket, flags).then(|| Attempt::Empty(socket.net())),
                 };
-                let is_remote = |it| it - RecordFlags::LOCATED == RecordFlags::REMOTE;
-                let Some(name_bytes) = socket.receiver().take_plain(slot, is_remote, buffer, name)
+                if known.revision != reader.state().revision() || known.tally.is_tapped() {
+                    return self.0.close();
+                }
+                let is_usual = move |flags: RecordFlags| match traffic {
+                    Traffic::Local => (RecordFlags::LOCATED | RecordFlags::GROUP).contains(flags),
+                    Traffic::Remote => flags - RecordFlags::LOCATED == RecordFlags::REMOTE,
+                };
+                let Some(name_bytes) = receiver.take_plain(&reader, slot, is_usual, buffer, name)
                 else {
                     return self.0.close();
                 };
+                match traffic {
+                    Traffic::Local => known
+                        .tally
+                        .add([(Counter::RxShm, 1), (Counter::RxBytes, slot.bytes as u64)]),
+                    Traffic::Remote => link_use::note_remote_datagram(),
+                }
                 if socket.kind() == Kind::Rds {
                     known.tally.add([(Counter::RdsRecvDelivered, 1)]);
                 }
-                let (has_made_room, is_review_due) = (inbox.make_room(), socket.affinity().count());
-                let follow_up = (has_made_room || is_review_due)
-                    .then(|| (Arc::clone(socket), FollowUp { has_made_room, is_review_due }));
-                Some(Attempt::Taken((slot.bytes, name_bytes), follow_up))
+                let should_fall_behind = reader.look_past(slot)
+                    && is_local
+                    && may_wait(socket, flags)
+                    && pattern::is_chasing(slot.position);
+                let has_made_room = reader.has_waiting_senders() && inbox.make_room();
+                let is_review_due = !is_local && socket.affinity().count();
+                if has_made_room || is_review_due || should_fall_behind {
+                    let socket = Arc::clone(socket);
+                    *follow_up =
+                        Some(FollowUp { socket, has_made_room, is_review_due, should_fall_behind });
+                }
+                let bytes = slot.bytes;
+                Some(Attempt::Taken(Received { bytes, name_bytes, control_bytes: 0, flags: 0 }))
             },
         )
     }
@@ -185,21 +165,21 @@ impl ReceiveLane {
 
 impl FollowUp {
     #[cold]
-    fn carry_out(self, socket: Arc<Socket>) {
+    #[inline(never)]
+    fn carry_out(self) {
         keeping_errno(move || {
-            if self.has_made_room {
+            let socket = self.socket;
+            if self.has_made_room && socket.runtime().has_sessions() {
                 socket.net().announce_room();
             }
             if self.is_review_due {
                 socket.affinity().review(&socket, false);
             }
+            if self.should_fall_behind {
+                Wait::on(&socket, None).give_head_start();
+            }
         });
     }
-}
-
-#[inline(always)]
-fn plain((bytes, name_bytes): (usize, usize)) -> Received {
-    Received { bytes, name_bytes, control_bytes: 0, flags: 0 }
 }
 
 #[inline(always)]
@@ -209,20 +189,12 @@ fn may_wait(socket: &Socket, flags: i32) -> bool {
 
 /// An answer that comes soon is taken here, which is quicker than the way back from an ordinary wait.
 #[inline(never)]
-fn await_answer(socket: &Socket, flags: i32) -> Option<Slot> {
-    let (inbox, queue) = (&**socket.inbox(), socket.inbox().queue());
+fn await_answer(socket: &Socket, flags: i32) -> bool {
+    let inbox = &**socket.inbox();
+    let reader = inbox.reader();
     let has_come = || {
         inbox.prefetch_next_record();
-        queue.slot(queue.position()).is_some()
+        reader.front().is_some()
     };
-    (may_wait(socket, flags) && wait::spin_for_answer(has_come))
-        .then(|| queue.slot(queue.position()))?
-}
-
-#[cold]
-#[inline(never)]
-fn announce_room(runtime: &'static Runtime, shard: usize) {
-    if runtime.has_sessions() {
-        keeping_errno(|| runtime.shards().get(shard).announce_room());
-    }
+    may_wait(socket, flags) && wait::spin_for_answer(has_come)
 }

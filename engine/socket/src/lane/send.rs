@@ -15,9 +15,6 @@ use crate::Socket;
 use crate::send::cache::{CachedPath, SendCache};
 use crate::wait::pattern;
 
-/// Beside a longer copy, the work that a [`Writer`] saves hardly counts.
-const MAX_WRITE_BYTES: usize = 1023;
-
 #[derive(Default)]
 pub struct SendLane(Side<Sending>);
 
@@ -80,7 +77,7 @@ impl SendLane {
         }
         let sent = self.0.enter(
             #[inline(always)]
-            |socket, known| {
+            move |socket, known| {
                 let is_sent = known.write(socket, payload, name, flags, now)
                     || known.push(socket, payload, name, flags, now);
                 if is_sent { Some(()) } else { self.0.close() }
@@ -92,18 +89,27 @@ impl SendLane {
     #[inline(always)]
     fn send_by_link(&self, payload: &[u8], name: Option<&[u8]>, flags: i32, now: Tick) -> bool {
         let message = Outgoing { name, parts: &[IoSlice::new(payload)], control: &[], flags };
-        let way = self.0.enter(|socket, Sending { cache, version, .. }| match cache.way {
-            CachedPath::Net(envelope)
-                if socket.was_verified_at(now)
-                    && socket.repeater().may_follow_copy(cache, *version, &message, now) =>
-            {
-                Some((Arc::clone(socket), envelope))
-            }
-            _ => self.0.close(),
-        });
+        let way = self.0.enter(
+            #[inline(always)]
+            |socket, Sending { cache, version, .. }| match cache.way {
+                CachedPath::Net(envelope)
+                    if socket.was_verified_at(now)
+                        && socket.repeater().may_follow_copy(cache, *version, &message, now) =>
+                {
+                    Some((Arc::clone(socket), envelope))
+                }
+                _ => self.0.close(),
+            },
+        );
         let Some((socket, envelope)) = way else { return false };
-        let send = move || socket.repeater().repeat_by_link(&envelope, &message);
-        let is_sent = keeping_errno(send).is_some();
+        let is_sent = keeping_errno(
+            #[inline(always)]
+            || {
+                let sent = socket.repeater().repeat_by_link(&envelope, &message);
+                drop(socket);
+                sent.is_some()
+            },
+        );
         if is_sent && envelope.kind == Kind::Rds {
             stats::add(Counter::RdsSendQueued, 1);
         }
@@ -144,6 +150,7 @@ impl Sending {
         is_sent
     }
 
+    #[cold]
     #[inline(never)]
     fn push(
         &mut self,
@@ -158,7 +165,7 @@ impl Sending {
             || socket.repeater().send_by_copy_of_cache(&self.cache, self.version, &message, now);
         let is_sent = socket.was_verified_at(now) && keeping_errno(send).is_some();
         if is_sent
-            && payload.len() <= MAX_WRITE_BYTES
+            && payload.len() <= Writer::MAX_BYTES
             && self.writer.as_mut().is_some_and(Writer::renew)
         {
             self.writes_at = now;

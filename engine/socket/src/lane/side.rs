@@ -5,13 +5,14 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use keelgram_sys::lock::SpinLock;
+use keelgram_sys::unlikely;
 
 use crate::Socket;
 
 const CLOSED: u8 = 0;
 
 /// What a lane is open for: inboxes on this host, or sessions.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Traffic {
     Local = 1,
     Remote = 2,
@@ -72,6 +73,7 @@ impl<T> Side<T> {
 
     #[inline(always)]
     pub fn close<R>(&self) -> Option<R> {
+        unlikely();
         self.traffic.store(CLOSED, Relaxed);
         None
     }

@@ -240,7 +240,7 @@ impl<'a> Sender<'a> {
         true
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send_by_link(
         self,
         envelope: &Envelope,

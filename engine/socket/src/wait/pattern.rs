@@ -54,8 +54,8 @@ pub fn note_receive() {
     PATTERN.with(|pattern| pattern.sends.set(0));
 }
 
-/// Whether a reader that has run dry at `position` should look away for a moment. One that keeps up
-/// with a stream keeps taking away the cache line that the writer is filling.
+/// Whether a reader that has run dry at `position`, or nearly, should look away for a moment. One that
+/// keeps up with a stream keeps taking away the cache line that the writer is filling.
 #[inline]
 pub fn is_chasing(position: u64) -> bool {
     PATTERN.with(|pattern| {

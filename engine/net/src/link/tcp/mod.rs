@@ -115,7 +115,15 @@ impl TcpLink {
     }
 
     fn write(&mut self, channel: ChannelId) {
+        self.write_if(channel, |_| true);
+    }
+
+    #[inline(always)]
+    fn write_if(&mut self, channel: ChannelId, is_due: impl FnOnce(&mut Stream) -> bool) {
         let Some(stream) = self.streams.get_mut(&channel) else { return };
+        if !is_due(stream) {
+            return;
+        }
         let is_blocked = !stream.write();
         if mem::replace(&mut stream.is_blocked, is_blocked) != is_blocked {
             let room = if is_blocked { EventFlags::OUT } else { EventFlags::empty() };
@@ -384,12 +392,10 @@ impl Transport for TcpLink {
 
     fn flush(&mut self) {
         while let Some(channel) = self.dirty.pop() {
-            if let Some(stream) = self.streams.get_mut(&channel) {
+            self.write_if(channel, |stream| {
                 stream.is_dirty = false;
-                if !stream.is_blocked {
-                    self.write(channel);
-                }
-            }
+                !stream.is_blocked
+            });
         }
     }
 

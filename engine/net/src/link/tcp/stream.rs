@@ -131,6 +131,7 @@ impl Stream {
     }
 
     /// Gives the kernel what it will take, and says whether that was everything.
+    #[inline(always)]
     pub fn write(&mut self) -> bool {
         if let Some(value) = self.acknowledgement.take() {
             wire::encode_acknowledgement(value, &mut self.outgoing);
@@ -150,6 +151,7 @@ impl Stream {
     }
 
     /// Says whether the kernel took anything.
+    #[inline(always)]
     fn write_some(&mut self, most_bytes: usize, flags: SendFlags) -> bool {
         let bytes = &self.outgoing[..most_bytes.min(self.outgoing.len())];
         match net::send(&self.socket, bytes, flags | SendFlags::NOSIGNAL) {
@@ -194,7 +196,9 @@ impl Stream {
         if length == 0 {
             return Ok(false);
         }
-        scratch[..carried].copy_from_slice(&self.incoming);
+        if carried > 0 {
+            scratch[..carried].copy_from_slice(&self.incoming);
+        }
         let mut bytes = &scratch[..carried + length];
         while let Some((frame, rest)) = Frame::decode(bytes).map_err(|_| Ending::PathFailed)? {
             match frame {
