@@ -102,6 +102,20 @@ def pinned_pair(library: str, programs: Path, client: str, server: str) -> Pair:
     return Pair(Host(client, library, client_cpu), Host(server, library, server_cpu), programs)
 
 
+@contextmanager
+def cores_awake(pair: Pair) -> Iterator[None]:
+    """Keeps both cores from halting, with loops that any other task displaces.
+
+    A hypervisor places a halted core anew when it wakes. Contenders that wake each other would thus
+    run on cores that share a cache, and those that only spin on cores that do not.
+    """
+    cpus = {pair.client.cpu, pair.server.cpu} - {None}
+    loops = [f"taskset -c {cpu} chrt --idle 0 sh -c 'while [ -d /proc/{os.getpid()} ]; do :; done' &" for cpu in cpus]
+    # Where Linux shares a core out between sessions first, the loops' own priority counts for nothing.
+    with Process(["sh", "-c", " ".join(["echo 19 >/proc/self/autogroup;", *loops, "wait"])]):
+        yield
+
+
 def guest_pair(library: str, programs: Path) -> Pair:
     """The ends of the guest's first rail. Under emulation a session takes much of a second to open."""
     return replace(pinned_pair(library, programs, "10.77.1.1", "10.77.1.2"), seconds=5, most_round_trips=100_000)

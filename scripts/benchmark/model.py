@@ -56,6 +56,10 @@ class Row:
     repeats: int = 1
     """For rows that a change in the distance between the cores upsets."""
 
+    @property
+    def needs_steady_cores(self) -> bool:
+        return self.repeats > 1 and self.place is not Place.GUEST
+
 
 def ratio(metric: str, above: str, below: str) -> Callable[[Round], float]:
     return lambda runs: runs[above][metric] / runs[below][metric]

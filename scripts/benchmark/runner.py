@@ -3,10 +3,11 @@
 import statistics
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from .hosts import Pair, kernel_udp_sent
+from .hosts import Pair, cores_awake, kernel_udp_sent
 from .model import Contender, Round, Row, Target
 from .process import Failed
 from .report import brief
@@ -94,8 +95,9 @@ def run(rows: Sequence[Row], pair: Pair, rounds: int) -> list[Json]:
     for index in range(rounds):
         for position, result in enumerate(results, 1):
             if index < (result.row.most_rounds or rounds):
-                for _ in range(result.row.repeats if rounds > 1 else 1):
-                    result.add_round(pair, f"[round {index + 1}/{rounds}, row {position}/{len(rows)}]")
+                with cores_awake(pair) if result.row.needs_steady_cores else nullcontext():
+                    for _ in range(result.row.repeats if rounds > 1 else 1):
+                        result.add_round(pair, f"[round {index + 1}/{rounds}, row {position}/{len(rows)}]")
     return [result.as_json() for result in results]
 
 
