@@ -8,6 +8,7 @@ import threading
 from suite import case, drain, main, warm, warm_pair
 from udp_probe import attempt, child, client, server
 
+SO_TIMESTAMP = 29
 ROUNDS = 20  # A tick may end in the middle of any one.
 
 
@@ -90,6 +91,38 @@ def a_child_goes_on_with_the_run():
         sent = child(lambda: [c.send(b"child") for _ in range(5)])()
         c.send(b"parent")
         return sent, drain(s)
+
+    return in_rounds(observe)
+
+
+@case("mixed", "rx_tcp", "KEELGRAM_LINKS=tcp")
+def options_change_under_a_session():
+    def observe(s, c):
+        s.setsockopt(socket.IPPROTO_IP, socket.IP_RECVTOS, 1)
+        warm(s, c)
+        seen = []
+        for tos in 0, 8, 8, 0:
+            c.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, tos)
+            c.send(b"marked")
+            seen.append(s.recvmsg(99, 99)[:2])
+        s.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
+        c.send(b"stamped")
+        return seen, [(level, kind, any(data)) for level, kind, data in s.recvmsg(99, 99)[1]]
+
+    return in_rounds(observe)
+
+
+@case("mixed", "rx_tcp", "KEELGRAM_LINKS=tcp")
+def a_closer_match_takes_a_sessions_flow():
+    def observe(s, c):
+        s.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        warm(s, c)
+        with socket.socket(type=socket.SOCK_DGRAM) as closer:
+            closer.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            closer.bind(s.getsockname())
+            closer.connect(c.getsockname())
+            c.send(b"moved")
+            return closer.recv(99), drain(s)
 
     return in_rounds(observe)
 

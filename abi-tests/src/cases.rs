@@ -2,8 +2,8 @@
 //!
 //! Without arguments such a file lists its cases, one a line: a name, then any `VARIABLE=VALUE`
 //! settings, `mixed` if the kernel is meant to carry some datagrams, the name of a `fallback_`
-//! counter if the library must give that reason for it, that of a `lost_` counter that must count,
-//! and `root` if the case needs other users.
+//! counter if the library must give that reason for it, that of a `lost_` or `rx_` counter that must
+//! count, and `root` if the case needs other users.
 //! Given a name it runs that case, prints what it observed and exits with 0.
 //! `ABI_CASE=text` runs only the cases whose names contain that text.
 
@@ -52,6 +52,8 @@ impl Case<'_> {
         assert!(reason.is_none_or(|reason| output.counter(reason) > 0), "no {reason:?}: {output}");
         let loss = self.words.iter().find(|word| word.starts_with("lost_"));
         assert!(loss.is_none_or(|loss| output.counter_sum(loss) > 0), "no {loss:?}: {output}");
+        let way = self.words.iter().find(|word| word.starts_with("rx_"));
+        assert!(way.is_none_or(|way| output.counter(way) > 0), "no {way:?}: {output}");
         let allowed = reason.is_some() || self.words.contains(&"mixed") || kernel.was_bypassed();
         assert!(allowed, "datagrams went through the kernel: {kernel:?}\n{output}");
         Ok(output.stdout)

@@ -37,6 +37,7 @@ pub mod group;
 mod host;
 pub mod link;
 mod metric;
+mod pacer;
 mod reason;
 mod secrets;
 mod session;
@@ -52,6 +53,7 @@ pub use flow::{FlushMark, QueuedMessage};
 pub use host::{Backlog, Delivery, Host, Located, Notice, SendPolicy};
 pub use link::LinkKind;
 pub use metric::Metric;
+pub use pacer::Pacer;
 pub use reason::{Fallback, Loss, Refusal, SendError};
 pub use session::{Path, SessionSummary};
 #[cfg(any(test, fuzzing))]

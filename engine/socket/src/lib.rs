@@ -56,7 +56,7 @@ pub use keelgram_proto::{Kind, MAX_MESSAGE_BYTES};
 pub use keelgram_shm::Names;
 pub use lane::{Lane, Traffic};
 pub use options::Options;
-pub use receive::RESTART;
+pub use receive::call::RESTART;
 pub use registry::Registry;
 pub use runtime::{Frozen, Runtime};
 pub use service::{Service, WritableNotifier};

@@ -181,7 +181,7 @@ impl InboundRoute {
         if let Some(writer) = &self.writer
             && (self.checked.0, self.checked.1) == (Tick::now(), self.socket.runtime().bindings())
             && tos_and_ttl == [self.record.tos, self.record.ttl]
-            && !tap::was_on()
+            && !tap::is_on()
             && writer.write_once(place, payload)
         {
             self.count(link, payload.len());

@@ -28,6 +28,8 @@ use crate::pool::InboxHandle;
 use crate::rds::Rds;
 use crate::rds::congestion::Congestion;
 use crate::rds::send::RdsSender;
+use crate::receive::call::ReceiveCall;
+use crate::receive::lookout::{Lookout, LookoutState};
 use crate::receive::{Receiver, ReceiverState};
 use crate::send::blocked::{Blocked, BlockedState};
 use crate::send::gate::Gate;
@@ -49,6 +51,7 @@ pub struct Socket {
     sender: SenderState,
     blocked: BlockedState,
     receiver: ReceiverState,
+    lookout: LookoutState,
     door: DoorState,
     answering: Answering,
     rings: InboundRingsState,
@@ -86,6 +89,7 @@ impl Socket {
             sender: SenderState::new(),
             blocked: BlockedState::new(),
             receiver: ReceiverState::default(),
+            lookout: LookoutState::default(),
             door: DoorState::new(door),
             answering: Answering::default(),
             rings: InboundRingsState::new(),
@@ -143,7 +147,7 @@ impl Socket {
         room: &mut Incoming<'_, '_>,
         now: Tick,
     ) -> Result<Received> {
-        self.receiver().receive(fd, room, now)
+        ReceiveCall { socket: self, fd }.receive(room, now)
     }
 
     /// Whether this is a UDP socket whose shared state is lost, so that only the kernel can serve it.
@@ -244,6 +248,11 @@ impl Socket {
     #[inline(always)]
     pub(crate) fn receiver<'a>(self: &'a Arc<Self>) -> Receiver<'a> {
         Receiver::new(self, &self.receiver)
+    }
+
+    #[inline(always)]
+    pub(crate) fn lookout<'a>(self: &'a Arc<Self>) -> Lookout<'a> {
+        Lookout::new(self, &self.lookout)
     }
 
     #[inline(always)]

@@ -565,13 +565,15 @@ impl<'a, H: Host> Router<'a, H> {
     /// Sends the flow through the kernel for a while, as new flows to its host will be.
     fn leave_links(&mut self, cause: Verdict) {
         let now = self.cx.now;
-        let rest = if cause == Verdict::Blocked { REST_WHEN_BLOCKED } else { REST_WHEN_FRUITLESS };
+        let [hosts_rest, own_rest] = match cause {
+            Verdict::Blocked => [REST_WHEN_BLOCKED; 2],
+            _ if self.flow.backoff_mut().note_fruitless() => [REST_WHEN_FRUITLESS; 2],
+            _ => [REST_WHEN_FRUITLESS, FIRST_REST_WHEN_FRUITLESS],
+        };
         self.flow.lose_maybe_delivered(Loss::NoLink, self.cx);
-        self.negative_cache.note_unlinked(self.flow.addrs().destination.ip(), rest, now);
+        self.negative_cache.note_unlinked(self.flow.addrs().destination.ip(), hosts_rest, now);
         self.fall_back(Fallback::NoLink);
         let backoff = self.flow.backoff_mut();
-        let is_first = cause != Verdict::Blocked && !backoff.note_fruitless();
-        let rest = if is_first { FIRST_REST_WHEN_FRUITLESS } else { rest };
-        backoff.set_ask_at(backoff.ask_at().max(now + rest));
+        backoff.set_ask_at(backoff.ask_at().max(now + own_rest));
     }
 }

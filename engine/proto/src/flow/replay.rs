@@ -1,10 +1,10 @@
 //! Sending a flow's queue through the kernel after all.
 //!
-//! In one burst it would overflow a socket that took the same datagrams at their own pace. So it keeps
-//! that pace, only a little faster, until it has caught up with the program.
+//! In one burst it would overflow a socket that took the same datagrams at their own pace. So it is
+//! paced.
 
 use std::io::ErrorKind;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Flow;
 use super::state::State;
@@ -13,32 +13,11 @@ use crate::host::Host;
 use crate::metric::Metric;
 use crate::reason::{Fallback, Loss};
 
-/// A longer pause between two datagrams is cut to this.
-const MAX_GAP: Duration = Duration::from_millis(100);
-/// The most lateness of a timer that is made up for.
-const SLACK: Duration = Duration::from_millis(16);
 /// How soon a kernel socket whose send buffer was full is tried again.
 const RETRY: Duration = Duration::from_millis(1);
 /// Datagrams sent before other work gets a turn, and how long that turn is.
 const BATCH: usize = 64;
 const BETWEEN_BATCHES: Duration = Duration::from_micros(10);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pacer {
-    next_at: Instant,
-}
-
-impl Pacer {
-    pub(super) fn new(now: Instant) -> Self {
-        Self { next_at: now }
-    }
-
-    /// A datagram has left, and the program sent the next `gap` after it.
-    fn advance(&mut self, gap: Duration, now: Instant) {
-        let lateness = now - self.next_at;
-        self.next_at += lateness.saturating_sub(SLACK) + gap.min(MAX_GAP) * 4 / 5;
-    }
-}
 
 /// Sends what is due of a flow that is replaying. Once nothing is left, the flow uses the kernel.
 pub(crate) fn replay<H: Host>(flow: &mut Flow<H::Socket>, cx: &mut Context<H>) {
@@ -51,7 +30,7 @@ pub(crate) fn replay<H: Host>(flow: &mut Flow<H::Socket>, cx: &mut Context<H>) {
             flow.lose(u64::MAX, loss, cx);
             break;
         };
-        if cx.now < pacer.next_at {
+        if cx.now < pacer.next_at() {
             break;
         }
         let payload = flow.queue.read(entry, 0, entry.length as usize).concat();
@@ -61,7 +40,7 @@ pub(crate) fn replay<H: Host>(flow: &mut Flow<H::Socket>, cx: &mut Context<H>) {
                 cx.host.count(Metric::FellBack(reason), 1);
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                pacer.next_at = cx.now + RETRY;
+                pacer.postpone(cx.now + RETRY);
                 break;
             }
             Err(_) => flow.lose(sequence, loss, cx),
@@ -75,6 +54,6 @@ pub(crate) fn replay<H: Host>(flow: &mut Flow<H::Socket>, cx: &mut Context<H>) {
         flow.restart(cx);
     } else {
         flow.state = State::Replaying { reason, pacer };
-        flow.wake_at(pacer.next_at.max(cx.now + BETWEEN_BATCHES), cx);
+        flow.wake_at(pacer.next_at().max(cx.now + BETWEEN_BATCHES), cx);
     }
 }

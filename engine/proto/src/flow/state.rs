@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::lookup::Lookup;
-use super::replay::Pacer;
 use crate::context::SessionId;
+use crate::pacer::Pacer;
 use crate::reason::Fallback;
 
 pub(crate) enum State {

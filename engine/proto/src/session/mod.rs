@@ -13,8 +13,10 @@ mod paths;
 mod receiver;
 mod reconnect;
 mod sender;
+mod state;
 mod stream;
 mod table;
+mod traffic;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -27,12 +29,11 @@ pub(crate) use self::connection::Established;
 use self::connection::{BUSY_FOR, Connection};
 use self::dialer::{Dialer, Failure, Outcome};
 pub(crate) use self::identity::{Identity, Peer, SessionKey};
-use self::outbox::Outbox;
 pub use self::paths::Path;
-use self::receiver::Receiver;
 use self::reconnect::Reconnect;
-use self::sender::Sender;
+use self::state::State;
 pub(crate) use self::table::Sessions;
+use self::traffic::Traffic;
 use crate::context::{
     Closure, Context, Event, FlowId, Owner, SessionEvent, Target, Timer, Violation,
 };
@@ -41,7 +42,6 @@ use crate::host::{Host, Notice};
 use crate::link::{self, ChannelId, LinkKind, Links};
 use crate::metric::Metric;
 use crate::wire::control::{Control, Features, Port};
-use crate::wire::data::Data;
 use crate::wire::discovery::Message;
 use crate::wire::greeting::Role;
 use crate::wire::{Field, Listener};
@@ -51,27 +51,12 @@ const KEPT_WHILE_DOWN: Duration = Duration::from_secs(60);
 
 pub(crate) struct Session<H: Host> {
     identity: Identity,
-    /// Whether the kernel has brought a proof or a grant from the peer to this end's address. Until
-    /// then that address may be only the peer's claim.
-    is_proved: bool,
     state: State,
     peer_features: Features,
     dialer: Dialer,
-    outbox: Outbox,
-    sender: Sender,
-    receiver: Receiver<H>,
+    traffic: Traffic<H>,
     failovers: u64,
     timer: Timer,
-}
-
-/// `docs/protocol.md` has the transitions.
-enum State {
-    /// There is no connection, and no flow needs one.
-    Down,
-    Reconnecting(Reconnect),
-    /// The peer is naming its stalled ports, which are gathered here until its `Resume`.
-    Resuming(Connection, BTreeSet<Port>),
-    Up(Connection),
 }
 
 /// A session, for an operator.
@@ -89,35 +74,14 @@ pub struct SessionSummary {
     pub stalled_ports: usize,
 }
 
-impl State {
-    #[inline]
-    fn connection(&self) -> Option<&Connection> {
-        match self {
-            Self::Resuming(connection, _) | Self::Up(connection) => Some(connection),
-            Self::Down | Self::Reconnecting(_) => None,
-        }
-    }
-
-    #[inline]
-    fn connection_mut(&mut self) -> Option<&mut Connection> {
-        match self {
-            Self::Resuming(connection, _) | Self::Up(connection) => Some(connection),
-            Self::Down | Self::Reconnecting(_) => None,
-        }
-    }
-}
-
 impl<H: Host> Session<H> {
     fn new(identity: Identity, now: Instant) -> Self {
         Self {
             identity,
-            is_proved: false,
             state: State::Down,
             peer_features: Features::default(),
             dialer: Dialer::new(identity, now),
-            outbox: Outbox::new(identity.id),
-            sender: Sender::new(now),
-            receiver: Receiver::new(identity, now),
+            traffic: Traffic::new(identity, now),
             failovers: 0,
             timer: Timer::new(Target::Session(identity.id)),
         }
@@ -141,23 +105,24 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn has_flows(&self) -> bool {
-        self.sender.has_flows() || self.receiver.has_flows()
+        self.traffic.has_flows()
     }
 
     /// The flows that this end sends.
     pub(crate) fn flow_ids(&self) -> Vec<FlowId> {
-        self.sender.flow_ids().collect()
+        self.traffic.sender.flow_ids().collect()
     }
 
     /// When the reader of one of the peer's ports last made progress, if that port is stalled.
     #[inline]
     pub(crate) fn stalled_since(&self, port: Port) -> Option<Instant> {
-        self.sender.stalled_since(port)
+        self.traffic.sender.stalled_since(port)
     }
 
     /// Whether the session is proved to be between these two addresses.
     pub(crate) fn joins(&self, own: IpAddr, peer: IpAddr) -> bool {
-        self.is_proved && (self.identity.address, self.identity.peer.address) == (own, peer)
+        self.traffic.is_proved()
+            && (self.identity.address, self.identity.peer.address) == (own, peer)
     }
 
     /// Whether a flow may start on it while its proof is on the way.
@@ -168,7 +133,7 @@ impl<H: Host> Session<H> {
     }
 
     pub(crate) fn sends_flow_named(&self, name: u64) -> bool {
-        self.sender.has_flow_named(name)
+        self.traffic.sender.has_flow_named(name)
     }
 
     /// Whether it is connected, and not between its own two addresses.
@@ -179,7 +144,7 @@ impl<H: Host> Session<H> {
 
     /// Whether it is worth a short reconnect even without flows, since the next may need a detour.
     pub(crate) fn could_be_detour(&self) -> bool {
-        self.is_proved && self.dialer.epoch() > 0
+        self.traffic.is_proved() && self.dialer.epoch() > 0
     }
 
     /// Whether the peer's host has said, on some path, that nobody listens.
@@ -198,11 +163,11 @@ impl<H: Host> Session<H> {
             peer: self.identity.peer.address,
             path: self.path(),
             data: self.state.connection().map(|connection| connection.channels().data),
-            sent: self.sender.acknowledged_datagrams(),
-            received: self.receiver.delivered_datagrams(),
+            sent: self.traffic.sender.acknowledged_datagrams(),
+            received: self.traffic.receiver.delivered_datagrams(),
             failovers: self.failovers,
-            unacknowledged: self.sender.flow_ids().map(|id| flows[id].queue().len()).sum(),
-            stalled_ports: self.sender.stalled_ports(),
+            unacknowledged: self.traffic.sender.flow_ids().map(|id| flows[id].queue().len()).sum(),
+            stalled_ports: self.traffic.sender.stalled_ports(),
         }
     }
 
@@ -222,20 +187,17 @@ impl<H: Host> Session<H> {
 
     /// `source` is the address to which the kernel has just brought the peer's grant.
     pub(crate) fn attach(&mut self, flow: &mut Flow<H::Socket>, source: IpAddr, now: Instant) {
-        self.is_proved |= self.identity.address == source;
-        flow.state_mut().attach(self.identity.id);
-        self.sender.attach(flow, now);
+        self.traffic.attach(flow, source, now);
     }
 
     pub(crate) fn detach(&mut self, flow: &mut Flow<H::Socket>, fate: Fate, cx: &mut Context<H>) {
-        self.sender.detach(flow, fate, &mut self.outbox, cx);
-        flow.state_mut().detach();
+        self.traffic.detach(flow, fate, cx);
     }
 
     /// Puts a flow in line, if it has something to send.
     #[inline]
     pub(crate) fn schedule(&mut self, flow: &mut Flow<H::Socket>, cx: &mut Context<H>) {
-        self.sender.schedule(flow, &mut self.outbox, cx);
+        self.traffic.schedule(flow, cx);
     }
 
     /// The same for a datagram that has just been queued. If nothing else waits, the link takes it now,
@@ -250,13 +212,10 @@ impl<H: Host> Session<H> {
         cx: &mut Context<H>,
     ) {
         if let State::Up(connection) = &mut self.state
-            && !self.outbox.is_in_line()
             && let Some(link) = links.get(connection.channels().link)
-            && let output = &mut self.sender.output(link, connection, self.receiver.acks_mut(), cx)
-            && self.sender.send_alone(flow, &unsent, payload, output, cx)
+            && self.traffic.send_alone(flow, &unsent, payload, link, connection, cx)
         {
-            connection.note_sent();
-            connection.poll_acks(output.link, &mut self.timer, cx);
+            connection.poll_acks(link, &mut self.timer, cx);
         } else {
             self.schedule(flow, cx);
         }
@@ -264,15 +223,15 @@ impl<H: Host> Session<H> {
 
     /// Without a connection the packet is dropped: the next connection starts with all that matters.
     pub(crate) fn queue_control(&mut self, control: Control, cx: &mut Context<H>) {
-        self.outbox.push(control, cx);
+        self.traffic.outbox.push(control, cx);
     }
 
     /// Sends a message of discovery on the control channel.
     pub(crate) fn send_detour(&mut self, Message { nonce, body }: Message, cx: &mut Context<H>) {
         // A stopped peer reads nothing, and repeats must not pile up for it.
-        if self.state.connection().is_some() && self.outbox.len() < cx.config.limits.flows {
+        if self.state.connection().is_some() && self.traffic.outbox.len() < cx.config.limits.flows {
             cx.host.count(Metric::DiscoveryMessages, 1);
-            self.outbox.push(Control::Detour { nonce, body }, cx);
+            self.traffic.outbox.push(Control::Detour { nonce, body }, cx);
         }
     }
 
@@ -289,24 +248,15 @@ impl<H: Host> Session<H> {
         flows: &mut Flows<H::Socket>,
         cx: &mut Context<H>,
     ) {
-        self.outbox.note_transmission();
+        self.traffic.outbox.note_transmission();
         if self.dialer.has_unplaced_calls() {
             self.place_calls(links, cx);
         }
         let is_up = self.is_up();
         let Some(connection) = self.state.connection_mut() else { return };
-        let channels = connection.channels();
-        let Some(link) = links.get(channels.link) else { return };
-        let mut has_sent = self.outbox.transmit(link, channels.control);
-        if is_up {
-            let output = &mut self.sender.output(link, connection, self.receiver.acks_mut(), cx);
-            has_sent |= self.sender.transmit(output, flows, cx);
-        }
-        has_sent |= self.receiver.acks_mut().transmit(link, channels.control, &mut cx.host);
-        if has_sent {
-            connection.note_sent();
-        }
-        if self.sender.has_in_flight() {
+        let Some(link) = links.get(connection.channels().link) else { return };
+        self.traffic.transmit(link, connection, is_up, flows, cx);
+        if self.traffic.sender.has_in_flight() {
             connection.poll_acks(link, &mut self.timer, cx);
         }
     }
@@ -323,15 +273,17 @@ impl<H: Host> Session<H> {
     ) {
         let outcome = match event {
             link::Event::Packet { bytes, .. } if role == Role::Data => {
-                self.on_data(bytes, flows, cx)
+                match self.state.connection() {
+                    Some(connection) => {
+                        self.traffic.on_data(bytes, connection.channels().link, flows, cx)
+                    }
+                    None => Err(Violation),
+                }
             }
             link::Event::Packet { bytes, .. } => self.on_control(bytes, flows, cx),
-            link::Event::Acknowledged { value, .. } => {
-                self.sender.on_ack(value, flows, &mut self.outbox, cx)
-            }
+            link::Event::Acknowledged { value, .. } => self.traffic.on_ack(value, flows, cx),
             link::Event::Writable { .. } => {
-                self.sender.unblock();
-                self.outbox.wake(cx);
+                self.traffic.unblock(cx);
                 Ok(())
             }
             link::Event::Ended { .. } => {
@@ -345,38 +297,6 @@ impl<H: Host> Session<H> {
         }
     }
 
-    #[inline]
-    fn on_data(
-        &mut self,
-        mut bytes: &[u8],
-        flows: &mut Flows<H::Socket>,
-        cx: &mut Context<H>,
-    ) -> Result<(), Violation> {
-        let link = self.state.connection().ok_or(Violation)?.channels().link;
-        self.receiver.acks_mut().count_packet(&cx.config.limits)?;
-        match Data::take(&mut bytes).ok_or(Violation)? {
-            Data::Segment { segment } => {
-                self.sender.on_ack(segment.acknowledged, flows, &mut self.outbox, cx)?;
-                self.receiver.on_segment(&segment, bytes, link, &mut self.outbox, cx)?;
-            }
-            Data::Open { flow, addrs, inbox, flow_token } => {
-                if flow_token != cx.secrets.flow_token(self.identity.key.issued, flow, addrs) {
-                    return Err(Violation);
-                }
-                self.is_proved |= self.identity.address == addrs.destination.ip();
-                self.receiver.on_open(flow, addrs, inbox, &mut self.outbox, cx)?;
-            }
-            Data::EarlyOpen { flow, addrs, inbox } => {
-                let ticket = self.identity.key.issued;
-                self.receiver.on_early_open((ticket, flow), addrs, inbox, &mut self.outbox, cx)?;
-            }
-            Data::Retire { flow } => self.receiver.forget(flow, cx),
-        }
-        cx.receive_memory.note_received(bytes.len());
-        cx.check_receive_memory();
-        Ok(())
-    }
-
     #[inline(never)]
     fn on_control(
         &mut self,
@@ -386,20 +306,21 @@ impl<H: Host> Session<H> {
     ) -> Result<(), Violation> {
         let _span = self.span();
         // A peer that provokes replies and reads none must not fill memory.
-        if self.outbox.len() > cx.config.limits.flows * 4 {
+        if self.traffic.outbox.len() > cx.config.limits.flows * 4 {
             return Err(Violation);
         }
         let control = Control::take(&mut bytes).ok_or(Violation)?;
         tracing::trace!(?control, "received");
-        let (sender, outbox) = (&mut self.sender, &mut self.outbox);
-        match control {
-            Control::Hello { .. } | Control::Welcome { .. } | Control::Refuse { .. } => {
-                return Err(Violation);
-            }
-            Control::Resume { connection: previous, packets, segment_bytes } => {
-                let State::Resuming(connection, stalls) = &mut self.state else {
-                    return Err(Violation);
-                };
+        if let Control::Stall { .. } = control {
+            cx.host.count(Metric::StallsReceived, 1);
+        }
+        match (control, &mut self.state) {
+            (Control::Stall { port }, State::Resuming(_, stalls)) => _ = stalls.insert(port),
+            (
+                Control::Resume { connection: previous, packets, segment_bytes },
+                State::Resuming(connection, stalls),
+            ) => {
+                let Traffic { sender, outbox, .. } = &mut self.traffic;
                 sender.resume(std::mem::take(stalls), segment_bytes as usize, cx.now);
                 sender.settle_previous(previous, packets, flows, outbox, cx);
                 self.state = State::Up(*connection);
@@ -407,45 +328,21 @@ impl<H: Host> Session<H> {
                 debug!("up");
                 self.raise(SessionEvent::Up, cx);
             }
-            Control::Listeners { listeners } => self.set_listeners(listeners, cx),
-            Control::Stall { port } => {
-                cx.host.count(Metric::StallsReceived, 1);
-                match &mut self.state {
-                    State::Resuming(_, stalls) => _ = stalls.insert(port),
-                    _ => sender.on_stall(port, flows, outbox, cx),
-                }
-            }
-            Control::Unstall { port } => sender.on_unstall(port, flows, outbox, cx),
-            Control::StallPorts => sender.hold_long_datagrams(true),
-            Control::UnstallPorts => {
-                sender.hold_long_datagrams(false);
-                sender.unblock();
-                outbox.wake(cx);
-            }
-            Control::Bounce { flow, packet, cause } => {
-                sender.on_ack(packet.checked_sub(1).ok_or(Violation)?, flows, outbox, cx)?;
-                outbox.push(Control::Noted, cx);
-                sender.on_bounce(flow, cause, flows, outbox, cx);
-            }
-            Control::Noted => self.receiver.acks_mut().on_bounce_noted(outbox, cx)?,
-            Control::Pace { milliseconds } => {
+            (Control::Listeners { listeners }, _) => self.set_listeners(listeners, cx),
+            (Control::Pace { milliseconds }, state) => {
                 let pace = Duration::from_millis(milliseconds.into());
-                self.state.connection_mut().ok_or(Violation)?.set_peer_pace(pace);
+                state.connection_mut().ok_or(Violation)?.set_peer_pace(pace);
             }
-            Control::Detour { nonce, body } => {
+            (Control::Detour { nonce, body }, _) => {
                 cx.raise(Event::Detour(self.identity.id, Message { nonce, body }));
             }
-            Control::Close { packets } => {
-                sender.on_ack(packets, flows, outbox, cx)?;
+            (Control::Close { packets }, _) => {
+                self.traffic.on_ack(packets, flows, cx)?;
                 cx.raise(Event::Closed(self.identity.id, Closure::ByPeer));
             }
+            (control, _) => self.traffic.on_control(control, flows, cx)?,
         }
         Ok(())
-    }
-
-    /// The receiving half, and the queue by which it answers.
-    fn inbound(&mut self) -> (&mut Receiver<H>, &mut Outbox) {
-        (&mut self.receiver, &mut self.outbox)
     }
 
     /// The peer takes a flow back, having last opened it on `connection`. Returns the last number
@@ -460,7 +357,7 @@ impl<H: Host> Session<H> {
         if self.state.connection().is_some_and(|current| current.number() == connection) {
             self.on_connection_lost(flows, cx);
         }
-        self.receiver.delivered(flow)
+        self.traffic.receiver.delivered(flow)
     }
 
     // Connections.
@@ -500,7 +397,7 @@ impl<H: Host> Session<H> {
     pub(crate) fn on_sign_of_life(&mut self, asked_at: Instant, cx: &mut Context<H>) {
         let _span = self.span();
         if let State::Reconnecting(reconnect) = &mut self.state {
-            reconnect.on_sign_of_life(asked_at, &mut self.dialer, &mut self.outbox, cx);
+            reconnect.on_sign_of_life(asked_at, &mut self.dialer, &mut self.traffic.outbox, cx);
         }
     }
 
@@ -564,16 +461,16 @@ impl<H: Host> Session<H> {
         has_won || self.dialer.prevails()
     }
 
-    /// Makes a proved connection the session's own, and tells the peer all that it must know.
+    /// Makes a proved connection the session's own.
     pub(crate) fn adopt(
         &mut self,
         established: Established,
         flows: &mut Flows<H::Socket>,
         cx: &mut Context<H>,
     ) {
-        self.sender.rewind(flows);
+        self.traffic.sender.rewind(flows);
         self.disconnect(cx);
-        let Established { path, channels, ref hello, welcome, .. } = established;
+        let Established { path, channels, ref hello, .. } = established;
         let metric = match self.dialer.epoch() {
             0 => Metric::SessionsOpened,
             _ if hello.is_return => Metric::Failbacks,
@@ -587,16 +484,7 @@ impl<H: Host> Session<H> {
         self.state = State::Resuming(Connection::new(&established, cx.now), BTreeSet::new());
         debug!(peer = %self.identity.peer.address, %path, epoch = self.dialer.epoch(), "resuming");
 
-        self.outbox.open();
-        if let Some(signature) = welcome {
-            self.outbox.push(Control::Welcome { signature }, cx);
-        }
-        let listeners = cx.network.listeners_for(self.identity.peer.address);
-        self.outbox.push(Control::Listeners { listeners }, cx);
-        let packets = self.receiver.on_connected(&mut self.outbox, cx);
-        let connection = self.sender.on_connected(established.number, path.link);
-        let segment_bytes = cx.config.segment_bytes as u32;
-        self.outbox.push(Control::Resume { connection, packets, segment_bytes }, cx);
+        self.traffic.on_connected(&established, cx);
         cx.raise(Event::Connected(self.identity.id));
         self.wake_now(cx);
     }
@@ -605,9 +493,7 @@ impl<H: Host> Session<H> {
     fn take_connection(&mut self, cx: &mut Context<H>) -> Option<Connection> {
         let connection = *self.state.connection()?;
         self.state = State::Down;
-        self.outbox.close();
-        self.sender.on_disconnected();
-        self.receiver.on_disconnected(cx);
+        self.traffic.on_disconnected(cx);
         Some(connection)
     }
 
@@ -618,8 +504,8 @@ impl<H: Host> Session<H> {
     #[inline(never)]
     fn on_connection_lost(&mut self, flows: &mut Flows<H::Socket>, cx: &mut Context<H>) {
         let _span = self.span();
-        let was_in_vain = self.sender.has_sent_in_vain();
-        self.sender.rewind(flows);
+        let was_in_vain = self.traffic.sender.has_sent_in_vain();
+        self.traffic.sender.rewind(flows);
         let Some(connection) = self.disconnect(cx) else { return };
         let (path, served) = (connection.path(), connection.age(cx.now));
         debug!(%path, ?served, "connection lost");
@@ -655,21 +541,23 @@ impl<H: Host> Session<H> {
         }
         let _span = self.span();
         if let State::Reconnecting(reconnect) = &mut self.state {
-            let at = reconnect.advance(&mut self.dialer, &mut self.outbox, cx);
+            let at = reconnect.advance(&mut self.dialer, &mut self.traffic.outbox, cx);
             cx.timers.set(&mut self.timer, at);
         }
-        let used_at = self.sender.used_at().max(self.receiver.used_at());
+        let used_at = self.traffic.used_at();
         let idle_at = self.idle_lifetime(cx).map(|lifetime| used_at + lifetime);
-        if idle_at.is_some_and(|at| cx.now >= at) && self.has_nothing_waiting(flows) {
+        let is_connected = self.state.connection().is_some();
+        if idle_at.is_some_and(|at| cx.now >= at) && self.traffic.is_settled(is_connected, flows) {
             return cx.raise(Event::Closed(self.identity.id, Closure::Local));
         }
         let mut next = cx.next_tick(BUSY_FOR);
         if let Some(connection) = self.state.connection_mut() {
-            self.receiver.forget_unopened(cx);
-            self.dialer.try_better_paths(connection.path(), &mut self.outbox, cx);
-            let is_busy = cx.now - used_at < BUSY_FOR || self.sender.has_in_flight();
-            next = connection.beat(is_busy, sessions, self.identity.key, &mut self.outbox, cx);
-            if !self.sender.has_in_flight() {
+            self.traffic.receiver.forget_unopened(cx);
+            self.dialer.try_better_paths(connection.path(), &mut self.traffic.outbox, cx);
+            let is_busy = cx.now - used_at < BUSY_FOR || self.traffic.sender.has_in_flight();
+            next =
+                connection.beat(is_busy, sessions, self.identity.key, &mut self.traffic.outbox, cx);
+            if !self.traffic.sender.has_in_flight() {
                 connection.stop_polling_acks(cx);
             }
         }
@@ -688,15 +576,9 @@ impl<H: Host> Session<H> {
         }
     }
 
-    fn has_nothing_waiting(&self, flows: &Flows<H::Socket>) -> bool {
-        let has_stalls = self.sender.stalled_ports() > 0 || self.receiver.has_stalls();
-        !(has_stalls && self.state.connection().is_some())
-            && self.sender.flow_ids().all(|id| flows[id].queue().is_empty())
-    }
-
     /// Whether nothing is lost if it makes way for another.
     fn is_expendable(&self) -> bool {
-        self.state.connection().is_none() && !self.sender.has_flows()
+        self.state.connection().is_none() && !self.traffic.sender.has_flows()
     }
 
     /// Lets go of all that the session holds. The flows that it sends must have been detached.
@@ -708,8 +590,8 @@ impl<H: Host> Session<H> {
             cx.host.notify(Notice::BrokeProtocol { peer: self.identity.peer.address });
         }
         // With a bounce unsent, the count would acknowledge what was not delivered.
-        let is_graceful = closure == Closure::Local && self.outbox.len() == 0;
-        let last = Control::Close { packets: self.receiver.acks_mut().packets_received() };
+        let is_graceful = closure == Closure::Local && self.traffic.outbox.len() == 0;
+        let last = Control::Close { packets: self.traffic.receiver.acks_mut().packets_received() };
         match self.take_connection(cx) {
             Some(connection) if is_graceful => {
                 let (pair, is_incoming) = (connection.channels(), connection.is_incoming());
@@ -719,7 +601,7 @@ impl<H: Host> Session<H> {
             None => {}
         }
         self.dialer.abandon_calls(cx);
-        self.receiver.forget_all(cx);
+        self.traffic.receiver.forget_all(cx);
         cx.agenda.remove_stalling(self.identity.id);
         cx.host.count(Metric::SessionsClosed, u64::from(self.dialer.epoch() > 0));
     }

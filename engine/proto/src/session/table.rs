@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use slotmap::{KeyData, SlotMap};
 
+use super::traffic::Traffic;
 use super::{Identity, Peer, Session, SessionKey};
 use crate::config::LocalNetwork;
 use crate::context::{Closure, Context, SessionId};
@@ -150,7 +151,7 @@ impl<H: Host> Sessions<H> {
         let first = (cookie, 0, KeyData::from_ffi(0).into());
         let flows = cx.inbound_flows.range(first..).take_while(|flow| flow.0 == cookie);
         for (_, name, id) in flows.copied().collect::<Vec<_>>() {
-            let (receiver, outbox) = self[id].inbound();
+            let Traffic { receiver, outbox, .. } = &mut self[id].traffic;
             receiver.bounce_next(name, Bounce::Moved, outbox, cx);
         }
         self.poll_stalls(Some(cookie), cx);
@@ -160,7 +161,7 @@ impl<H: Host> Sessions<H> {
     pub(crate) fn poll_stalls(&mut self, closed: Option<u64>, cx: &mut Context<H>) {
         let mut previous = None;
         while let Some(id) = cx.agenda.stalling_after(previous) {
-            let (receiver, outbox) = self[id].inbound();
+            let Traffic { receiver, outbox, .. } = &mut self[id].traffic;
             receiver.poll_stalls(closed, outbox, cx);
             previous = Some(id);
         }
@@ -182,7 +183,7 @@ impl<H: Host> Sessions<H> {
     pub(crate) fn on_ack_timer(&mut self, due: Instant, cx: &mut Context<H>) {
         for index in (0..cx.agenda.due_acks(due)).rev() {
             if let Some(session) = self.get_mut(cx.agenda.take_delayed_ack(index)) {
-                let (receiver, outbox) = session.inbound();
+                let Traffic { receiver, outbox, .. } = &mut session.traffic;
                 receiver.acks_mut().on_timer(outbox, cx);
             }
         }
@@ -194,7 +195,8 @@ impl<H: Host> Sessions<H> {
         }
         self.poll_stalls(None, cx);
         if cx.receive_memory.is_reassembly_short() {
-            for (receiver, outbox) in self.sessions.values_mut().map(|session| session.inbound()) {
+            for session in self.sessions.values_mut() {
+                let Traffic { receiver, outbox, .. } = &mut session.traffic;
                 receiver.bounce_stuck(outbox, cx);
             }
         }

@@ -1,4 +1,4 @@
-//! New sockets of peers that know each other, and endpoints that share memory.
+//! Datagrams that need no turn, new sockets of peers that know each other, and endpoints that share memory.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -27,6 +27,20 @@ fn discovery_for(world: &mut World, stream: usize) -> Vec<Body> {
 
 fn reply_stream(world: &mut World, server: &Rc<Socket>, request: usize) -> usize {
     world.stream(server, world.streams[request].addrs.source)
+}
+
+#[test]
+fn only_a_datagram_that_is_cut_or_gathered_waits_for_a_turn() {
+    for kind in [Kind::Udp, Kind::Rds] {
+        let (mut world, _server) = connected(kind);
+        let waits = [100, 100, 40_000, 100, 103, 100].map(|length| {
+            let before = world.sends_left_in_line;
+            assert_eq!(world.send(STREAM, length), Ok(()));
+            world.sends_left_in_line > before
+        });
+        assert_eq!(waits, [false, false, true, false, true, false]);
+        assert!(world.run_until(SECOND, |world| world.outcomes(STREAM, Linked) == 7));
+    }
 }
 
 #[test]

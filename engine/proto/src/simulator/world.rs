@@ -85,6 +85,7 @@ pub struct World {
     pub filters_paths: bool,
     /// Every UDP datagram sent, if a test asks for it.
     pub datagram_capture: Option<Vec<Datagram>>,
+    pub sends_left_in_line: u64,
     pub sabotage: Sabotage,
     datagrams: BTreeMap<(Instant, u64), Datagram>,
     last_number: u64,
@@ -125,6 +126,7 @@ impl World {
             sends_icmp: true,
             filters_paths: false,
             datagram_capture: None,
+            sends_left_in_line: 0,
             sabotage: Sabotage::None,
             datagrams: BTreeMap::new(),
             last_number: 0,
@@ -208,6 +210,7 @@ impl World {
         let endpoint = &mut self.nodes[process].endpoint;
         endpoint.set_time(links.network.now);
         let result = endpoint.send(&origin, &addrs.plain_envelope(), parts, links);
+        self.sends_left_in_line += u64::from(endpoint.has_output());
         self.act(process, |_| ());
         if result.is_err() {
             self.kernels.borrow_mut().ledger.streams[stream].pop();

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use keelgram_proto::Pacer;
+
 /// The most that a feed holds, with a charge for each datagram.
 const MAX_BYTES: usize = 4 << 20;
 const OVERHEAD_BYTES: usize = size_of::<Held>();
@@ -19,12 +21,12 @@ pub(super) struct Held {
 pub(super) struct Backlog {
     datagrams: VecDeque<Held>,
     bytes: usize,
-    next_at: Instant,
+    pacer: Pacer,
 }
 
 impl Backlog {
     pub fn new(now: Instant) -> Self {
-        Self { datagrams: VecDeque::new(), bytes: 0, next_at: now }
+        Self { datagrams: VecDeque::new(), bytes: 0, pacer: Pacer::new(now) }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,20 +47,19 @@ impl Backlog {
     }
 
     pub fn is_due(&self, now: Instant) -> bool {
-        self.next_at <= now
+        self.pacer.next_at() <= now
     }
 
-    /// Nothing could leave until now, which is not to be made up for.
     pub fn postpone(&mut self, now: Instant) {
-        self.next_at = self.next_at.max(now);
+        self.pacer.postpone(now);
     }
 
-    /// The first datagram has left. The next follows a little sooner than it did at first.
-    pub fn pop(&mut self) {
+    /// The first datagram has left.
+    pub fn pop(&mut self, now: Instant) {
         let Some(gone) = self.datagrams.pop_front() else { return };
         self.bytes -= gone.payload.len() + OVERHEAD_BYTES;
         if let Some(next) = self.datagrams.front() {
-            self.next_at += (next.sent_at - gone.sent_at) * 4 / 5;
+            self.pacer.advance(next.sent_at - gone.sent_at, now);
         }
     }
 }

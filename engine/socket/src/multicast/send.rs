@@ -82,7 +82,12 @@ pub(super) fn release(engine: &mut Engine, feed: u64, urgency: Urgency) -> bool 
             break;
         };
         let plan = Plan::plain(target, held.tos, ttl).deferred();
-        let sender = GroupSender::new(&socket, -1, &plan);
+        let sender = GroupSender {
+            socket: &socket,
+            multicast: socket.runtime().multicast(),
+            fd: None,
+            plan: &plan,
+        };
         let message = Outgoing { parts: &[IoSlice::new(&held.payload)], ..Outgoing::default() };
         let outcome = match sender.obstacle(engine, feed, Tick::now()).filter(|_| may_wait) {
             Some(obstacle) => Err(obstacle),
@@ -96,7 +101,7 @@ pub(super) fn release(engine: &mut Engine, feed: u64, urgency: Urgency) -> bool 
             }
             _ => member::report_loss(Loss::NoLink, target.destination),
         }
-        backlog.pop();
+        backlog.pop(now);
     }
     let is_empty = backlog.is_empty();
     engine.backlogs().extend((!is_empty).then_some((feed, backlog)));
@@ -131,14 +136,14 @@ pub(crate) fn to_cached(
 pub(crate) struct GroupSender<'a> {
     socket: &'a Arc<Socket>,
     multicast: Multicast,
-    /// Of no use for a deferred plan.
-    fd: RawFd,
+    /// `None` outside any call of the program's.
+    fd: Option<RawFd>,
     plan: &'a Plan,
 }
 
 impl<'a> GroupSender<'a> {
     pub(crate) fn new(socket: &'a Arc<Socket>, fd: RawFd, plan: &'a Plan) -> Self {
-        Self { socket, multicast: socket.runtime().multicast(), fd, plan }
+        Self { socket, multicast: socket.runtime().multicast(), fd: Some(fd), plan }
     }
 
     pub(crate) fn send(&self, message: &Outgoing<'_>, key: Option<SendKey>) -> Result<Sent> {
@@ -185,7 +190,7 @@ impl<'a> GroupSender<'a> {
     }
 
     fn feed(&self, engine: &mut Engine, now: Tick) -> Option<u64> {
-        engine.feed_for(self.socket, self.fd, (&self.plan.target, self.plan.own_ttl), now)
+        engine.feed_for(self.socket, self.fd?, (&self.plan.target, self.plan.own_ttl), now)
     }
 
     fn obstacle(&self, engine: &mut Engine, feed: u64, now: Tick) -> Option<Obstacle> {
@@ -299,14 +304,14 @@ impl<'a> GroupSender<'a> {
         if self.socket.kernel().hears_errors() && !self.socket.inbox().state().may_have_error() {
             self.socket.kernel().leave_send();
         }
-        if self.plan.is_deferred {
+        let Some(fd) = self.fd.filter(|_| !self.plan.is_deferred) else {
             let mut plan =
                 Plan::plain(self.plan.target, self.plan.tos, self.plan.own_ttl.unwrap_or(0));
             plan.target.source = plan.target.source.filter(|own| !own.is_multicast());
             let sent = self.socket.kernel().with_fd(|fd| send_as(fd, &plan, message.parts));
             return sent.unwrap_or(Err(Errno::BADF));
-        }
+        };
         let flags = message.flags | libc::MSG_DONTWAIT;
-        raw::send(self.fd, &Outgoing { flags, ..*message }).map(drop)
+        raw::send(fd, &Outgoing { flags, ..*message }).map(drop)
     }
 }

@@ -91,7 +91,7 @@ impl<'a> Gate<'a> {
             !self.inbox.has(Flags::SHARED)
                 && process::thread_count().is_some_and(|it| it <= threads)
         };
-        match self.socket.receiver().last_reader() {
+        match self.socket.lookout().last_reader() {
             Some(thread) if thread != process::thread() => Reader::Another,
             _ if must_be_sure && is_alone() => Reader::Sender,
             _ => Reader::ProbablySender,
@@ -121,7 +121,7 @@ impl<'a> Gate<'a> {
     pub(crate) fn refuse_to_wait_for_itself(self) -> bool {
         let is_futile = match self.reader(true) {
             Reader::Sender => true,
-            Reader::ProbablySender => self.socket.receiver().last_reader().is_some(),
+            Reader::ProbablySender => self.socket.lookout().last_reader().is_some(),
             Reader::Another => false,
         };
         if is_futile && settings::get().stall_timeout.is_some() {

@@ -146,7 +146,7 @@ impl<'a> KernelSocket<'a> {
         if self.hears_errors() {
             self.inbox.state().set_may_have_error(true);
         }
-        self.socket.receiver().look_soon();
+        self.socket.lookout().look_soon();
         Sent::LeftToKernel
     }
 }

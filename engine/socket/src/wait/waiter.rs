@@ -223,7 +223,7 @@ impl<'a> Waiter<'a> {
     }
 
     pub fn handle_kernel_events(self, events: i16) {
-        self.socket.receiver().note_kernel_events(events);
+        self.socket.lookout().note_kernel_events(events);
     }
 
     /// The door is readable. Returns false if callers had to be left waiting.

@@ -1,10 +1,12 @@
 //! Receiving from the inbox and the kernel socket as if they were one queue.
 
+pub(crate) mod call;
+pub(crate) mod lookout;
+
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::time::Duration;
 
 use keelgram_ops::stats;
 use keelgram_ops::stats::Counter;
@@ -15,38 +17,23 @@ use keelgram_shm::{
 use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::borrow;
 use keelgram_sys::raw::{Incoming, Received};
-use keelgram_sys::section::{Interruption, interruption};
-use keelgram_sys::{Errno, Result, clock, process, raw};
+use keelgram_sys::{Errno, Result, clock, raw};
 
-use crate::wait::waiter::{Sources, Trigger};
-use crate::wait::{Entries, Wait, link_use, pattern};
-use crate::{Socket, capture, udp, wait};
+use crate::wait::waiter::Trigger;
+use crate::wait::{link_use, pattern};
+use crate::{Socket, capture, udp};
 
-/// The kernel's own `ERESTARTSYS`: run the handlers, then make the call again.
-pub const RESTART: Errno = Errno::from_raw_os_error(512);
-
-/// While the inbox is busy, the kernel socket and the door get one system call in this many
-/// datagrams, and at least one a tick.
-const DATAGRAMS_PER_LOOK: u32 = 512;
 /// More than a kernel socket holds, so that only a flood from elsewhere can use it up.
 const MAX_KERNEL_FIRST: u32 = 1 << 14;
-/// A kernel socket with a full error queue is always ready, and so cannot be slept on.
-const ERROR_QUEUE_CHECK: Duration = Duration::from_millis(10);
 
-/// When to look beyond the inbox. Races between threads cost only an extra or a later look.
 #[derive(Default)]
 pub(crate) struct ReceiverState {
-    until_look: AtomicU32,
-    looked_at: AtomicU64,
-    kernel_is_ready: AtomicBool,
     is_kernels_turn: AtomicBool,
     kernel_first: AtomicU32,
     /// Senders left for the kernel before the first read, and may have left datagrams at the door.
     door_is_older: AtomicBool,
     /// When the datagram last read arrived: 1 if nobody noted it, 0 if the kernel knows.
     last_arrival: AtomicU64,
-    /// The thread that last looked, or 0.
-    reader: AtomicU64,
     has_read_kernel: AtomicBool,
     is_damaged: AtomicBool,
 }
@@ -57,7 +44,7 @@ pub(crate) enum Front {
     Empty,
 }
 
-/// Receives from one socket.
+/// Takes one socket's next datagram, from whichever queue has it.
 #[derive(Clone, Copy)]
 pub(crate) struct Receiver<'a> {
     socket: &'a Arc<Socket>,
@@ -71,54 +58,12 @@ impl<'a> Receiver<'a> {
         Self { socket, inbox: socket.inbox(), state }
     }
 
-    /// `recvmsg`, with its errors, or [`RESTART`].
-    #[inline(always)]
-    pub(crate) fn receive(
-        self,
-        fd: RawFd,
-        room: &mut Incoming<'_, '_>,
-        now: Tick,
-    ) -> Result<Received> {
-        // Filled in place: handing it up through results costs as much as the copy of a datagram.
-        let mut received = Received::default();
-        self.receive_into(fd, room, now, &mut received)?;
-        Ok(received)
-    }
-
-    #[inline(always)]
-    fn receive_into(
-        self,
-        fd: RawFd,
-        room: &mut Incoming<'_, '_>,
-        now: Tick,
-        out: &mut Received,
-    ) -> Result<()> {
-        if room.flags & libc::MSG_ERRQUEUE != 0 {
-            return match self.socket.kind() {
-                Kind::Udp => raw::receive(fd, room).map(|error| *out = error),
-                Kind::Rds => Err(Errno::AGAIN),
-            };
-        }
-        if !self.inbox.has(Flags::READER_SEEN) {
-            self.note_first_read();
-        }
-        pattern::note_receive();
-        self.look_if_due(fd, now);
-        if self.try_receive(fd, room, out)? {
-            Ok(())
-        } else if room.flags & libc::MSG_DONTWAIT != 0 || self.socket.is_nonblocking() {
-            self.receive_after_look(fd, room, out)
-        } else {
-            self.receive_after_wait(fd, room, out)
-        }
-    }
-
     /// The options' revision, if `take_plain` may be used for as long as that and the tick last.
     pub(crate) fn plain_terms(self, now: Tick) -> Option<u64> {
         let (state, revision) = (self.inbox.state(), self.inbox.state().revision());
         let is_plain = state.reports().is_empty()
             && !state.may_have_error()
-            && self.state.looked_at.load(Relaxed) == now.0
+            && self.socket.lookout().has_looked_at(now)
             && !self.is_abandoned()
             && self.inbox.is_intact()
             && self.has_only_its_inbox(&self.inbox.reader());
@@ -129,14 +74,14 @@ impl<'a> Receiver<'a> {
     #[inline(always)]
     fn has_only_its_inbox(self, reader: &Reader<'_>) -> bool {
         reader.is_plain()
-            && !self.state.kernel_is_ready.load(Relaxed)
+            && !self.socket.lookout().is_kernel_ready()
             && match self.socket.udp() {
                 Some(udp) => !udp.askers().may_have_any(),
                 None => self.socket.rds().is_some_and(|rds| !rds.congestion().is_pending()),
             }
     }
 
-    /// What `receive` does with no flags, for a datagram that fits and has the usual flags. Otherwise
+    /// What a call does with no flags, for a datagram that fits and has the usual flags. Otherwise
     /// this takes nothing. The caller counts the datagram, and does what `Reader` asks after a take.
     #[inline(always)]
     pub(crate) fn take_plain(
@@ -147,8 +92,7 @@ impl<'a> Receiver<'a> {
         buffer: &mut [u8],
         name: Option<&mut [u8]>,
     ) -> Option<usize> {
-        let until_look = self.state.until_look.load(Relaxed).checked_sub(1)?;
-        self.has_only_its_inbox(reader).then_some(())?;
+        (self.has_only_its_inbox(reader) && self.socket.lookout().put_off()).then_some(())?;
         let record = reader.record(slot).filter(|record| is_usual(record.flags))?;
         let buffer = buffer.get_mut(..slot.bytes)?;
         let name_bytes = match name {
@@ -156,24 +100,12 @@ impl<'a> Receiver<'a> {
             None => 0,
         };
         reader.take(slot, buffer).then_some(())?;
-        self.state.until_look.store(until_look, Relaxed);
         self.state.last_arrival.store(record.arrived_at.max(1), Relaxed);
         pattern::note_receive();
         Some(name_bytes)
     }
 
-    #[inline(always)]
-    fn look_if_due(self, fd: RawFd, now: Tick) {
-        let left = self.state.until_look.load(Relaxed);
-        self.state.until_look.store(left.saturating_sub(1), Relaxed);
-        if (left == 0 || self.state.looked_at.load(Relaxed) != now.0)
-            && (self.socket.waiter().has_datagram() || wait::is_spinning())
-        {
-            self.look(fd);
-        }
-    }
-
-    /// Like `take_from_kernel`, returns whether it has filled `out`.
+    /// Like `take_from_kernel`, returns whether it has filled `out`. It never waits.
     #[inline(always)]
     fn try_receive(
         self,
@@ -192,7 +124,7 @@ impl<'a> Receiver<'a> {
             self.socket.kernel().take_error(fd)?;
         }
         let peeked = self.inbox.peeked();
-        let kernel_is_ready = self.state.kernel_is_ready.load(Relaxed);
+        let kernel_is_ready = self.socket.lookout().is_kernel_ready();
         if (peeked == Peeked::Kernel
             || kernel_is_ready && peeked == Peeked::Neither && self.is_kernels_turn())
             && self.take_from_kernel(fd, room, out)?
@@ -203,7 +135,7 @@ impl<'a> Receiver<'a> {
         loop {
             match self.take_from_inbox(room, yields_to_kernel, out) {
                 Front::Taken => return Ok(true),
-                Front::Empty if self.state.kernel_is_ready.load(Relaxed) => {
+                Front::Empty if self.socket.lookout().is_kernel_ready() => {
                     if !self.is_kernel_fenced() {
                         return self.take_from_kernel(fd, room, out);
                     }
@@ -248,11 +180,6 @@ impl<'a> Receiver<'a> {
 
     pub(crate) fn has_read(self) -> bool {
         self.inbox.queue().position() != 0 || self.state.has_read_kernel.load(Relaxed)
-    }
-
-    /// The thread of this process that has read the socket lately, if any has.
-    pub(crate) fn last_reader(self) -> Option<u64> {
-        Some(self.state.reader.load(Relaxed)).filter(|&thread| thread != 0)
     }
 
     #[inline(always)]
@@ -423,7 +350,7 @@ impl<'a> Receiver<'a> {
         };
         let has_peeked = result.is_ok() && room.flags & libc::MSG_PEEK != 0;
         self.inbox.set_peeked(if has_peeked { Peeked::Kernel } else { Peeked::Neither });
-        self.state.kernel_is_ready.store(result != Err(Errno::AGAIN), Relaxed);
+        self.socket.lookout().set_kernel_ready(result != Err(Errno::AGAIN));
         if result.is_ok() {
             self.note_arrival(0);
             self.state.has_read_kernel.store(true, Relaxed);
@@ -453,133 +380,10 @@ impl<'a> Receiver<'a> {
         }
     }
 
-    #[inline(never)]
-    fn receive_after_look(
-        self,
-        fd: RawFd,
-        room: &mut Incoming<'_, '_>,
-        out: &mut Received,
-    ) -> Result<()> {
-        link_use::poll_for_empty(self.socket);
-        if self.socket.waiter().has_datagram() && self.try_receive(fd, room, out)? {
-            return Ok(());
-        }
-        self.look(fd);
-        self.try_receive(fd, room, out)?.then_some(()).ok_or(Errno::AGAIN)
-    }
-
-    #[inline(never)]
-    fn receive_after_wait(
-        self,
-        fd: RawFd,
-        room: &mut Incoming<'_, '_>,
-        out: &mut Received,
-    ) -> Result<()> {
-        let timeout = self.inbox.state().receive_timeout();
-        let mut wait = Wait::on(self.socket, timeout);
-        let position = self.inbox.queue().position();
-        if pattern::is_chasing(position) && !link_use::polls_links_for(self.socket) {
-            wait.give_head_start();
-        }
-        // Nobody has the inbox of a new socket, whose first datagram comes by door or kernel.
-        let has_first_come = |_| position == 0 && self.look_for_input(fd);
-        let (waiter, mut kernel_events, mut was_notified) = (self.socket.waiter(), 0, false);
-        loop {
-            if !wait.spin_with(|| self.socket.waiter().expect_datagram(), has_first_come)
-                && waiter.arm(Trigger::Level { was_notified })
-            {
-                let sources = self.sleep(fd, &wait, kernel_events & libc::POLLERR != 0);
-                (kernel_events, was_notified) =
-                    (sources.kernel.revents, sources.doorbell.revents != 0);
-                waiter.woke(&sources);
-                self.note_look();
-            }
-            if self.try_receive(fd, room, out)? {
-                return Ok(());
-            }
-            if kernel_events & libc::POLLRDHUP != 0 {
-                return Ok(());
-            }
-            match interruption() {
-                Some(Interruption::Restart) if timeout.is_none() => return Err(RESTART),
-                Some(_) => return Err(Errno::INTR),
-                None if !wait.is_over() => {}
-                None if self.socket.kind() == Kind::Udp => return Err(Errno::AGAIN),
-                None => return Err(Errno::TIMEDOUT),
-            }
-        }
-    }
-
-    /// `is_error_stuck`: the kernel socket has an error queued, and so is always ready.
-    fn sleep(self, fd: RawFd, wait: &Wait, is_error_stuck: bool) -> Sources {
-        let Sources { kernel, door, doorbell } = self.input_sources(fd);
-        let mut entries = Entries::from_slice(&[kernel, door, doorbell]);
-        if is_error_stuck {
-            entries[0].fd = -1;
-        }
-        let check = is_error_stuck.then_some(ERROR_QUEUE_CHECK);
-        let longest = check.or(self.socket.waiter().review_interval(wait));
-        let _ = wait.sleep(&mut entries, longest, None);
-        if is_error_stuck {
-            entries[0].revents = raw::events_now(fd, kernel.events);
-        }
-        Sources { kernel: entries[0], door: entries[1], doorbell: entries[2] }
-    }
-
-    /// Asks the kernel, without waiting, about everything that is not the inbox.
-    #[inline(never)]
-    fn look(self, fd: RawFd) {
-        let Sources { kernel, door, .. } = self.input_sources(fd);
-        let mut entries = [kernel, door];
-        let _ = raw::poll_now(&mut entries);
-        self.note_kernel_events(entries[0].revents);
-        if entries[1].revents != 0 {
-            self.socket.door_server().answer();
-        }
-        self.note_look();
-        self.socket.door_server().await_other_answerer();
-        self.socket.waiter().review();
-    }
-
-    #[cold]
-    fn look_for_input(self, fd: RawFd) -> bool {
-        self.look(fd);
-        self.socket.waiter().has_input() || self.state.kernel_is_ready.load(Relaxed)
-    }
-
-    fn input_sources(self, fd: RawFd) -> Sources {
-        let fd = if self.socket.descriptors().contains(fd) { fd } else { -1 };
-        self.socket.waiter().sources(fd, libc::POLLIN | libc::POLLRDHUP)
-    }
-
-    fn note_look(self) {
-        self.state.until_look.store(DATAGRAMS_PER_LOOK, Relaxed);
-        self.state.looked_at.store(Tick::now().0, Relaxed);
-        self.state.reader.store(process::thread(), Relaxed);
-        if !self.inbox.is_intact() {
-            self.abandon_inbox();
-        }
-    }
-
-    /// Has the next receive ask the kernel.
-    pub(crate) fn look_soon(self) {
-        self.state.until_look.store(0, Relaxed);
-    }
-
     /// Whether the inbox has been found damaged.
     #[inline(always)]
     pub(crate) fn is_abandoned(self) -> bool {
         self.state.is_damaged.load(Relaxed)
-    }
-
-    /// Tells the socket what a wait has learnt about the kernel's side of it.
-    pub(crate) fn note_kernel_events(self, events: i16) {
-        if events & (libc::POLLIN | libc::POLLRDNORM | libc::POLLERR) != 0 {
-            self.state.kernel_is_ready.store(true, Relaxed);
-        }
-        if events & libc::POLLERR != 0 {
-            self.inbox.state().set_may_have_error(true);
-        }
     }
 
     /// `SIOCGSTAMP`, in nanoseconds since 1970. `None` leaves the answer to the kernel.
@@ -593,7 +397,7 @@ impl<'a> Receiver<'a> {
 
     /// `FIONREAD`: the length of the datagram that the next read will return.
     pub(crate) fn next_length(self, fd: RawFd) -> usize {
-        self.look(fd);
+        self.socket.lookout().look(fd);
         let reading = KernelQueue::of(self.inbox).begin_reading();
         let front = self.inbox.queue().front().filter(|_| !self.state.is_damaged.load(Relaxed));
         let is_behind = |slot| {
