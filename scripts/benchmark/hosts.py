@@ -110,9 +110,12 @@ def cores_awake(pair: Pair) -> Iterator[None]:
     run on cores that share a cache, and those that only spin on cores that do not.
     """
     cpus = {pair.client.cpu, pair.server.cpu} - {None}
-    loops = [f"taskset -c {cpu} chrt --idle 0 sh -c 'while [ -d /proc/{os.getpid()} ]; do :; done' &" for cpu in cpus]
+    loop = f"echo looping; while [ -d /proc/{os.getpid()} ]; do :; done"
+    loops = [f"taskset -c {cpu} chrt --idle 0 sh -c '{loop}' &" for cpu in cpus]
     # Where Linux shares a core out between sessions first, the loops' own priority counts for nothing.
-    with Process(["sh", "-c", " ".join(["echo 19 >/proc/self/autogroup;", *loops, "wait"])]):
+    give_way = "[ ! -e /proc/self/autogroup ] || echo 19 >/proc/self/autogroup || exit;"
+    with Process(["sh", "-c", " ".join([give_way, *loops, "wait"])]) as running:
+        running.expect(rf"(looping\s*){{{len(loops)}}}")
         yield
 
 

@@ -257,17 +257,8 @@ impl<S: Sockets> Driver<S> {
         envelope: &Envelope,
         payload: &[IoSlice<'_>],
     ) -> Result<(), SendError> {
-        self.poll_for_room();
+        self.poll_and_flush();
         self.endpoint.send(origin, envelope, payload, &mut self.links)
-    }
-
-    /// A sender that polls for its own acknowledgements needs no other thread woken for each.
-    #[inline(always)]
-    pub fn poll_for_room(&mut self) {
-        self.lease.program_polls();
-        self.poll_links();
-        self.endpoint.handle_timers();
-        self.flush();
     }
 
     /// Whether datagrams wait for the last of the threads that are queued for the lock.
@@ -376,8 +367,11 @@ impl<S: Sockets> Driver<S> {
     #[inline(always)]
     pub fn poll_for_program(&mut self) {
         self.coalescer.end_stream();
+        self.lease.program_polls();
         self.endpoint.handle_reading();
-        self.poll_for_room();
+        self.poll_links();
+        self.endpoint.handle_timers();
+        self.flush();
     }
 
     /// One turn of a spin. A packet that comes during it waits for little but its own delivery.

@@ -279,7 +279,7 @@ impl<S: Sockets> Net<S> {
             let ask =
                 |driver: &Driver<S>| driver.endpoint.send_error(origin, FlowAddrs::of(envelope));
             ask(driver)?;
-            driver.poll_for_room();
+            driver.poll_and_flush();
             ask(driver)
         })?
     }
@@ -289,7 +289,7 @@ impl<S: Sockets> Net<S> {
     pub fn unacknowledged_bytes(&'static self, cookie: u64, limit: usize) -> usize {
         let bytes = self.with_driver(|driver| {
             if driver.endpoint.unacknowledged_bytes(cookie) >= limit {
-                driver.poll_for_room();
+                driver.poll_and_flush();
             }
             driver.endpoint.unacknowledged_bytes(cookie)
         });

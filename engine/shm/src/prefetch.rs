@@ -93,13 +93,13 @@ impl Store {
         self.fetch_start(self.hints.next_record.load(Relaxed));
     }
 
-    /// Call after taking `slot`. Returns whether the reader is now on the heels of a writer: more has
-    /// come, but less than two bursts.
+    /// Call after taking `slot`.
     #[inline(always)]
-    pub fn look_past(&self, slot: Slot) -> bool {
-        self.look_past_in(self.queue(), slot)
+    pub fn look_past(&self, slot: Slot) {
+        self.look_past_in(self.queue(), slot);
     }
 
+    /// Returns whether more has come, but less than two bursts.
     #[inline(always)]
     pub(crate) fn look_past_in(&self, queue: Queue<'_, AtomicU64>, slot: Slot) -> bool {
         let PrefetchHints { next_record, fetched_until, .. } = &self.hints;

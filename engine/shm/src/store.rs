@@ -22,7 +22,7 @@ use crate::queue::{PLACES, Queue, Rejected, Slot};
 
 /// What a sender maps at first. Only a backlog, or a crowd of writers, takes it further.
 const WINDOW_CHUNKS: usize = 2;
-/// Readers look at the entry after the last, and other writers may take this one's.
+/// So many entries past the last have memory: readers look ahead, and other writers may take this one's.
 const ENTRIES_AHEAD: u64 = 64;
 /// A chunk that has outgrown the first of these gets its memory in steps of the second.
 const QUIET_BYTES: usize = 16 << 10;
@@ -204,10 +204,10 @@ impl Store {
 
     /// The position up to which a writer may publish, as far as the ring's memory goes.
     pub(crate) fn backed_entries(&self) -> u64 {
-        let ahead = self.queue().tail_hint.load(Relaxed).wrapping_add(ENTRIES_AHEAD);
-        let left_in_page = (PAGE_BYTES - entry_at(ahead) % PAGE_BYTES) / size_of::<AtomicU64>();
-        let further = ahead.wrapping_add((left_in_page as u64).saturating_sub(ENTRIES_AHEAD));
-        if self.backing.covers(entry_at(ahead)) { further } else { 0 }
+        let tail = self.queue().tail_hint.load(Relaxed);
+        let ahead = entry_at(tail.wrapping_add(ENTRIES_AHEAD));
+        let left_in_page = (PAGE_BYTES - ahead % PAGE_BYTES) / size_of::<AtomicU64>();
+        if self.backing.covers(ahead) { tail.wrapping_add(left_in_page as u64) } else { 0 }
     }
 
     #[cold]

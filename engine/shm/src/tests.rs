@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use keelgram_proto::{Kind, MAX_MESSAGE_BYTES};
 
 use crate::layout::QUOTA_DATAGRAMS;
+use crate::prefetch::entry_at;
 use crate::{Flags, Inbox, Level, Record, Rejected, Share, Writer};
 
 /// Two mappings of one inbox, as a holder and a sender have them.
@@ -284,6 +285,16 @@ fn a_writer_leaves_an_inbox_as_pushes_would() {
         assert_eq!((pop(&holder), holder.high_water_bytes()), (None, twin.high_water_bytes()));
     }
     assert!(written > 65_536 && stalls > 100, "{written} written, {stalls} stalls");
+}
+
+#[test]
+fn the_ring_has_memory_as_far_as_a_reader_looks_ahead() {
+    let (holder, mut writer) = pair_with_writer(1 << 20);
+    for number in 0..5000_u64 {
+        write_or_push(&mut writer, &vec![0; number as usize % 7 * 50]);
+        assert!(writer.inbox().backing.covers(entry_at(number + 32)), "after {number}");
+        pop(&holder).unwrap();
+    }
 }
 
 #[test]

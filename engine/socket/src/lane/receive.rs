@@ -148,7 +148,7 @@ impl ReceiveLane {
                 let should_fall_behind = reader.look_past(slot)
                     && is_local
                     && may_wait(socket, flags)
-                    && pattern::is_chasing(slot.position);
+                    && pattern::is_chasing();
                 let has_made_room = reader.has_waiting_senders() && inbox.make_room();
                 let is_review_due = !is_local && socket.affinity().count();
                 if has_made_room || is_review_due || should_fall_behind {
@@ -176,7 +176,7 @@ impl FollowUp {
                 socket.affinity().review(&socket, false);
             }
             if self.should_fall_behind {
-                Wait::on(&socket, None).give_head_start();
+                Wait::on(&socket, None).give_head_start(&socket);
             }
         });
     }

@@ -82,8 +82,8 @@ impl ReceiveCall<'_> {
         let timeout = socket.inbox().state().receive_timeout();
         let mut wait = Wait::on(socket, timeout);
         let position = socket.inbox().queue().position();
-        if pattern::is_chasing(position) && !link_use::polls_links_for(socket) {
-            wait.give_head_start();
+        if pattern::is_chasing() && !link_use::polls_links_for(socket) {
+            wait.give_head_start(socket);
         }
         // Nobody has the inbox of a new socket, whose first datagram comes by door or kernel.
         let has_first_come = |_| position == 0 && self.look_for_input();

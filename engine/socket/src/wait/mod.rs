@@ -111,12 +111,15 @@ impl Wait {
         backoff_since(self.started)
     }
 
-    /// Spins for a moment without looking at anything.
-    pub fn give_head_start(&self) {
-        let length = self.at_most(HEAD_START.min(settings::get().spin));
+    /// Spins for a moment without looking at the socket's inbox.
+    pub(crate) fn give_head_start(&self, socket: &Socket) {
+        let (length, queue) =
+            (self.at_most(HEAD_START.min(settings::get().spin)), socket.inbox().queue());
+        let end = queue.end();
         while is_spinning() && self.started.elapsed() < length {
             std::hint::spin_loop();
         }
+        pattern::note_head_start(queue.end().wrapping_sub(end));
     }
 
     /// Returns whether `is_ready` came true. Spins only once in a wait.

@@ -7,7 +7,7 @@ use std::cell::Cell;
 const STREAMING_SENDS: u8 = 8;
 /// Waits with no send in between, after which a reader tries giving its writer a head start.
 const CHASING_WAITS: u16 = 1024;
-/// It goes on doing so while each brings this many datagrams.
+/// It goes on doing so while this many datagrams come during each.
 const WORTHWHILE_BATCH: u64 = 32;
 
 struct TrafficPattern {
@@ -15,12 +15,11 @@ struct TrafficPattern {
     /// Its last send took a lane, and it has not waited for the answer yet.
     awaits_neighbour: Cell<bool>,
     waits: Cell<u16>,
-    position: Cell<u64>,
 }
 
 thread_local! {
     static PATTERN: TrafficPattern =
-        const { TrafficPattern { sends: Cell::new(0), awaits_neighbour: Cell::new(false), waits: Cell::new(0), position: Cell::new(0) } };
+        const { TrafficPattern { sends: Cell::new(0), awaits_neighbour: Cell::new(false), waits: Cell::new(0) } };
 }
 
 /// Returns whether the thread is streaming.
@@ -54,18 +53,21 @@ pub fn note_receive() {
     PATTERN.with(|pattern| pattern.sends.set(0));
 }
 
-/// Whether a reader that has run dry at `position`, or nearly, should look away for a moment. One that
-/// keeps up with a stream keeps taking away the cache line that the writer is filling.
+/// Whether a reader that has run dry, or nearly, should look away for a moment. One that keeps up with
+/// a stream keeps taking away the cache line that the writer is filling.
 #[inline]
-pub fn is_chasing(position: u64) -> bool {
+pub fn is_chasing() -> bool {
     PATTERN.with(|pattern| {
-        let batch = position.wrapping_sub(pattern.position.replace(position));
-        pattern.waits.update(|waits| match waits {
-            CHASING_WAITS if batch < WORTHWHILE_BATCH => 0,
-            _ => CHASING_WAITS.min(waits + 1),
-        });
+        pattern.waits.update(|waits| CHASING_WAITS.min(waits + 1));
         pattern.waits.get() == CHASING_WAITS
     })
+}
+
+/// So many datagrams came while the reader looked away.
+pub fn note_head_start(datagrams: u64) {
+    if datagrams < WORTHWHILE_BATCH {
+        PATTERN.with(|pattern| pattern.waits.set(0));
+    }
 }
 
 #[cfg(test)]
@@ -74,17 +76,19 @@ mod tests {
 
     #[test]
     fn a_conversation_is_never_delayed() {
-        for position in 0..5000 {
+        for _ in 0..5000 {
             assert!(!note_send());
             note_receive();
-            assert!(!is_chasing(position));
+            assert!(!is_chasing());
         }
     }
 
     #[test]
     fn a_head_start_lasts_only_while_it_brings_batches() {
-        let first = (1..).find(|&position| is_chasing(position)).unwrap();
-        assert!(is_chasing(first + 50) && is_chasing(first + 100));
-        assert!((first + 101..first + 1000).all(|position| !is_chasing(position)));
+        let waits_until_next = |datagrams| {
+            note_head_start(datagrams);
+            (1..).find(|_| is_chasing()).unwrap()
+        };
+        assert_eq!([0, 50, 32, 31, 2].map(waits_until_next), [1024, 1, 1, 1024, 1024]);
     }
 }
