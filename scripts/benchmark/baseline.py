@@ -11,7 +11,7 @@ from .report import COLUMNS
 from .staged import COUNTED_CALLS
 from .tools import Sample
 
-COSTS = ("median_us", "mean_us", "cpu_us", "setup_us", "each_kib", *COUNTED_CALLS)
+COSTS = ("median_us", "mean_us", "cpu_us", "setup_us", "each_kib", "core_percent", *COUNTED_CALLS)
 RATES = ("per_second", "mb_per_second")
 NOISE = 0.1
 

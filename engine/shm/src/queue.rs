@@ -195,6 +195,11 @@ impl<W: Word> Queue<'_, W> {
         self.end_from(self.tail_hint.get())
     }
 
+    /// At or before `end`, whose search can follow a busy writer for long.
+    pub fn end_hint(&self) -> u64 {
+        self.tail_hint.get()
+    }
+
     pub fn depth(&self) -> Depth {
         let head = self.refresh_head();
         self.between(head, self.end())

@@ -115,11 +115,11 @@ impl Wait {
     pub(crate) fn give_head_start(&self, socket: &Socket) {
         let (length, queue) =
             (self.at_most(HEAD_START.min(settings::get().spin)), socket.inbox().queue());
-        let end = queue.end();
+        let end = queue.end_hint();
         while is_spinning() && self.started.elapsed() < length {
             std::hint::spin_loop();
         }
-        pattern::note_head_start(queue.end().wrapping_sub(end));
+        pattern::note_head_start(queue.end_hint().saturating_sub(end));
     }
 
     /// Returns whether `is_ready` came true. Spins only once in a wait.
