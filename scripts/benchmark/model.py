@@ -54,11 +54,9 @@ class Row:
     most_rounds: int | None = None
     """For rows that are slow, or that count rather than time."""
     repeats: int = 1
+    """For rows whose figures scatter."""
+    needs_steady_cores: bool = False
     """For rows that a change in the distance between the cores upsets."""
-
-    @property
-    def needs_steady_cores(self) -> bool:
-        return self.repeats > 1 and self.place is not Place.GUEST
 
 
 def ratio(metric: str, above: str, below: str) -> Callable[[Round], float]:

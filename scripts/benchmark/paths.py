@@ -198,7 +198,7 @@ ROWS = [
         over_local("beside a remote session", "beside", 1.2),
         over_local("to another user", "user", 3),
         over_local("to another container", "container", 3),
-    ], repeats=3),
+    ], repeats=3, needs_steady_cores=True),
     Row("tcp-threads", "Eight clients and eight servers", Place.NAMESPACES, [
         keelgram("threads", "threads (requests.c)", lambda pair: requests(_unpinned(pair), DEFAULTS, 8, threads=1)),
         keelgram("processes", "processes (requests.c)", lambda pair: requests(_unpinned(pair), DEFAULTS, 8)),

@@ -105,7 +105,7 @@ def bulk(kibibytes: int, factor: float) -> Row:
         NONE_LOST,
     ]
     title = f"Delivered bytes, {kibibytes} KiB"
-    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, targets, repeats=3)
+    return Row(f"bulk-{kibibytes}k", title, Place.HOST, contenders, targets, repeats=3, needs_steady_cores=True)
 
 
 def tenfold(*metrics: tuple[str, str]) -> list[Target]:
@@ -187,7 +187,7 @@ ROWS = [
         Target("above the bare ring, in the same loop", above_ring, "ns", at_most=100),
         times("over UCX's", "median_us", "keelgram", "ucx", at_most=0.8),
         times("over the bare ring's", "median_us", "keelgram", "ring", at_most=1.3),
-    ], repeats=3),
+    ], repeats=3, needs_steady_cores=True),
     Row("inbox-cost", "Instructions for one send and receive through an inbox", Place.HOST, [
         Contender("keelgram", "Keelgram (callgrind)", lambda pair: paths.session_instructions(pair, SHM)),
     ], [Target("instructions", value("instructions"), "", at_most=600)], most_rounds=1),
@@ -198,7 +198,7 @@ ROWS = [
     ], [
         times("poll over the blocking call", "median_us", "poll", "blocking", at_most=1.5),
         times("epoll over the blocking call", "median_us", "epoll", "blocking", at_most=1.5),
-    ], repeats=5),
+    ], repeats=5, needs_steady_cores=True),
     Row("rate", "Delivered rate, 64 B", Place.HOST, [
         rate("keelgram", "Keelgram", SHM, 64),
         rate("udp", "Kernel UDP", None, 64),
@@ -211,7 +211,7 @@ ROWS = [
         times("over UCX's", "per_second", "keelgram", "ucx", at_least=1.5),
         times("a bare loop of calls over UCX's", "per_second", "keelgram-loop", "ucx", at_least=1.5),
         NONE_LOST,
-    ], repeats=3),
+    ], repeats=3, needs_steady_cores=True),
     bulk(8, factor=5),
     bulk(63, factor=2),
     Row("programs", "iperf3 and qperf", Place.HOST, [
@@ -269,11 +269,12 @@ ROWS = [
         own("keelgram", "Keelgram, multicast", GROUPS, "group"),
         own("unicast", "Keelgram, unicast", SHM, "group", unicast=1),
         own("udp", "Kernel multicast", None, "group"),
-    ], [times("over routed unicast's", "median_us", "keelgram", "unicast", at_most=1.3)], repeats=3),
+    ], [times("over routed unicast's", "median_us", "keelgram", "unicast", at_most=1.3)], repeats=3, needs_steady_cores=True),
     Row("group-rate", "Multicast: delivered rate to four members together, 64 B", Place.HOST, [
         own("keelgram", "Keelgram", GROUPS, "group", members=4, milliseconds=1000),
         own("udp", "Kernel multicast", None, "group", members=4, milliseconds=1000),
-    ], [times("over kernel multicast's", "per_second", "keelgram", "udp", at_least=15), NONE_LOST], repeats=3),
+    ], [times("over kernel multicast's", "per_second", "keelgram", "udp", at_least=15), NONE_LOST],
+        repeats=3, needs_steady_cores=True),
     Row("go-latency", "Go: latency, 64 B", Place.HOST, go_pair(go.latency, "udp"),
         go_targets("below UDP's", "median_us", is_inverse=True, at_least=5)),
     Row("go-rate", "Go: delivered rate, 64 B", Place.HOST, go_pair(go.rate, "udp"),
