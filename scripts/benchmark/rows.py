@@ -269,7 +269,8 @@ ROWS = [
         own("keelgram", "Keelgram, multicast", GROUPS, "group"),
         own("unicast", "Keelgram, unicast", SHM, "group", unicast=1),
         own("udp", "Kernel multicast", None, "group"),
-    ], [times("over routed unicast's", "median_us", "keelgram", "unicast", at_most=1.3)], repeats=3, needs_steady_cores=True),
+    ], [times("over routed unicast's", "median_us", "keelgram", "unicast", at_most=1.3)],
+        repeats=3, needs_steady_cores=True),
     Row("group-rate", "Multicast: delivered rate to four members together, 64 B", Place.HOST, [
         own("keelgram", "Keelgram", GROUPS, "group", members=4, milliseconds=1000),
         own("udp", "Kernel multicast", None, "group", members=4, milliseconds=1000),

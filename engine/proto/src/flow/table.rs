@@ -67,10 +67,16 @@ impl<S: Clone> Flows<S> {
         self.sockets.get(&cookie)?.flows.get(&addrs).copied()
     }
 
+    #[inline(always)]
+    fn recent_place(&mut self, cookie: u64) -> &mut FlowId {
+        &mut self.recent[cookie as usize % self.recent.len()]
+    }
+
     /// The flow of the socket's last send, if this one is for it too.
     #[inline(always)]
     pub(crate) fn recent(&mut self, cookie: u64, envelope: &Envelope) -> Option<&mut Flow<S>> {
-        let flow = self.get_mut(self.recent[cookie as usize % self.recent.len()])?;
+        let id = *self.recent_place(cookie);
+        let flow = self.get_mut(id)?;
         let FlowAddrs { source, destination, .. } = &flow.addrs;
         let is_same = (source, destination) == (&envelope.source, &envelope.destination);
         (is_same && flow.cookie == cookie && flow.origin.is_some()).then_some(flow)
@@ -84,7 +90,7 @@ impl<S: Clone> Flows<S> {
         origin: &S,
     ) -> Option<FlowId> {
         let id = self.find(cookie, addrs)?;
-        self.recent[cookie as usize % self.recent.len()] = id;
+        *self.recent_place(cookie) = id;
         // A process that closed a socket can be handed it again.
         self.flows[id].origin.get_or_insert_with(|| origin.clone());
         Some(id)
@@ -113,6 +119,7 @@ impl<S: Clone> Flows<S> {
         let owner = (cookie, socket.account);
         let id = self.flows.insert_with_key(|id| Box::new(Flow::new(id, owner, addrs, origin, cx)));
         socket.flows.insert(addrs, id);
+        *self.recent_place(cookie) = id;
         self.flows[id].wake_at_next_tick(cx);
         &mut self.flows[id]
     }
