@@ -33,7 +33,7 @@ fn reply_stream(world: &mut World, server: &Rc<Socket>, request: usize) -> usize
 fn only_a_datagram_that_is_cut_or_gathered_waits_for_a_turn() {
     for kind in [Kind::Udp, Kind::Rds] {
         let (mut world, _server) = connected(kind);
-        let waits = [100, 100, 40_000, 100, 103, 100].map(|length| {
+        let waits = [100, 100, 20_000, 100, 103, 100].map(|length| {
             let before = world.sends_left_in_line;
             assert_eq!(world.send(STREAM, length), Ok(()));
             world.sends_left_in_line > before
