@@ -217,18 +217,16 @@ impl Store {
         let places = &self.flows()[first..first + PROBES];
         let at = FLOWS_AT + first * size_of::<Flow>();
         self.provide(at, at + size_of_val(places), Claim::Regardless)?;
-        let known = places.iter().position(|flow| flow.id.load(Relaxed) == id);
-        Ok(first
-            + known.unwrap_or_else(|| {
-                let oldest =
-                    (0..PROBES).min_by_key(|&it| places[it].used_at.load(Relaxed)).unwrap_or(0);
-                self.note_flow(at + oldest * size_of::<Flow>());
-                let flow = &places[oldest];
-                flow.sequence.store(0, SeqCst);
-                flow.intent.store(0, SeqCst);
-                flow.id.store(id, SeqCst);
-                oldest
-            }))
+        if let Some(known) = places.iter().position(|flow| flow.id.load(Relaxed) == id) {
+            return Ok(first + known);
+        }
+        let oldest = (0..PROBES).min_by_key(|&it| places[it].used_at.load(Relaxed)).unwrap_or(0);
+        self.note_flow(at + oldest * size_of::<Flow>());
+        let flow = &places[oldest];
+        flow.sequence.store(0, SeqCst);
+        flow.intent.store(0, SeqCst);
+        flow.id.store(id, SeqCst);
+        Ok(first + oldest)
     }
 }
 
