@@ -9,15 +9,42 @@ use crate::lab::Site;
 use crate::stream::{Hosts, assert_intact, engine_of};
 use crate::{Case, cases};
 
-pub const CASES: &[Case<Hosts>] = cases![conversations_spread_out, streams_spread_out];
-pub const NAMESPACE_CASES: &[Case<Hosts>] = cases![a_lone_busy_thread_needs_no_more_sessions];
+pub const CASES: &[Case<Hosts>] =
+    cases![conversations_spread_out, streams_spread_out, rds_conversations_spread_out];
+pub const NAMESPACE_CASES: &[Case<Hosts>] = cases![
+    rds_streams_spread_out,
+    shared_sockets_spread_out,
+    a_lone_busy_thread_needs_no_more_sessions,
+    a_lone_shared_socket_needs_no_more_sessions,
+    rds_sockets_stay_if_the_peer_has_no_session_to_spare,
+];
+
+/// The arguments of `busy_threads`.
+#[derive(Clone, Copy)]
+struct Load {
+    family: &'static str,
+    caller: &'static str,
+    threads: u32,
+    window: u32,
+    servers_sessions: Option<&'static str>,
+}
+
+const UDP: Load =
+    Load { family: "udp", caller: "call", threads: 2, window: 64, servers_sessions: None };
+const RDS: Load = Load { family: "rds", ..UDP };
 
 /// Runs `busy_threads` until `is_enough` holds for both ends, and returns each end's moves.
-fn run(hosts: &Hosts, threads: u32, window: u32, is_enough: fn(&Process) -> bool) -> [u64; 2] {
+fn run(hosts: &Hosts, load: Load, is_enough: fn(&Process) -> bool) -> [u64; 2] {
     let (program, Site { a, b, .. }) = (test_program("busy_threads"), hosts.site);
-    let server = hosts.on_b(&program).words(format!("serve {b}:5000 {threads} {window}"));
+    let Load { family, caller, threads, window, servers_sessions } = load;
+    let mut server =
+        hosts.on_b(&program).words(format!("{family} serve {b}:5000 {threads} {window}"));
+    if let Some(sessions) = servers_sessions {
+        server = server.env("KEELGRAM_MAX_SESSIONS", sessions);
+    }
     let server = server.spawn().ready();
-    let caller = hosts.on_a(&program).words(format!("call {a}:0 {threads} {window} {b}:5000"));
+    let caller =
+        hosts.on_a(&program).words(format!("{family} {caller} {a}:0 {threads} {window} {b}:5000"));
     let caller = caller.spawn().ready();
     let was_enough = eventually(Duration::from_secs(60), || {
         // Looking is slow under emulation, and would keep the threads from being busy.
@@ -40,17 +67,43 @@ fn has_spread(process: &Process) -> bool {
     })
 }
 
+fn has_worked(process: &Process) -> bool {
+    engine_of(process).is_some_and(|engine| engine.counter(Counter::RxTcp) > 50_000)
+}
+
+fn assert_spreads(hosts: &Hosts, load: Load) {
+    let moves = run(hosts, load, has_spread);
+    assert!(moves.iter().all(|moves| (1..=4).contains(moves)), "{moves:?}");
+}
+
 fn conversations_spread_out(hosts: Hosts) {
-    assert!(run(&hosts, 2, 64, has_spread).iter().all(|moves| (1..=4).contains(moves)));
+    assert_spreads(&hosts, UDP);
 }
 
 fn streams_spread_out(hosts: Hosts) {
-    assert!(run(&hosts, 2, 0, has_spread).iter().all(|moves| (1..=4).contains(moves)));
+    assert_spreads(&hosts, Load { window: 0, ..UDP });
+}
+
+fn rds_conversations_spread_out(hosts: Hosts) {
+    assert_spreads(&hosts, RDS);
+}
+
+fn rds_streams_spread_out(hosts: Hosts) {
+    assert_spreads(&hosts, Load { window: 0, ..RDS });
+}
+
+fn shared_sockets_spread_out(hosts: Hosts) {
+    assert_spreads(&hosts, Load { caller: "share", ..UDP });
 }
 
 fn a_lone_busy_thread_needs_no_more_sessions(hosts: Hosts) {
-    let has_worked = |end: &Process| {
-        engine_of(end).is_some_and(|engine| engine.counter(Counter::RxTcp) > 50_000)
-    };
-    assert_eq!(run(&hosts, 1, 64, has_worked), [0; 2]);
+    assert_eq!(run(&hosts, Load { threads: 1, ..UDP }, has_worked), [0; 2]);
+}
+
+fn a_lone_shared_socket_needs_no_more_sessions(hosts: Hosts) {
+    assert_eq!(run(&hosts, Load { caller: "share", threads: 1, ..UDP }, has_worked), [0; 2]);
+}
+
+fn rds_sockets_stay_if_the_peer_has_no_session_to_spare(hosts: Hosts) {
+    assert_eq!(run(&hosts, Load { servers_sessions: Some("1"), ..RDS }, has_worked), [0; 2]);
 }

@@ -2,20 +2,18 @@
 
 use std::io::{self, IoSlice};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Instant;
 
 use ipnet::IpNet;
-use keelgram_ops::settings::{self, LinkChoice};
-use keelgram_proto::link::Links;
+use keelgram_ops::settings;
 use keelgram_proto::{
     Config, Endpoint, Envelope, Limits, Listener, LocalNetwork, MAX_MESSAGE_BYTES, QUERY_BYTES,
     SendError,
 };
 use keelgram_sys::background::{Handle, Next};
-use keelgram_sys::fd::{Fork, PrivateFd};
-use keelgram_sys::raw;
-use rustix::event::epoll::{self, EventData, EventFlags};
+use keelgram_sys::lock::Lock;
+use keelgram_sys::{raw, slow};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::coalescer::{Coalescer, Company};
@@ -24,7 +22,8 @@ use crate::host::Process;
 use crate::lease::PollerLease;
 use crate::link::rails::Interfaces;
 use crate::link::watcher::Watcher;
-use crate::link::{self, Event, Link, LinkKind, Transport};
+use crate::link::{Event, LinkKind, Transport};
+use crate::link_set::{LinkSet, allowed_links};
 use crate::queue_budget::QueueBudget;
 use crate::rows::Rows;
 use crate::shards::MAX_SHARDS;
@@ -39,14 +38,12 @@ const DISCOVERY_BATCH: usize = 32;
 pub struct Driver<S: Sockets> {
     // Tasks end before the descriptors that they watch close.
     data_task: Handle,
-    _other_tasks: Vec<Handle>,
+    other_tasks: Vec<Handle>,
     /// When the data task will next run unprompted.
     wakes_at: Option<Instant>,
 
     pub endpoint: Endpoint<Process<S>>,
     links: LinkSet,
-    /// Readable when any link's data descriptor is. `None` with just one link.
-    any_data: Option<PrivateFd>,
     pub shared_port: Option<SharedPort>,
     pub takeover: Takeover<S>,
     watcher: Watcher,
@@ -61,23 +58,6 @@ pub struct Driver<S: Sockets> {
     rows: Rows,
     /// The endpoint's count when the private port was last read in the background.
     early_flows: u64,
-}
-
-pub struct LinkSet(Vec<(LinkKind, Box<dyn Transport>)>);
-
-impl Links for LinkSet {
-    fn get(&mut self, wanted: LinkKind) -> Option<&mut dyn Link> {
-        self.0.iter_mut().find(|(kind, _)| *kind == wanted).map(|(_, link)| &mut **link as _)
-    }
-}
-
-/// The links for sessions that `KEELGRAM_LINKS` allows, best first.
-pub fn allowed_links() -> impl Iterator<Item = LinkKind> {
-    settings::get().links.iter().filter_map(|choice| match choice {
-        LinkChoice::Shm => settings::get().shared_dir.as_ref().map(|_| LinkKind::Shm),
-        LinkChoice::Verbs => Some(LinkKind::Verbs),
-        LinkChoice::Tcp => Some(LinkKind::Tcp),
-    })
 }
 
 pub fn open_shared_port<S: Sockets>(net: &'static Net<S>) -> Option<SharedPort> {
@@ -131,67 +111,33 @@ fn read_discovery<S: Sockets>(endpoint: &mut Endpoint<Process<S>>) {
     }
 }
 
-impl LinkSet {
-    fn open() -> Self {
-        let open = |kind| {
-            let complain =
-                |error: &io::Error| tracing::warn!("the {kind:?} link is unusable: {error}");
-            Some((kind, link::open(kind).inspect_err(complain).ok()?))
-        };
-        Self(allowed_links().filter_map(open).collect())
-    }
-
-    pub fn ports(&self, wanted: LinkKind, channel: link::ChannelId) -> Option<[u16; 2]> {
-        self.0.iter().find(|(kind, _)| *kind == wanted)?.1.ports(channel)
-    }
-
-    fn merge_data_fds(&self) -> io::Result<Option<PrivateFd>> {
-        if self.0.len() == 1 {
-            return Ok(None);
-        }
-        let merged = PrivateFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, Fork::Close)?;
-        for (_, link) in &self.0 {
-            epoll::add(&merged, link.data_fd(), EventData::new_u64(0), EventFlags::IN)?;
-        }
-        Ok(Some(merged))
-    }
-
-    fn data_fd<'a>(&'a self, merged: &'a Option<PrivateFd>) -> BorrowedFd<'a> {
-        merged.as_ref().map_or_else(|| self.0[0].1.data_fd(), AsFd::as_fd)
-    }
-}
-
 impl<S: Sockets> Driver<S> {
-    /// Its tasks wait for the lock that the caller holds until the driver is in place.
+    /// Makes slow calls. Its tasks wait for the gate that the caller holds until it is in place.
     pub fn start(net: &'static Net<S>, shared_port: Option<SharedPort>) -> io::Result<Box<Self>> {
         let private = DiscoverySocket::private()?;
         let config = configure(private.port()?, net.shard())?;
         let watcher = Watcher::new()?;
-        let links = LinkSet::open();
-        let any_data = links.merge_data_fds()?;
+        let links = LinkSet::open()?;
         let shared_port =
             shared_port.or_else(|| (net.shard() == 0).then(|| open_shared_port(net))?);
-
-        let data_task = Job::Data.start(net, links.data_fd(&any_data))?;
-        let mut jobs =
-            vec![(Job::PrivatePort, private.as_fd()), (Job::Interfaces, watcher.as_fd())];
-        jobs.extend(links.0.iter().map(|(kind, link)| (Job::Service(*kind), link.service_fd())));
-        let other_tasks =
-            jobs.into_iter().map(|(job, fd)| job.start(net, fd)).collect::<io::Result<_>>()?;
+        let data_task = Job::Data.start(net, links.data_fd())?;
+        let other_tasks = vec![
+            Job::PrivatePort.start(net, private.as_fd())?,
+            Job::Interfaces.start(net, watcher.as_fd())?,
+        ];
 
         let now = Instant::now();
         let queue_budget = QueueBudget::new(config.limits.send_bytes, now);
         let mut driver = Box::new(Self {
             data_task,
-            _other_tasks: other_tasks,
+            other_tasks,
             wakes_at: None,
             endpoint: Endpoint::new(
                 config,
-                Process { net, private, has_news: false, is_leaving: false, notices: Vec::new() },
+                Process { net, private, has_news: false, is_leaving: false },
                 now,
             ),
             links,
-            any_data,
             shared_port,
             takeover: Takeover::new(net)?,
             watcher,
@@ -207,6 +153,10 @@ impl<S: Sockets> Driver<S> {
         });
         driver.set_leaving(false);
         driver.set_interfaces(&Interfaces::read()?);
+        for (kind, link) in driver.links.iter_mut() {
+            let job = Job::Service(kind, link.take_manager().map(Lock::new));
+            driver.other_tasks.push(job.start(net, link.service_fd())?);
+        }
         Ok(driver)
     }
 
@@ -214,7 +164,7 @@ impl<S: Sockets> Driver<S> {
     pub fn set_leaving(&mut self, is_leaving: bool) {
         self.endpoint.host_mut().is_leaving = is_leaving;
         let id = (!is_leaving).then(|| self.endpoint.id());
-        self.links.0.iter_mut().for_each(|(_, link)| link.set_id(id));
+        self.links.iter_mut().for_each(|(_, link)| link.set_id(id));
     }
 
     pub fn set_time(&mut self, now: Instant) {
@@ -230,8 +180,8 @@ impl<S: Sockets> Driver<S> {
         payload: &[IoSlice<'_>],
         company: Company,
     ) -> Result<(), SendError> {
-        if let Some(bytes) = self.queue_budget.review(self.endpoint.queued_bytes(), self.now) {
-            self.endpoint.limit_send_bytes(bytes);
+        if let Some(limit) = self.queue_budget.review(self.endpoint.queued_bytes(), self.now) {
+            self.limit_queues(limit);
         }
         let mut result = self.endpoint.send(origin, envelope, payload, &mut self.links);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
@@ -250,6 +200,15 @@ impl<S: Sockets> Driver<S> {
         result
     }
 
+    #[cold]
+    fn limit_queues(&self, limit: impl FnOnce() -> usize + 'static) {
+        let net = self.endpoint.host().net;
+        slow::when_allowed(move || {
+            let bytes = limit();
+            net.with_driver(|driver| driver.endpoint.limit_send_bytes(bytes));
+        });
+    }
+
     #[inline(never)]
     fn poll_and_send(
         &mut self,
@@ -265,11 +224,6 @@ impl<S: Sockets> Driver<S> {
     #[inline]
     pub fn awaits_threads(&self) -> bool {
         self.coalescer.awaits_threads()
-    }
-
-    #[cold]
-    pub fn flush_for_threads(&mut self) {
-        self.flush();
     }
 
     /// Takes in what the links have, and sends what follows from it.
@@ -295,13 +249,13 @@ impl<S: Sockets> Driver<S> {
         &mut self,
         mut listen: impl FnMut(LinkKind, &mut dyn Transport, &mut dyn FnMut(Event<'_>)),
     ) {
-        for (kind, link) in &mut self.links.0 {
-            listen(*kind, &mut **link, &mut |event| {
+        for (kind, link) in self.links.iter_mut() {
+            listen(kind, link, &mut |event| {
                 self.have_listeners_changed |= matches!(event, Event::ListenersChanged);
-                if self.endpoint.follows_proof(*kind, &event) {
+                if self.endpoint.follows_proof(kind, &event) {
                     read_discovery(&mut self.endpoint);
                 }
-                self.endpoint.handle_link_event(*kind, event);
+                self.endpoint.handle_link_event(kind, event);
             });
         }
     }
@@ -335,7 +289,7 @@ impl<S: Sockets> Driver<S> {
 
     #[inline(always)]
     fn flush_links(&mut self) {
-        self.links.0.iter_mut().for_each(|(_, link)| link.flush());
+        self.links.iter_mut().for_each(|(_, link)| link.flush());
         self.coalescer.flushed();
     }
 
@@ -395,7 +349,7 @@ impl<S: Sockets> Driver<S> {
             return None;
         }
         self.poll_for_program();
-        Some(self.links.data_fd(&self.any_data).as_raw_fd())
+        Some(self.links.data_fd().as_raw_fd())
     }
 
     pub fn disarm(&mut self, was_leader: bool) {
@@ -424,13 +378,22 @@ impl<S: Sockets> Driver<S> {
         self.rows.publish(&self.endpoint, &self.links);
     }
 
-    pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
-        let (now, mut next) = (self.now, None);
+    /// Runs `work` on one link, and gives the endpoint the events that it draws from it.
+    pub fn with_link(
+        &mut self,
+        kind: LinkKind,
+        mut work: impl FnMut(&mut dyn Transport, &mut dyn FnMut(Event<'_>)),
+    ) {
         self.drain_links(|each, link, sink| {
             if each == kind {
-                next = link.service(now, sink);
+                work(link, sink);
             }
         });
+    }
+
+    pub fn service(&mut self, kind: LinkKind) -> Option<Instant> {
+        let (now, mut next) = (self.now, None);
+        self.with_link(kind, |link, sink| next = link.service(now, sink));
         // A device or channel that is new since the last arming must wake the sleepers too.
         self.poll_links();
         next
@@ -442,7 +405,7 @@ impl<S: Sockets> Driver<S> {
 
     /// Whether a proof or a new connection may be waiting.
     pub fn has_callers(&self) -> bool {
-        let services = self.links.0.iter().map(|(_, link)| link.service_fd());
+        let services = self.links.iter().map(|(_, link)| link.service_fd());
         let mut fds = services.chain([self.endpoint.host().private.as_fd()]);
         fds.any(|fd| raw::events_now(fd.as_raw_fd(), libc::POLLIN) != 0)
     }
@@ -478,13 +441,13 @@ impl<S: Sockets> Driver<S> {
             .collect();
         let rails = interfaces.rails().into_iter().filter(|rail| rail.has_carrier);
         self.network.rails = rails.map(|rail| rail.address).collect();
-        self.links.0.iter_mut().for_each(|(_, link)| link.set_rails(&self.network.rails));
+        self.links.iter_mut().for_each(|(_, link)| link.set_rails(&self.network.rails));
         self.announce_listeners();
     }
 
     #[cold]
     fn announce_listeners(&mut self) {
-        let listeners = self.links.0.iter().flat_map(|&(link, ref open)| {
+        let listeners = self.links.iter().flat_map(|(link, open)| {
             open.listeners().into_iter().map(move |address| Listener { link, address })
         });
         self.network.listeners = listeners.collect();

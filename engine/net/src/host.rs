@@ -5,8 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use keelgram_ops::settings;
 use keelgram_ops::stats::{self, Counter};
 use keelgram_proto::{
-    Backlog, Delivery, Envelope, Fallback, FlowAddrs, FlowSeq, Host, Located, Metric, Notice,
-    SendPolicy,
+    Backlog, Delivery, Envelope, Fallback, FlowAddrs, FlowSeq, Host, Metric, Notice, SendPolicy,
 };
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::throttled;
@@ -15,9 +14,6 @@ use crate::discovery_socket::DiscoverySocket;
 use crate::link::{LinkKind, shm};
 use crate::{Net, Sockets};
 
-/// More than the log would show of one turn.
-const MAX_NOTICES: usize = 1024;
-
 pub struct Process<S: Sockets> {
     pub net: &'static Net<S>,
     pub private: DiscoverySocket,
@@ -25,8 +21,6 @@ pub struct Process<S: Sockets> {
     pub has_news: bool,
     /// The process is about to end, and takes nothing more for its sockets.
     pub is_leaving: bool,
-    /// To be logged once the lock is free, since a write may wait.
-    pub notices: Vec<Notice>,
 }
 
 impl<S: Sockets> Host for Process<S> {
@@ -89,12 +83,13 @@ impl<S: Sockets> Host for Process<S> {
         self.private.send(from, to, bytes);
     }
 
-    fn locate(&mut self, addrs: FlowAddrs, query: &[u8]) -> Located<S::Socket> {
-        self.net.sockets().locate(addrs, query, self.is_leaving)
+    #[inline(always)]
+    fn is_current(route: &mut S::InboundRoute) -> bool {
+        S::is_current(route)
     }
 
-    fn open(&mut self, addrs: FlowAddrs) -> Option<(S::InboundRoute, S::Socket)> {
-        self.net.sockets().open(addrs).filter(|_| !self.is_leaving)
+    fn renew(route: &mut S::InboundRoute, found: S::InboundRoute) -> bool {
+        S::renew(route, found)
     }
 
     fn deliver(
@@ -124,14 +119,12 @@ impl<S: Sockets> Host for Process<S> {
         if matches!(notice, Notice::Connected { .. }) {
             self.net.sockets().on_connected();
         }
-        if self.notices.len() < MAX_NOTICES {
-            self.notices.push(notice);
-        }
+        log(notice);
     }
 }
 
 /// Peers decide how often these happen, so the rate is bounded.
-pub fn log(notice: Notice) {
+fn log(notice: Notice) {
     match notice {
         Notice::Lost { addrs: FlowAddrs { source, destination, .. }, datagrams, reason } => {
             let (name, help) = (Counter::from(reason).name(), Counter::from(reason).help());

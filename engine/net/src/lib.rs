@@ -7,8 +7,10 @@ mod coalescer;
 mod discovery_socket;
 mod driver;
 mod host;
+mod inquiries;
 mod lease;
 pub mod link;
+mod link_set;
 mod net;
 mod queue_budget;
 pub mod ring;
@@ -21,5 +23,5 @@ mod tasks;
 
 pub use discovery_socket::DiscoverySocket;
 pub use net::{ArmedWait, Net};
-pub use shards::{ShardSet, Shards};
+pub use shards::{Claimant, ShardSet, Shards};
 pub use sockets::Sockets;

@@ -15,14 +15,16 @@ use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::lock::Lock;
 use keelgram_sys::section::uncancellable;
-use keelgram_sys::{background, fork_lock, process, reserve, sleep, throttled};
+use keelgram_sys::{background, fork_lock, process, reserve, sleep, slow, throttled};
 
 use crate::coalescer::Company;
 use crate::driver::{self, Driver};
+use crate::inquiries::Inquiries;
+use crate::link_set::allowed_links;
 use crate::rows::Board;
 use crate::shards::MAX_SHARDS;
 use crate::shared_port::SharedPort;
-use crate::{ShardSet, Sockets, host, takeover};
+use crate::{ShardSet, Sockets, takeover};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,7 +43,9 @@ pub struct Net<S: Sockets> {
     sockets: S,
     shard: usize,
     board: Arc<Board>,
-    state: Lock<State<S>>,
+    driver: Lock<Option<Box<Driver<S>>>>,
+    /// Held while the driver starts, which is slow.
+    gate: Lock<Startup>,
     /// Threads that wait for the lock, which one that spins would take again before they woke.
     queued: AtomicU32,
     is_running: AtomicBool,
@@ -52,8 +56,10 @@ pub struct Net<S: Sockets> {
     next_port_check: AtomicU64,
 }
 
-struct State<S: Sockets> {
-    driver: Option<Box<Driver<S>>>,
+type Guard<'a, S> = MutexGuard<'a, Option<Box<Driver<S>>>>;
+
+#[derive(Default)]
+struct Startup {
     /// Open before the driver is, which the first query starts.
     standby: Option<SharedPort>,
     failed_at: Option<Instant>,
@@ -65,7 +71,8 @@ impl<S: Sockets> Net<S> {
             sockets,
             shard,
             board,
-            state: Lock::new(State { driver: None, standby: None, failed_at: None }),
+            driver: Lock::new(None),
+            gate: Lock::default(),
             queued: AtomicU32::new(0),
             is_running: AtomicBool::new(false),
             is_active: AtomicBool::new(false),
@@ -88,73 +95,110 @@ impl<S: Sockets> Net<S> {
 
     /// `None` if the driver has not started, or if waiting for it could deadlock a fork.
     pub(crate) fn with_driver<R>(&self, work: impl FnOnce(&mut Driver<S>) -> R) -> Option<R> {
-        let state = self.state.try_lock().or_else(|| self.queue_for_lock())?;
-        self.run(state, Instant::now(), work)
+        self.run(self.lock()?, Instant::now(), work)
+    }
+
+    /// The same, but it leaves the endpoint's inquiries to the caller.
+    pub(crate) fn take_turn(
+        &self,
+        work: impl FnOnce(&mut Driver<S>),
+        inquiries: &mut Option<Inquiries<S>>,
+    ) -> Option<()> {
+        self.turn(self.lock()?, Instant::now(), work, inquiries)
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> Option<Guard<'_, S>> {
+        self.driver.try_lock().or_else(|| self.queue_for_lock())
     }
 
     /// The holder may be in foreign code, so a thread that a fork could be waiting for gives up.
     #[cold]
-    fn queue_for_lock(&self) -> Option<MutexGuard<'_, State<S>>> {
+    fn queue_for_lock(&self) -> Option<Guard<'_, S>> {
         self.queued.fetch_add(1, Relaxed);
-        let state = match fork_lock::is_held() {
-            true => fork_lock::lock_unless_forking(&self.state),
-            false => Some(self.state.lock()),
+        let guard = match fork_lock::is_held() {
+            true => fork_lock::lock_unless_forking(&self.driver),
+            false => Some(self.driver.lock()),
         };
         self.queued.fetch_sub(1, Relaxed);
-        state
+        guard
     }
 
     #[inline(always)]
     fn run_if_free(&self, now: Instant, work: impl FnOnce(&mut Driver<S>)) {
-        if let Some(state) = self.state.try_lock() {
-            self.run(state, now, work);
+        if let Some(guard) = self.driver.try_lock() {
+            self.run(guard, now, work);
         }
     }
 
+    /// Runs `work`, and then answers what it has left the endpoint asking.
     fn run<R>(
         &self,
-        mut state: MutexGuard<'_, State<S>>,
+        guard: Guard<'_, S>,
         now: Instant,
         work: impl FnOnce(&mut Driver<S>) -> R,
     ) -> Option<R> {
-        let driver = state.driver.as_mut()?;
+        let mut inquiries = None;
+        let result = self.turn(guard, now, work, &mut inquiries);
+        if let Some(inquiries) = inquiries {
+            inquiries.answer();
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn turn<R>(
+        &self,
+        mut guard: Guard<'_, S>,
+        now: Instant,
+        work: impl FnOnce(&mut Driver<S>) -> R,
+        inquiries: &mut Option<Inquiries<S>>,
+    ) -> Option<R> {
+        let driver = guard.as_mut()?;
+        let _hold = slow::forbid();
         driver.set_time(now);
         let result = uncancellable(|| {
             let result = work(driver);
             if driver.awaits_threads() && self.queued.load(Relaxed) == 0 {
-                driver.flush_for_threads();
+                keelgram_sys::unlikely();
+                driver.flush();
             }
             result
         });
         self.is_active
             .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
-        if !driver.endpoint.host().notices.is_empty() {
-            let notices = std::mem::take(&mut driver.endpoint.host_mut().notices);
-            drop(state);
-            uncancellable(|| notices.into_iter().for_each(host::log));
+        if driver.endpoint.has_inquiries() {
+            *inquiries = Some(Inquiries::take(driver));
         }
+        drop(guard);
         Some(result)
     }
 
     #[cold]
     pub(crate) fn start(&'static self) {
-        let mut state = self.state.lock();
-        if state.driver.is_some() || state.failed_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE)
-        {
+        let mut startup = self.gate.lock();
+        if self.is_running() || startup.failed_at.is_some_and(|at| at.elapsed() < RESTART_PAUSE) {
             return;
         }
-        let standby = state.standby.take();
+        let standby = startup.standby.take();
         let start =
             || reserve::set_aside().map_err(Into::into).and_then(|()| Driver::start(self, standby));
         match uncancellable(start) {
             Ok(driver) => {
-                state.driver = Some(driver);
+                *self.driver.lock() = Some(driver);
                 self.is_running.store(true, Relaxed);
             }
             Err(error) => {
-                state.failed_at = Some(Instant::now());
+                startup.failed_at = Some(Instant::now());
                 throttled!(warn, "no sessions with other hosts: {error}");
             }
+        }
+    }
+
+    /// For a task of the driver's, which may run before that is in place.
+    pub(crate) fn await_start(&self) {
+        if !self.is_running() {
+            drop(self.gate.lock());
         }
     }
 
@@ -165,7 +209,7 @@ impl<S: Sockets> Net<S> {
 
     /// Whether another thread has the driver just now.
     pub(crate) fn is_busy(&self) -> bool {
-        self.state.try_lock().is_none()
+        self.driver.try_lock().is_none()
     }
 
     /// Lets other hosts find this process's sockets.
@@ -176,16 +220,16 @@ impl<S: Sockets> Net<S> {
     }
 
     pub(crate) fn unless_running(&'static self, work: fn(&'static Self)) {
-        if !self.is_running() && driver::allowed_links().next().is_some() {
+        if !self.is_running() && allowed_links().next().is_some() {
             fork_lock::when_free(move || work(self));
         }
     }
 
     /// Opens only the discovery port, for a program that has few descriptors.
     fn stand_by(&'static self) {
-        let mut state = self.state.lock();
-        if state.driver.is_none() && state.standby.is_none() {
-            state.standby = driver::open_shared_port(self);
+        let mut startup = self.gate.lock();
+        if !self.is_running() && startup.standby.is_none() {
+            startup.standby = driver::open_shared_port(self);
         }
     }
 
@@ -201,10 +245,10 @@ impl<S: Sockets> Net<S> {
     pub fn note_kernel_datagram(&'static self) {
         let now = Tick::now();
         if self.next_port_check.load(Relaxed) <= now.0
-            && let Some(state) = self.state.try_lock()
+            && let Some(guard) = self.driver.try_lock()
         {
             self.next_port_check.store(now.after(takeover::INTERVAL).0, Relaxed);
-            uncancellable(|| state.driver.iter().for_each(|driver| driver.takeover.check_now()));
+            uncancellable(|| guard.iter().for_each(|driver| driver.takeover.check_now()));
         }
     }
 
@@ -254,7 +298,7 @@ impl<S: Sockets> Net<S> {
     /// False if no link between hosts is allowed.
     #[inline]
     fn start_for_sending(&'static self) -> bool {
-        self.is_running() || driver::allowed_links().next().map(|_| self.start()).is_some()
+        self.is_running() || allowed_links().next().map(|_| self.start()).is_some()
     }
 
     /// Finds out whether a link can carry a flow, so that the send that none can carry is the one that
@@ -345,22 +389,36 @@ impl<S: Sockets> Net<S> {
         });
     }
 
-    /// Says whether [`Self::hand_over`] is likely to succeed, waiting up to `patience` for that.
-    pub(crate) fn await_handover(&'static self, cookie: u64, patience: Duration) -> bool {
-        let is_settled = |driver: &mut Driver<S>| !driver.endpoint.has_queued(cookie);
-        let is_possible = |driver: &mut Driver<S>| {
+    /// `None` unless [`Self::hand_over`] is likely to succeed, given `patience`. Otherwise the flows
+    /// that the next shard must first be able to carry, since RDS has no other way to go.
+    pub(crate) fn prepare_handover(
+        &self,
+        cookie: u64,
+        patience: Duration,
+    ) -> Option<Vec<FlowAddrs>> {
+        self.with_driver(|Driver { endpoint, .. }| {
             // Every peer of the socket will want one more session.
             let is_roomy =
-                driver.endpoint.session_count() * 4 * MAX_SHARDS <= settings::get().max_sessions;
-            is_roomy
-                && (!patience.is_zero() || is_settled(driver))
-                && driver.endpoint.could_hand_over(cookie)
+                endpoint.session_count() * 4 * MAX_SHARDS <= settings::get().max_sessions;
+            let is_possible = is_roomy
+                && (!patience.is_zero() || !endpoint.has_queued(cookie))
+                && endpoint.could_hand_over(cookie);
+            is_possible.then(|| endpoint.rds_peers(cookie))
+        })?
+    }
+
+    /// Says whether each of these RDS flows has a session, and sets about opening any that has not.
+    pub(crate) fn reaches(&self, peers: &[FlowAddrs]) -> bool {
+        let reach = |driver: &mut Driver<S>| {
+            let reached = peers.iter().filter(|addrs| driver.endpoint.reach(**addrs)).count();
+            driver.flush();
+            reached == peers.len()
         };
-        let is_possible = self.with_driver(is_possible) == Some(true);
-        if is_possible {
-            self.wait_until(patience, is_settled);
-        }
-        is_possible
+        peers.is_empty() || self.with_driver(reach) == Some(true)
+    }
+
+    pub(crate) fn await_acknowledgements(&'static self, cookie: u64, patience: Duration) {
+        self.wait_until(patience, |driver| !driver.endpoint.has_queued(cookie));
     }
 
     /// Lets go of a socket that has nothing under way, after `reassign` has given it to another shard.

@@ -21,13 +21,20 @@ impl QueueBudget {
         Self { most_bytes, review_at: now }
     }
 
-    /// A new limit for the queues, if it is time for one.
+    /// If it is time for a new limit for the queues, returns the slow call that works it out.
     #[inline]
-    pub fn review(&mut self, queued_bytes: usize, now: Instant) -> Option<usize> {
+    pub fn review(
+        &mut self,
+        queued_bytes: usize,
+        now: Instant,
+    ) -> Option<impl FnOnce() -> usize + use<>> {
         (queued_bytes >= ASSURED_BYTES && now >= self.review_at).then(|| {
             self.review_at = now + REVIEW_INTERVAL;
-            let share = budget::heap_share(queued_bytes * SLACK) / SLACK;
-            share.clamp(2 * ASSURED_BYTES, self.most_bytes)
+            let most_bytes = self.most_bytes;
+            move || {
+                let share = budget::heap_share(queued_bytes * SLACK) / SLACK;
+                share.clamp(2 * ASSURED_BYTES, most_bytes)
+            }
         })
     }
 }

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use keelgram_ops::stats::messages::{self, MessageRow};
 use keelgram_ops::stats::sessions::{self, SessionRow};
-use keelgram_ops::stats::{self, Counter, messages};
+use keelgram_ops::stats::{self, Counter};
 use keelgram_proto::Endpoint;
 use keelgram_sys::lock::Lock;
 
 use crate::Sockets;
-use crate::driver::LinkSet;
 use crate::host::Process;
+use crate::link_set::LinkSet;
 use crate::shards::MAX_SHARDS;
 
 /// How far the rows may lag while traffic flows.
@@ -53,13 +54,13 @@ impl Rows {
                 failovers: session.failovers,
             }
         });
-        let part = Part { sessions: sessions.collect(), partial: endpoint.partial_datagrams() };
+        let part = Part {
+            sessions: sessions.collect(),
+            partial: endpoint.partial_datagrams(),
+            messages: endpoint.queued_rds_messages().take(messages::ROWS).collect(),
+        };
         let net = endpoint.host().net;
         *self = Self { shown: net.board().publish(net.shard(), part), due: None };
-        // RDS sockets stay on the first shard.
-        if net.shard() == 0 {
-            messages::publish(endpoint.queued_rds_messages());
-        }
     }
 }
 
@@ -72,6 +73,7 @@ struct Part {
     sessions: Vec<SessionRow>,
     /// Datagrams that have arrived in part.
     partial: usize,
+    messages: Vec<MessageRow>,
 }
 
 impl Board {
@@ -92,6 +94,7 @@ impl Board {
         (count..before).for_each(sessions::withdraw);
         stats::set(Counter::Nsessions, count as u64);
         stats::set(Counter::RxPktsPending, parts.iter().map(|part| part.partial as u64).sum());
+        messages::publish(parts.iter().flat_map(|part| &part.messages).copied());
         count
     }
 }

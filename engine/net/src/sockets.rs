@@ -3,7 +3,7 @@
 use std::io;
 
 use keelgram_proto::{
-    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, LinkKind, Located, SendPolicy,
+    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Inquiry, LinkKind, Located, SendPolicy,
 };
 
 /// The process's sockets. [`keelgram_proto::Host`] explains the methods that it shares with this.
@@ -26,10 +26,16 @@ pub trait Sockets: Send + Sync + 'static {
     fn has_rds(&self) -> bool;
     /// A session has got a connection.
     fn on_connected(&self);
-    /// A process that `is_leaving` hands on the queries for its own sockets too.
-    fn locate(&self, addrs: FlowAddrs, query: &[u8], is_leaving: bool) -> Located<Self::Socket>;
-    fn open(&self, addrs: FlowAddrs) -> Option<(Self::InboundRoute, Self::Socket)>;
+    /// Asks the kernel, with no lock held. A process that `is_leaving` hands on the queries for its
+    /// own sockets too.
+    fn locate(
+        &self,
+        inquiry: &Inquiry,
+        is_leaving: bool,
+    ) -> Located<Self::InboundRoute, Self::Socket>;
 
+    fn is_current(route: &mut Self::InboundRoute) -> bool;
+    fn renew(route: &mut Self::InboundRoute, found: Self::InboundRoute) -> bool;
     fn deliver(
         route: &mut Self::InboundRoute,
         tos_and_ttl: [u8; 2],

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use keelgram_sys::background::{self, Handle, Next, Task};
+use keelgram_sys::lock::Lock;
 use keelgram_sys::throttled;
 
 use crate::driver::Driver;
-use crate::link::LinkKind;
 use crate::link::rails::Interfaces;
+use crate::link::{LinkKind, Manager};
 use crate::{Net, Sockets};
 
 /// How soon addresses that could not be read are tried again: the kernel announces a change once.
@@ -20,11 +21,10 @@ const REREAD_PAUSE: Duration = Duration::from_millis(250);
 const EARLY_FLOW_PAUSE: Duration = Duration::from_millis(1);
 
 /// What a task waits on.
-#[derive(Clone, Copy)]
 pub enum Job {
     /// Packets, and all of the endpoint's timers.
     Data,
-    Service(LinkKind),
+    Service(LinkKind, Option<Lock<Box<dyn Manager>>>),
     PrivatePort,
     Interfaces,
 }
@@ -50,16 +50,28 @@ impl<S: Sockets> DriverTask<S> {
         let complain = |error: &_| throttled!(warn, "cannot read the host's addresses: {error}");
         is_stale.then(|| Interfaces::read().inspect_err(complain))
     }
+
+    /// Returns when the link's manager next needs to run.
+    fn run_manager(&self, now: Instant) -> Option<Instant> {
+        let Job::Service(kind, Some(manager)) = &self.job else { return None };
+        manager.lock().run(now, &|work| {
+            self.net.with_driver(|driver| {
+                driver.with_link(*kind, &mut *work);
+                driver.flush();
+            });
+        })
+    }
 }
 
 impl<S: Sockets> Task for DriverTask<S> {
     fn run(&self, now: Instant) -> Next {
-        let interfaces = self.changed_interfaces();
+        self.net.await_start();
+        let (interfaces, managed) = (self.changed_interfaces(), self.run_manager(now));
         let next = self.net.with_driver(|driver| {
             let (mut watch, mut at) = (true, None);
             match self.job {
                 Job::Data => return driver.run_in_background(),
-                Job::Service(kind) => at = driver.service(kind),
+                Job::Service(kind, _) => at = driver.service(kind).into_iter().chain(managed).min(),
                 Job::PrivatePort => {
                     driver.read_private_port();
                     if driver.take_early_flows() {

@@ -2,15 +2,16 @@
 
 use std::io::{self, IoSlice};
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use keelgram_net::{Shards, Sockets};
 use keelgram_ops::settings::{self, LinkChoice, RailChoice, Settings};
 use keelgram_proto::{
-    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Kind, LinkKind, Located, SendError, SendPolicy,
+    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Inlet, Inquiry, Kind, LinkKind, Located,
+    SendError, SendPolicy,
 };
 
 const SEND_LIMIT: usize = 64 << 10;
@@ -36,13 +37,16 @@ struct Port {
     kernel: UdpSocket,
     delivered: Mutex<Vec<Vec<u8>>>,
     is_full: AtomicBool,
+    is_slow_to_locate: AtomicBool,
+    locatings: AtomicU32,
 }
 
 impl Port {
     fn plain() -> Arc<Self> {
         let kernel = UdpSocket::bind("127.0.0.1:0").unwrap();
         kernel.set_read_timeout(Some(PATIENCE)).unwrap();
-        Arc::new(Self { kernel, delivered: Mutex::default(), is_full: AtomicBool::new(false) })
+        let (delivered, is_full, is_slow_to_locate, locatings) = Default::default();
+        Arc::new(Self { kernel, delivered, is_full, is_slow_to_locate, locatings })
     }
 
     fn routed() -> Arc<Self> {
@@ -122,12 +126,19 @@ impl Sockets for Ports {
 
     fn on_connected(&self) {}
 
-    fn locate(&self, addrs: FlowAddrs, _: &[u8], _: bool) -> Located<Arc<Port>> {
-        Port::find(addrs.destination).map_or(Located::Unrouted, Located::Here)
+    fn locate(&self, inquiry: &Inquiry, _: bool) -> Located<Arc<Port>, Arc<Port>> {
+        let Some(port) = Port::find(inquiry.addrs.destination) else { return Located::Unrouted };
+        port.locatings.fetch_add(1, SeqCst);
+        wait_until(|| !port.is_slow_to_locate.load(SeqCst));
+        Located::Here(Inlet { route: Arc::clone(&port), socket: port })
     }
 
-    fn open(&self, addrs: FlowAddrs) -> Option<(Arc<Port>, Arc<Port>)> {
-        Port::find(addrs.destination).map(|port| (Arc::clone(&port), port))
+    fn is_current(_: &mut Arc<Port>) -> bool {
+        true
+    }
+
+    fn renew(port: &mut Arc<Port>, found: Arc<Port>) -> bool {
+        Arc::ptr_eq(port, &found)
     }
 
     fn deliver(
@@ -181,4 +192,24 @@ fn what_was_queued_for_a_plain_socket_goes_through_the_kernel() {
     sender.send(&receiver, b"plain").unwrap();
     let (bytes, source) = receiver.kernel.recv_from(&mut room).unwrap();
     assert_eq!((&room[..bytes], source), (&b"plain"[..], sender.address()));
+}
+
+#[test]
+fn datagrams_flow_while_the_kernel_is_slow_to_locate_another_socket() {
+    let [sender, receiver, slow] = [(); 3].map(|()| Port::routed());
+    let carry = |payload: &[u8]| {
+        sender.send(&receiver, payload).unwrap();
+        wait_until(|| {
+            SHARDS.first().progress();
+            receiver.delivered().last().is_some_and(|last| last == payload)
+        });
+    };
+    carry(b"before");
+    slow.is_slow_to_locate.store(true, SeqCst);
+    sender.send(&slow, b"patient").unwrap();
+    wait_until(|| slow.locatings.load(SeqCst) > 0);
+    carry(b"meanwhile");
+    assert!(slow.delivered().is_empty());
+    slow.is_slow_to_locate.store(false, SeqCst);
+    wait_until(|| slow.delivered() == [b"patient"]);
 }

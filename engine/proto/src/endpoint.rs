@@ -1,18 +1,22 @@
 //! One process's end of the protocol.
 
+use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use crate::acceptor::Acceptor;
 use crate::config::{Config, LocalNetwork};
-use crate::context::{Closure, Context, Event, FlowId, Owner, SessionEvent, SessionId, Target};
+use crate::context::{
+    Closure, Context, Event, FlowId, Inquiry, Owner, Purpose, SessionEvent, SessionId, Target,
+};
 use crate::datagram::{Envelope, Kind};
 use crate::discovery::{Discovery, Router};
-use crate::flow::{self, Admission, Fate, Flows, FlushMark, PING_COOKIE, QueuedMessage};
-use crate::host::Host;
+use crate::flow::{self, Admission, Fate, Flow, Flows, FlushMark, PING_COOKIE, QueuedMessage};
+use crate::host::{Host, InletOf, Located};
 use crate::link::{self, LinkKind, Links};
 use crate::metric::Metric;
+use crate::parking::Parking;
 use crate::reason::{Fallback, Loss, Refusal, SendError};
 use crate::session::{Path, SessionSummary, Sessions};
 use crate::wire::FlowAddrs;
@@ -22,13 +26,14 @@ use crate::wire::greeting::{Cause, Role};
 /// All of one process's flows and sessions.
 ///
 /// A driver calls [`Self::set_time`], then [`Self::send`] or any `handle_*` method, then
-/// [`Self::transmit`], and comes back by [`Self::deadline`].
+/// [`Self::transmit`]. It answers the inquiries, and comes back by [`Self::deadline`].
 pub struct Endpoint<H: Host> {
     cx: Context<H>,
     flows: Flows<H::Socket>,
     sessions: Sessions<H>,
     acceptor: Acceptor,
     discovery: Discovery,
+    parking: Parking,
     /// Whether any link has ever had a rail. Until then no message can hope to leave.
     has_had_link: bool,
     link_events: u64,
@@ -43,6 +48,7 @@ impl<H: Host> Endpoint<H> {
             sessions: Sessions::new(),
             acceptor: Acceptor::default(),
             discovery: Discovery::new(now),
+            parking: Parking::default(),
             link_events: 0,
         }
     }
@@ -178,9 +184,31 @@ impl<H: Host> Endpoint<H> {
     /// Whether another endpoint could take over the socket with no loss and hardly a pause, once
     /// what it has sent is acknowledged.
     pub fn could_hand_over(&self, cookie: u64) -> bool {
-        let mut states = self.flows.of_socket(cookie).into_iter().map(|id| self.flows[id].state());
-        states.all(|state| state.fallback().is_none() && state.lookup().is_none())
+        let is_calm = |flow: &Flow<H::Socket>| {
+            // The other would not know that the port is congested.
+            let is_congested =
+                flow.addrs().kind == Kind::Rds && self.sessions.stalled_since(flow).is_some();
+            flow.state().fallback().is_none() && flow.state().lookup().is_none() && !is_congested
+        };
+        self.flows.of_socket(cookie).into_iter().all(|id| is_calm(&self.flows[id]))
             && self.sessions.iter().all(|session| session.is_up() && !session.is_detour())
+    }
+
+    /// For each session that carries an RDS socket's messages either way, a flow from it to that peer.
+    pub fn rds_peers(&self, cookie: u64) -> Vec<FlowAddrs> {
+        let sent = self.flows.of_socket(cookie).into_iter().map(|id| &self.flows[id]);
+        let sent = sent.filter_map(|flow| Some((flow.session()?, flow.addrs())));
+        let received = self.sessions.flows_into(cookie, &self.cx);
+        let all = received.map(|(id, addrs)| (id, addrs.reversed())).chain(sent);
+        let by_session: BTreeMap<_, _> = all.filter(|(_, it)| it.kind == Kind::Rds).collect();
+        by_session.into_values().collect()
+    }
+
+    /// Says whether a session is ready for an RDS flow, and sets about opening one if not.
+    pub fn reach(&mut self, addrs: FlowAddrs) -> bool {
+        let Some(id) = self.own_flow(addrs) else { return false };
+        self.router(id).seek_route();
+        self.flows[id].session().is_some_and(|id| self.sessions[id].is_up())
     }
 
     /// Whether any datagram of the socket's is unacknowledged, even an empty one.
@@ -217,19 +245,27 @@ impl<H: Host> Endpoint<H> {
     }
 
     pub fn handle_link_event(&mut self, link: LinkKind, event: link::Event<'_>) {
-        use link::Event::*;
         self.link_events += 1;
-        let Self { cx, flows, sessions, acceptor, .. } = self;
-        let channel = match event {
+        if let Some((id, addrs)) = self.take_link_event(link, &event) {
+            self.cx.inquiries.push(self.parking.begin(id, addrs, (link, &event)));
+        }
+    }
+
+    /// Returns the session and the flow, if the event is a packet whose socket must be located first.
+    #[inline(always)]
+    fn take_link_event(
+        &mut self,
+        link: LinkKind,
+        event: &link::Event<'_>,
+    ) -> Option<(SessionId, FlowAddrs)> {
+        use link::Event::*;
+        let Self { cx, flows, sessions, acceptor, parking, .. } = self;
+        let channel = match *event {
             Requested { channel, local, peer, greeting } => {
-                return acceptor.on_request(
-                    Path { link, local, remote: peer },
-                    channel,
-                    greeting,
-                    cx,
-                );
+                acceptor.on_request(Path { link, local, remote: peer }, channel, greeting, cx);
+                return None;
             }
-            ListenersChanged => return,
+            ListenersChanged => return None,
             Established { channel, .. }
             | Rejected { channel, .. }
             | Packet { channel, .. }
@@ -237,12 +273,18 @@ impl<H: Host> Endpoint<H> {
             | Writable { channel }
             | Ended { channel, .. } => channel,
         };
-        let Some((owner, role)) = cx.channels.owner(link, channel) else { return };
+        let (owner, role) = cx.channels.owner(link, channel)?;
+        let mut unlocated = None;
         match owner {
-            Owner::Session(id) => sessions[id].on_link_event(role, event, flows, cx),
-            Owner::Call(id, number) => sessions[id].on_call_event(number, role, event, flows, cx),
+            Owner::Session(id) if parking.holds(id) => {
+                cx.inquiries.extend(parking.push(id, (link, event)));
+            }
+            Owner::Session(id) => {
+                unlocated = sessions[id].on_link_event(role, event, flows, cx).map(|it| (id, it));
+            }
+            Owner::Call(id, number) => sessions[id].on_call_event(number, role, *event, flows, cx),
             Owner::Handshake(number) => {
-                acceptor.on_event(number, role, event, (sessions, flows), cx)
+                acceptor.on_event(number, role, *event, (sessions, flows), cx)
             }
             Owner::Closing { .. } if matches!(event, Ended { .. }) => {
                 cx.channels.finish_closing(link, channel);
@@ -250,6 +292,48 @@ impl<H: Host> Endpoint<H> {
             Owner::Closing { .. } => {}
         }
         self.dispatch_events();
+        unlocated
+    }
+
+    /// Whether [`Self::take_inquiries`] has any.
+    #[inline]
+    pub fn has_inquiries(&self) -> bool {
+        !self.cx.inquiries.is_empty()
+    }
+
+    /// Each must be answered, in any order.
+    pub fn take_inquiries(&mut self) -> Vec<Inquiry> {
+        std::mem::take(&mut self.cx.inquiries)
+    }
+
+    pub fn handle_located(
+        &mut self,
+        inquiry: Inquiry,
+        located: Located<H::InboundRoute, H::Socket>,
+    ) {
+        let Self { cx, flows, sessions, discovery, .. } = self;
+        match inquiry.purpose {
+            Purpose::Discovery { nonce, asker, request } => {
+                let mut responder = discovery.responder(sessions, cx);
+                responder.on_located((nonce, asker, request), located, flows);
+                self.dispatch_events();
+            }
+            Purpose::Packet { session, number } => self.unpark(session, number, located.here()),
+        }
+    }
+
+    fn unpark(&mut self, id: SessionId, number: u64, inlet: Option<InletOf<H>>) {
+        let Some(mut events) = self.parking.take(number) else { return };
+        let mut located = Some(inlet);
+        while let Some((link, event)) = events.first() {
+            self.sessions.get_mut(id).into_iter().for_each(|it| it.set_located(located.take()));
+            if let Some((_, addrs)) = self.take_link_event(link, &event) {
+                return self.cx.inquiries.push(self.parking.park(id, addrs, events));
+            }
+            events.pop();
+        }
+        self.sessions.get_mut(id).into_iter().for_each(|it| it.set_located(None));
+        self.parking.recycle(events);
     }
 
     /// A datagram has come to the discovery port or the private port, at the address `to`.
@@ -420,6 +504,12 @@ impl<H: Host> Endpoint<H> {
         }
     }
 
+    /// An RDS flow of the endpoint's own, from no socket.
+    fn own_flow(&mut self, addrs: FlowAddrs) -> Option<FlowId> {
+        let known = self.flows.find(PING_COOKIE, addrs);
+        known.or_else(|| self.create_flow(PING_COOKIE, addrs, None).ok())
+    }
+
     #[inline(never)]
     fn create_flow(
         &mut self,
@@ -556,10 +646,7 @@ impl<H: Host> Endpoint<H> {
         if addrs.is_ping() {
             return;
         }
-        let known = self.flows.find(PING_COOKIE, addrs);
-        let Some(id) = known.or_else(|| self.create_flow(PING_COOKIE, addrs, None).ok()) else {
-            return;
-        };
+        let Some(id) = self.own_flow(addrs) else { return };
         if self.flows[id].queue().charged_bytes() < self.cx.config.limits.window_bytes {
             self.cx.host.count(Metric::Pings, 1);
             self.enqueue(id, &pong, &[]);
@@ -597,12 +684,13 @@ impl<H: Host> Endpoint<H> {
             self.discovery.askers().len(),
             self.sessions.len(),
             self.acceptor.len(),
+            self.parking.len(),
             cx.channels.len(),
             cx.channels.closing_incoming(),
             cx.inbound_flows.len(),
             cx.receive_memory.reassembly_bytes(),
         ];
-        sizes == [0; 7]
+        sizes == [0; 8]
             && self.flows.is_empty()
             && !cx.agenda.has_stalling()
             && self.deadline().is_none()

@@ -14,7 +14,7 @@ use crate::wire::greeting::Cause;
 /// The process's sockets, the endpoint's private UDP port, and the operator.
 ///
 /// These are calls and not queued actions, so that a payload goes from the link to its socket in
-/// one copy.
+/// one copy. None of them may wait.
 pub trait Host {
     type Socket: Clone;
     /// Leads one incoming flow into its socket.
@@ -52,9 +52,10 @@ pub trait Host {
     /// Sends kernel UDP from the private port.
     fn send_private(&mut self, from: IpAddr, to: SocketAddr, bytes: &[u8]);
 
-    /// Finds the socket that would receive a flow. If it is another process's, that gets `query`.
-    fn locate(&mut self, addrs: FlowAddrs, query: &[u8]) -> Located<Self::Socket>;
-    fn open(&mut self, addrs: FlowAddrs) -> Option<(Self::InboundRoute, Self::Socket)>;
+    /// False if the kernel must be asked whether the route still leads to its socket.
+    fn is_current(route: &mut Self::InboundRoute) -> bool;
+    /// Makes `route` as current as the one just `found`, if both lead to the same socket.
+    fn renew(route: &mut Self::InboundRoute, found: Self::InboundRoute) -> bool;
     fn deliver(
         &mut self,
         route: &mut Self::InboundRoute,
@@ -88,13 +89,28 @@ pub struct Backlog {
     pub datagrams_read: u64,
 }
 
-pub enum Located<S> {
-    Here(S),
-    /// Another process holds it, and has been handed the query.
+/// A socket that the endpoint serves, and one flow's way into it.
+pub struct Inlet<R, S> {
+    pub route: R,
+    pub socket: S,
+}
+
+pub(crate) type InletOf<H> = Inlet<<H as Host>::InboundRoute, <H as Host>::Socket>;
+
+/// The answer to an [`Inquiry`](crate::Inquiry).
+pub enum Located<R, S> {
+    Here(Inlet<R, S>),
+    /// Another endpoint serves it, and has been handed the query if there is one.
     Relayed,
     /// A program without the library holds it.
     Unrouted,
     Nowhere,
+}
+
+impl<R, S> Located<R, S> {
+    pub(crate) fn here(self) -> Option<Inlet<R, S>> {
+        if let Self::Here(inlet) = self { Some(inlet) } else { None }
+    }
 }
 
 /// What a socket did with a datagram.

@@ -16,6 +16,7 @@
 //! | `session` | Carries flows to one peer, and replaces failed connections. |
 //! | `acceptor` | Checks incoming connections, and hands them to their sessions. |
 //! | `discovery` | Finds each flow its session, or sends it through the kernel. |
+//! | `parking` | Keeps a session's input while the kernel is asked which socket it is for. |
 //! | `endpoint` | Takes input, and hands it to the layer that it concerns. |
 //!
 //! [`group`] is a protocol of its own, for multicast, whose messages travel in ordinary flows.
@@ -38,6 +39,7 @@ mod host;
 pub mod link;
 mod metric;
 mod pacer;
+mod parking;
 mod reason;
 mod secrets;
 mod session;
@@ -47,10 +49,11 @@ mod simulator;
 mod wire;
 
 pub use config::{Config, Limits, LocalNetwork};
+pub use context::Inquiry;
 pub use datagram::{Envelope, FlowSeq, Kind, MAX_MESSAGE_BYTES, MAX_UDP_BYTES};
 pub use endpoint::Endpoint;
 pub use flow::{FlushMark, QueuedMessage};
-pub use host::{Backlog, Delivery, Host, Located, Notice, SendPolicy};
+pub use host::{Backlog, Delivery, Host, Inlet, Located, Notice, SendPolicy};
 pub use link::LinkKind;
 pub use metric::Metric;
 pub use pacer::Pacer;

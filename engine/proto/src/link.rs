@@ -36,7 +36,7 @@ pub enum Ending {
     PathFailed,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub enum Event<'a> {
     /// A peer asks for a channel. Answer with `accept` or `reject`.
     Requested {

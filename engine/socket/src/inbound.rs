@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use keelgram_net::Sockets;
 use keelgram_proto::{
-    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Kind, LinkKind, Located, SendPolicy,
+    Backlog, Delivery, Envelope, FlowAddrs, FlowSeq, Inlet, Inquiry, Kind, LinkKind, Located,
+    SendPolicy,
 };
 use keelgram_shm::Flags;
 use keelgram_sys::clock::Tick;
 
-use crate::remote::{Holder, InboundRoute};
+use crate::place::Place;
+use crate::remote::InboundRoute;
 use crate::runtime::order::Rank;
 use crate::udp::headroom;
-use crate::{Runtime, Socket, backpressure, remote};
+use crate::{Runtime, Socket, backpressure};
 
 pub(crate) struct Inbound {
     pub runtime: &'static Runtime,
@@ -88,22 +90,27 @@ impl Sockets for Inbound {
         headroom::note_session(self.runtime);
     }
 
-    fn locate(&self, addrs: FlowAddrs, query: &[u8], is_leaving: bool) -> Located<Arc<Socket>> {
-        let _net = Rank::Net.enter();
-        let envelope = addrs.plain_envelope();
-        match remote::holder(self.runtime, &envelope) {
-            Holder::Here(socket) if !is_leaving && self.serves(&socket) => Located::Here(socket),
-            Holder::Nobody => Located::Nowhere,
-            _ if remote::relay(&envelope, query) => Located::Relayed,
-            _ => Located::Unrouted,
+    fn locate(&self, inquiry: &Inquiry, is_leaving: bool) -> Located<InboundRoute, Arc<Socket>> {
+        let Some(place) = Place::find(self.runtime, &inquiry.addrs.plain_envelope()) else {
+            return Located::Nowhere;
+        };
+        let route = InboundRoute::open(self.runtime, &place);
+        match (route.filter(|route| !is_leaving && self.serves(route.socket())), inquiry.query()) {
+            (Some(route), _) => Located::Here(Inlet { socket: Arc::clone(route.socket()), route }),
+            (None, Some(_)) if !place.is_held() => Located::Nowhere,
+            (None, Some(query)) if !place.door.relay(&query) => Located::Unrouted,
+            (None, _) => Located::Relayed,
         }
     }
 
-    fn open(&self, addrs: FlowAddrs) -> Option<(InboundRoute, Arc<Socket>)> {
+    #[inline(always)]
+    fn is_current(route: &mut InboundRoute) -> bool {
         let _net = Rank::Net.enter();
-        let route = InboundRoute::open(self.runtime, &addrs.plain_envelope())?;
-        let socket = Arc::clone(route.socket());
-        self.serves(&socket).then_some((route, socket))
+        route.is_current()
+    }
+
+    fn renew(route: &mut InboundRoute, found: InboundRoute) -> bool {
+        route.renew(found)
     }
 
     #[inline]

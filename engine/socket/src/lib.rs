@@ -35,6 +35,7 @@ pub mod lifecycle;
 mod mapped_inboxes;
 mod multicast;
 mod options;
+mod place;
 mod pool;
 pub mod rds;
 mod receive;

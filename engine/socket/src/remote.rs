@@ -1,90 +1,18 @@
 //! How sessions reach this process's sockets.
 
-use std::cell::Cell;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use keelgram_net::link::LinkKind;
 use keelgram_ops::stats::{self, Counter, tap};
-use keelgram_proto::{Delivery, Envelope, FlowAddrs, FlowSeq, Kind};
+use keelgram_proto::{Delivery, Envelope, FlowSeq, Kind};
 use keelgram_shm::{Flags, FlowWriter, Level, Record, RecordFlags, Rejected, Share, Writer};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::borrow;
-use keelgram_sys::{diag, route, sockaddr};
+use keelgram_sys::route;
 use rustix::net::sockopt;
 
-use crate::door::DoorName;
-use crate::door::client::DoorAddress;
+use crate::place::Place;
 use crate::{Runtime, Socket, backpressure, capture};
-
-/// Who would receive a datagram.
-pub enum Holder {
-    Here(Arc<Socket>),
-    /// Another process, or a socket of this one that is not routed.
-    Elsewhere,
-    Nobody,
-}
-
-/// The kernel's answer to a question, kept for the rest of the tick. Each new flow is looked up for
-/// its proof and again for its first datagram, and most share their destination.
-struct LastAnswer<Q, A>(Cell<Option<(Q, Tick, A)>>);
-
-impl<Q: Copy + PartialEq, A: Copy> LastAnswer<Q, A> {
-    fn get(&self, question: Q, ask: impl FnOnce() -> Option<A>) -> Option<A> {
-        let now = Tick::now();
-        let known = self.0.get().filter(|&(asked, at, _)| (asked, at) == (question, now));
-        let answer = known.map(|(.., answer)| answer).or_else(ask)?;
-        self.0.set(Some((question, now, answer)));
-        Some(answer)
-    }
-}
-
-thread_local! {
-    static INTERFACE: LastAnswer<(IpAddr, u32), u32> = const { LastAnswer(Cell::new(None)) };
-    /// With the process's count of bindings.
-    static DOOR: LastAnswer<(FlowAddrs, u32), DoorAddress> = const { LastAnswer(Cell::new(None)) };
-}
-
-/// The interface that has the destination address.
-fn find_interface(Envelope { destination, .. }: &Envelope) -> Option<u32> {
-    let (address, scope) = (destination.ip(), sockaddr::scope(*destination));
-    INTERFACE.with(|last| last.get((address, scope), || route::local_interface(address, scope)))
-}
-
-fn find_door(envelope: &Envelope) -> Option<DoorAddress> {
-    door_on(find_interface(envelope)?, envelope)
-}
-
-/// The kernel's own demultiplexing.
-fn door_on(interface: u32, envelope: &Envelope) -> Option<DoorAddress> {
-    let Envelope { source, destination, .. } = *envelope;
-    Some(match envelope.kind {
-        Kind::Rds => DoorAddress { name: DoorName::Rds(destination), owner: None },
-        Kind::Udp => {
-            let found = diag::udp_receiver(source, destination, interface).ok()??;
-            DoorAddress { name: DoorName::Udp(found.cookie), owner: Some(found.user) }
-        }
-    })
-}
-
-fn held_here(runtime: &Runtime, door: DoorAddress) -> Option<Arc<Socket>> {
-    runtime.registry().by_door(door.name).filter(|socket| socket.door().is_open())
-}
-
-pub fn holder(runtime: &Runtime, envelope: &Envelope) -> Holder {
-    let Some(door) = find_door(envelope) else { return Holder::Nobody };
-    match held_here(runtime, door) {
-        Some(socket) => Holder::Here(socket),
-        None if envelope.kind == Kind::Udp || door.name.connect().is_ok() => Holder::Elsewhere,
-        None => Holder::Nobody,
-    }
-}
-
-/// Hands a query to the holders of the socket that would receive `envelope`, whoever they are.
-/// Returns false if that socket is not routed.
-pub fn relay(envelope: &Envelope, query: &[u8]) -> bool {
-    find_door(envelope).is_some_and(|door| door.relay(query))
-}
 
 /// Then no other process can draw its traffic away, and the kernel need not be asked each tick.
 fn is_exclusive(socket: &Arc<Socket>) -> bool {
@@ -109,61 +37,53 @@ pub struct InboundRoute {
 }
 
 impl InboundRoute {
-    pub fn open(runtime: &Runtime, envelope: &Envelope) -> Option<Self> {
-        let route = Self::open_on(runtime, find_interface(envelope)?, Tick::now(), envelope)?;
-        let inbox = &route.socket.inbox();
+    /// `None` unless this process routes the socket at `place`.
+    pub fn open(runtime: &Runtime, place: &Place) -> Option<Self> {
+        let socket =
+            runtime.registry().by_door(place.door.name).filter(|it| it.door().is_open())?;
+        let inbox = socket.inbox();
         if !inbox.has(Flags::READER_SEEN) && !inbox.has(Flags::ASKS) {
-            route.socket.service().look_later();
+            socket.service().look_later();
         }
-        Some(route)
-    }
-
-    fn open_on(
-        runtime: &Runtime,
-        interface: u32,
-        found_interface_at: Tick,
-        envelope: &Envelope,
-    ) -> Option<Self> {
-        let (now, bindings) = (Tick::now(), runtime.bindings());
-        let question = (FlowAddrs::of(envelope), bindings);
-        let door = DOOR.with(|last| last.get(question, || door_on(interface, envelope)))?;
-        let socket = held_here(runtime, door)?;
-        let record = Record::new(envelope, interface);
-        let checked = (now, bindings, socket.inbox().epoch());
-        let share = Share::default();
         Some(Self {
             writer: None,
-            socket,
-            envelope: *envelope,
-            record,
-            checked,
-            found_interface_at,
+            envelope: place.envelope,
+            record: Record::new(&place.envelope, place.interface),
+            checked: (place.found_door_at, place.bindings, inbox.epoch()),
+            found_interface_at: place.found_interface_at,
             is_exclusive: None,
-            share,
+            share: Share::default(),
+            socket,
         })
     }
 
-    /// Whether the way still leads to the same socket.
+    #[inline(always)]
+    pub fn is_current(&mut self) -> bool {
+        let now = (Tick::now(), self.socket.runtime().bindings(), self.socket.inbox().epoch());
+        self.checked == now || self.prolong(now)
+    }
+
+    /// Says whether the way is known to be the same, though the kernel was not asked.
     #[cold]
-    fn reopen(&mut self) -> bool {
-        let runtime = self.socket.runtime();
-        let (now, (_, bindings, epoch)) = (Tick::now(), self.checked);
-        let is_recent = now.since(self.found_interface_at) < route::TABLE_LIFE;
-        if is_recent
-            && (bindings, epoch) == (runtime.bindings(), self.socket.inbox().epoch())
-            && *self.is_exclusive.get_or_insert_with(|| is_exclusive(&self.socket))
-        {
-            self.checked.0 = now;
-            return true;
+    fn prolong(&mut self, (now, bindings, epoch): (Tick, u32, u32)) -> bool {
+        if now.since(self.found_interface_at) >= route::TABLE_LIFE {
+            self.is_exclusive = None;
+            return false;
         }
-        let is_exclusive = self.is_exclusive.filter(|_| is_recent);
-        let route = if is_recent {
-            Self::open_on(runtime, self.record.interface, self.found_interface_at, &self.envelope)
-        } else {
-            Self::open(runtime, &self.envelope)
-        };
-        let same = route.filter(|route| Arc::ptr_eq(&route.socket, &self.socket));
-        same.map(|route| *self = Self { share: self.share, is_exclusive, ..route }).is_some()
+        let is_same = (self.checked.1, self.checked.2) == (bindings, epoch)
+            && *self.is_exclusive.get_or_insert_with(|| is_exclusive(&self.socket));
+        if is_same {
+            (self.writer, self.checked.0) = (None, now);
+        }
+        is_same
+    }
+
+    pub fn renew(&mut self, found: Self) -> bool {
+        let is_same = Arc::ptr_eq(&found.socket, &self.socket);
+        if is_same {
+            *self = Self { share: self.share, is_exclusive: self.is_exclusive, ..found };
+        }
+        is_same
     }
 
     pub fn socket(&self) -> &Arc<Socket> {
@@ -179,7 +99,6 @@ impl InboundRoute {
         payload: &[u8],
     ) -> Delivery {
         if let Some(writer) = &self.writer
-            && (self.checked.0, self.checked.1) == (Tick::now(), self.socket.runtime().bindings())
             && tos_and_ttl == [self.record.tos, self.record.ttl]
             && !tap::is_on()
             && writer.write_once(place, payload)
@@ -200,11 +119,6 @@ impl InboundRoute {
     ) -> Delivery {
         self.writer = None;
         let now = Tick::now();
-        if self.checked != (now, self.socket.runtime().bindings(), self.socket.inbox().epoch())
-            && !self.reopen()
-        {
-            return Delivery::Moved;
-        }
         if self.socket.is_carrier() {
             self.socket.runtime().multicast().deliver(&self.envelope, link, payload);
             return Delivery::Accepted { stalled: false };

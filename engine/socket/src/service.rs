@@ -134,7 +134,7 @@ impl<'a> Service<'a> {
 
     fn start_tasks(self) -> std::io::Result<()> {
         let is_missing = |task: &Option<Handle>| task.as_ref().is_none_or(|it| it.is_inherited());
-        let _hold = fork_lock::Hold::begin();
+        let _hold = fork_lock::hold();
         let mut held = self.socket.descriptors().lock();
         let Some(fd) = held.any().or(self.socket.door().own().map(|_| -1)) else { return Ok(()) };
         if is_missing(&held.tasks().door_task) {
@@ -177,7 +177,7 @@ impl<'a> Service<'a> {
 
     /// Has the door task's lookout see to the socket soon.
     pub(crate) fn look_later(self) {
-        let _hold = fork_lock::Hold::begin();
+        let _hold = fork_lock::hold();
         self.socket
             .descriptors()
             .lock()

@@ -4,8 +4,6 @@
 //! program's `malloc` among them. So the holder of a lock that it waits for must run no foreign code,
 //! which may allocate, and must not wait for a thread that does.
 
-use std::cell::{Cell, RefCell};
-use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::MutexGuard;
 use std::sync::atomic::AtomicU32;
@@ -13,63 +11,27 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::lock::{Freeze, Lock};
-
-type Jobs = Vec<Box<dyn FnOnce()>>;
-
-/// Added to `DEPTH` while jobs wait, so that one comparison ends a hold.
-const HAS_JOBS: u32 = 1 << 31;
+use super::postponed::{Hold, Postponed};
 
 static FORKS_WAITING: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    static DEPTH: Cell<u32> = const { Cell::new(0) };
-    /// Never dropped: registering a destructor calls `malloc`.
-    static JOBS: RefCell<ManuallyDrop<Jobs>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+    static POSTPONED: Postponed = const { Postponed::new() };
 }
 
-/// Says that this thread holds a lock that `fork` takes. It must outlive that lock's guard.
-pub struct Hold(*const Cell<u32>);
-
-impl Hold {
-    #[inline(always)]
-    pub fn begin() -> Self {
-        DEPTH.with(|depth| {
-            depth.set(depth.get() + 1);
-            Self(depth)
-        })
-    }
-}
-
-impl Drop for Hold {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: this thread's own variable, which has no destructor.
-        let depth = unsafe { &*self.0 };
-        depth.set(depth.get() - 1);
-        if depth.get() == HAS_JOBS {
-            run_jobs();
-        }
-    }
-}
-
-#[cold]
-fn run_jobs() {
-    DEPTH.set(0);
-    let jobs = JOBS.with_borrow_mut(|jobs| std::mem::take(&mut **jobs));
-    super::section::uncancellable(|| jobs.into_iter().for_each(|job| job()));
+/// Says that this thread holds a lock that `fork` takes. The result must outlive that lock's guard.
+#[inline(always)]
+pub fn hold() -> Hold {
+    POSTPONED.with(Postponed::hold)
 }
 
 pub fn is_held() -> bool {
-    DEPTH.get() != 0
+    POSTPONED.with(Postponed::is_held)
 }
 
 /// Runs `job`, which may call foreign code, as soon as this thread holds no lock that `fork` takes.
 pub fn when_free(job: impl FnOnce() + 'static) {
-    if !is_held() {
-        return job();
-    }
-    JOBS.with_borrow_mut(|jobs| jobs.push(Box::new(job)));
-    DEPTH.set(DEPTH.get() | HAS_JOBS);
+    POSTPONED.with(|postponed| postponed.when_free(job));
 }
 
 /// Runs `take`, in which a forking thread takes its locks.
@@ -113,7 +75,7 @@ impl<T> ForkLock<T> {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        Guard { value: self.0.lock(), _hold: Hold::begin() }
+        Guard { value: self.0.lock(), _hold: hold() }
     }
 
     pub fn freezable(&self) -> &impl Freeze {
@@ -139,6 +101,7 @@ impl<T> DerefMut for Guard<'_, T> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
     use std::rc::Rc;
 
     use super::*;

@@ -11,6 +11,7 @@ pub mod lock;
 pub mod membership;
 pub mod memory;
 pub mod netlink;
+mod postponed;
 pub mod process;
 pub mod procfs;
 pub mod raw;
@@ -20,6 +21,7 @@ pub mod route;
 pub mod sandbox;
 pub mod section;
 pub mod sleep;
+pub mod slow;
 pub mod sockaddr;
 pub mod socket_filter;
 pub mod spare_stack;
@@ -29,6 +31,7 @@ pub mod uring;
 pub mod users;
 mod wide_poll;
 
+pub use postponed::Hold;
 pub use rustix::io::Errno;
 pub use throttle::Throttle;
 

@@ -1,6 +1,8 @@
 //! Questions to the kernel.
 
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -8,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::fd::{Fork, PrivateFd};
 use super::lock::Lock;
 use super::process::PerProcess;
-use super::{Errno, Result, errno_of, raw};
+use super::{Errno, Result, errno_of, raw, slow};
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -24,6 +26,8 @@ struct Header {
 pub struct Netlink {
     protocol: Option<Protocol>,
     connection: PerProcess<Lock<Option<Connection>>>,
+    /// That of the connection. A thread can be in another.
+    namespace: AtomicU64,
 }
 
 struct Connection {
@@ -34,7 +38,7 @@ struct Connection {
 
 impl Netlink {
     pub const fn new(protocol: Option<Protocol>) -> Self {
-        Self { protocol, connection: PerProcess::new() }
+        Self { protocol, connection: PerProcess::new(), namespace: AtomicU64::new(0) }
     }
 
     /// Sends one request and passes the body of the answer to `read`.
@@ -86,11 +90,29 @@ impl Netlink {
     }
 
     fn with<R>(&self, work: impl FnOnce(&mut Connection) -> Result<R>) -> Result<R> {
-        let mut connection = self.connection.get_or_init(Lock::default).lock();
+        slow::call();
+        let kept = self.connection.get_or_init(Lock::default);
+        let mut connection = match kept.try_lock() {
+            Some(connection) => connection,
+            None => match self.open_beside_kept() {
+                Some(mut own) => return work(&mut own),
+                None => kept.lock(),
+            },
+        };
         match &mut *connection {
             Some(open) => work(open),
-            None => work(connection.insert(Connection::open(self.protocol)?)),
+            None => {
+                let open = connection.insert(Connection::open(self.protocol)?);
+                self.namespace.store(open.namespace, Relaxed);
+                work(open)
+            }
         }
+    }
+
+    /// A socket for one question, so that no thread waits for another's answer.
+    fn open_beside_kept(&self) -> Option<Connection> {
+        let own = Connection::open(self.protocol).ok()?;
+        (own.namespace == self.namespace.load(Relaxed)).then_some(own)
     }
 }
 

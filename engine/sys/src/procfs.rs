@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
 
-use super::{fd, process};
+use super::{fd, process, slow};
 
 const STEP_BYTES: usize = 4096;
 /// Above what small programs use, and below the usual limit.
@@ -16,6 +16,7 @@ pub fn read(path: &str) -> Option<String> {
     if process::is_confined() {
         return None;
     }
+    slow::call();
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let file = fd::despite_limit(|| rustix::fs::open(path, flags, Mode::empty())).ok()?;
     // The lowest free number is the program's, and some of these files take milliseconds to read.

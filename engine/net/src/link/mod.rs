@@ -12,6 +12,7 @@ mod tcp;
 mod verbs;
 pub(crate) mod watcher;
 
+use std::any::Any;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -54,8 +55,22 @@ fn padded(bytes: &[u8]) -> Greeting {
 
 type Sink<'a> = &'a mut dyn FnMut(Event<'_>);
 
+/// Runs a function on a link under its owner's lock, and gives the owner the events that result.
+pub type Owner<'a> = &'a dyn Fn(&mut dyn FnMut(&mut dyn Transport, Sink<'_>));
+
+/// The part of a link that makes slow calls. It takes the owner's lock only between them.
+pub trait Manager: Send {
+    /// Call before each [`Transport::service`]. Returns when it next needs to run unprompted.
+    fn run(&mut self, now: Instant, owner: Owner<'_>) -> Option<Instant>;
+}
+
 /// A link as its driver sees it. Both `poll` and `service` may report any event.
-pub trait Transport: Link + Send {
+pub trait Transport: Link + Send + Any {
+    /// For an owner with a lock. Until then, `set_rails` and `service` do the manager's work too.
+    fn take_manager(&mut self) -> Option<Box<dyn Manager>> {
+        None
+    }
+
     /// Listens on exactly these local addresses, now and whenever they become usable. Channels on
     /// any other address end.
     fn set_rails(&mut self, rails: &[IpAddr]);

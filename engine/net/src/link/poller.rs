@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use keelgram_sys::epoll::PrivateEpoll;
@@ -62,7 +63,7 @@ impl AsFd for Poller {
 
 /// What the next `service` call owes, and the descriptor that asks for that call.
 pub struct Agenda {
-    pub poller: Poller,
+    pub poller: Arc<Poller>,
     bell: PrivateFd,
     is_rung: bool,
     endings: Vec<(ChannelId, Ending)>,
@@ -75,7 +76,7 @@ impl Agenda {
     const BELL_TOKEN: u64 = 0;
 
     pub fn new() -> io::Result<Self> {
-        let poller = Poller::new()?;
+        let poller = Arc::new(Poller::new()?);
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let bell = PrivateFd::new(bell, Fork::Close)?;
         poller.add(&bell, Self::BELL_TOKEN, EventFlags::IN)?;

@@ -6,6 +6,7 @@ use std::{io, iter, ptr};
 
 use ipnet::IpNet;
 use keelgram_ops::settings::{self, Settings};
+use keelgram_sys::slow;
 
 use super::sockaddr;
 
@@ -25,6 +26,7 @@ pub struct Interfaces(Vec<Rail>);
 
 impl Interfaces {
     pub fn read() -> io::Result<Self> {
+        slow::call();
         let mut first = ptr::null_mut();
         // SAFETY: `first` is a valid place for the head of the list.
         if unsafe { libc::getifaddrs(&mut first) } != 0 {

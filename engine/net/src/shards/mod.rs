@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use keelgram_ops::settings;
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::lock::Lock;
-use keelgram_sys::process;
 
-use self::claims::{Claimant, Claims};
+pub use self::claims::Claimant;
+use self::claims::Claims;
 use crate::link::locked_memory;
 use crate::rows::Board;
 use crate::{Net, Sockets};
@@ -128,9 +128,9 @@ impl<S: Sockets> Shards<S> {
         self.transfers.load(Acquire)
     }
 
-    /// The calling thread is busy with a socket on `current`. Returns the shard for its sockets.
-    pub fn claim(&self, cookie: u64, current: usize) -> usize {
-        let (claimant, usable) = (Claimant { thread: process::thread(), cookie }, self.usable());
+    /// The claimant is busy with a socket on `current`. Returns the shard for its sockets.
+    pub fn claim(&self, claimant: Claimant, current: usize) -> usize {
+        let usable = self.usable();
         self.claims.lock().renew(claimant, current, usable, Instant::now())
     }
 
@@ -155,14 +155,16 @@ impl<S: Sockets> Shards<S> {
         reassign: impl FnOnce(),
     ) {
         let (old, new) = (self.get(from), self.get(to));
-        if !old.await_handover(S::cookie(socket), patience) {
-            return;
-        }
+        let Some(peers) = old.prepare_handover(S::cookie(socket), patience) else { return };
         if !new.is_running() && fd::can_spare(Need::IdleLinks) {
             new.unless_running(Net::start);
         }
-        if new.is_running() {
-            self.in_use.fetch_max(to + 1, Relaxed);
+        if !new.is_running() {
+            return;
+        }
+        self.in_use.fetch_max(to + 1, Relaxed);
+        if new.reaches(&peers) {
+            old.await_acknowledgements(S::cookie(socket), patience);
             old.hand_over(socket, || {
                 reassign();
                 self.transfers.fetch_add(1, Release);

@@ -12,6 +12,7 @@ use std::time::SystemTime;
 
 pub(crate) use destination::write_file;
 pub use filter::Filter;
+use keelgram_sys::slow;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -32,7 +33,7 @@ pub fn init() {
 /// whatever the filter.
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
-        write_line(Level::ERROR, format_args!("a bug in Keelgram ends this process: {panic}"));
+        compose(Level::ERROR, format_args!("a bug in Keelgram ends this process: {panic}"))();
         std::process::abort();
     }));
 }
@@ -47,6 +48,11 @@ pub(crate) fn report_problem(problem: &Problem) {
 }
 
 fn write_line(level: Level, text: fmt::Arguments<'_>) {
+    slow::when_allowed(compose(level, text));
+}
+
+/// Returns what writes the line, which may wait.
+fn compose(level: Level, text: fmt::Arguments<'_>) -> impl FnOnce() + use<> {
     let settings = settings::get();
     let pid = std::process::id();
     let mut line = Line::default();
@@ -58,7 +64,7 @@ fn write_line(level: Level, text: fmt::Arguments<'_>) {
     let _ = write!(line, "keelgram[{pid}]: {}: {text}", level_name(level));
     line.0.push('\n');
     let file = settings.log_file.as_ref().map(|pattern| settings::path_for_process(pattern, pid));
-    destination::write(file.as_deref(), line.0.as_bytes());
+    move || destination::write(file.as_deref(), line.0.as_bytes())
 }
 
 fn level_name(level: Level) -> &'static str {

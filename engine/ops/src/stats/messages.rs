@@ -10,7 +10,7 @@ use keelgram_sys::sockaddr;
 use super::Page;
 
 /// The most messages that one process shows.
-pub(super) const ROWS: usize = 4000;
+pub const ROWS: usize = 4000;
 /// So many are given memory together.
 const ROWS_AT_ONCE: u64 = 128;
 pub(super) type Row = [AtomicU64; 7];

@@ -3,6 +3,7 @@
 mod agenda;
 mod channels;
 mod event;
+mod inquiry;
 mod known_peers;
 mod receive_memory;
 mod send_memory;
@@ -15,6 +16,8 @@ use std::time::{Duration, Instant};
 pub(crate) use self::agenda::Agenda;
 pub(crate) use self::channels::{ChannelPair, Channels, Command, Owner};
 pub(crate) use self::event::{Closure, Event, SessionEvent, Verdict};
+pub use self::inquiry::Inquiry;
+pub(crate) use self::inquiry::{Purpose, Request};
 #[cfg(test)]
 pub(crate) use self::known_peers::ANSWER_LIFE;
 pub(crate) use self::known_peers::{Holder, KnownPeers};
@@ -38,6 +41,20 @@ slotmap::new_key_type! {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Violation;
 
+/// Why a packet was not taken.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Obstacle {
+    Violation,
+    /// The socket of this flow must be located first. The packet is then offered again.
+    Unlocated(FlowAddrs),
+}
+
+impl From<Violation> for Obstacle {
+    fn from(_: Violation) -> Self {
+        Self::Violation
+    }
+}
+
 /// The fields are services that guard their own state, so that a caller can borrow several at once.
 pub(crate) struct Context<H> {
     pub host: H,
@@ -56,6 +73,8 @@ pub(crate) struct Context<H> {
     pub inbound_flows: BTreeSet<(u64, u64, SessionId)>,
     pub known_peers: KnownPeers,
     pub early_flows: u64,
+    /// Those that the driver has yet to take.
+    pub inquiries: Vec<Inquiry>,
     events: VecDeque<Event>,
 }
 
@@ -77,6 +96,7 @@ impl<H: Host> Context<H> {
             inbound_flows: BTreeSet::new(),
             known_peers: KnownPeers::default(),
             early_flows: 0,
+            inquiries: Vec::new(),
             events: VecDeque::new(),
         }
     }
@@ -92,6 +112,13 @@ impl<H: Host> Context<H> {
 
     pub(crate) fn next_event(&mut self) -> Option<Event> {
         self.events.pop_front()
+    }
+
+    /// The incoming flows of a socket, each as its name and its session.
+    pub(crate) fn flows_into(&self, cookie: u64) -> impl Iterator<Item = (u64, SessionId)> {
+        let first = (cookie, 0, slotmap::KeyData::from_ffi(0).into());
+        let flows = self.inbound_flows.range(first..).take_while(move |flow| flow.0 == cookie);
+        flows.map(|&(_, name, session)| (name, session))
     }
 
     /// Whether `address` may be a peer.

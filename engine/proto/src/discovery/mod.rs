@@ -119,13 +119,7 @@ impl Discovery {
                 let is_direct = !asker.is_detoured && to == asker.addrs.destination.ip();
                 if from == asker.private_address() && is_direct {
                     let mut responder = self.responder(sessions, cx);
-                    responder.on_recall(
-                        nonce,
-                        asker,
-                        (flow, flow_token),
-                        (connection, inbox),
-                        flows,
-                    );
+                    responder.on_recall(nonce, asker, (flow, flow_token), (connection, inbox));
                 }
             }
             reply => {

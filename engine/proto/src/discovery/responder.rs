@@ -9,10 +9,10 @@ use super::negative_cache::NegativeCache;
 use super::router::REST_WHEN_BLOCKED;
 use super::token_bucket::TokenBucket;
 use super::{send_detour_from, vouches_for};
-use crate::context::{Context, SessionId};
+use crate::context::{Context, Inquiry, Purpose, Request, SessionId};
 use crate::datagram::Kind;
 use crate::flow::Flows;
-use crate::host::{Host, Located};
+use crate::host::{Host, Inlet, Located};
 use crate::metric::Metric;
 use crate::reason::Refusal;
 use crate::session::Sessions;
@@ -46,16 +46,7 @@ impl<'a, H: Host> Responder<'a, H> {
         if asker.addrs.is_ping() {
             return self.answer(nonce, asker, is_repeat, None);
         }
-        let query = Message { nonce, body: Body::Query { asker, is_repeat } }.encode();
-        let body = match self.cx.host.locate(asker.addrs, &query) {
-            Located::Here(socket) => return self.answer(nonce, asker, is_repeat, Some(&socket)),
-            Located::Relayed if is_repeat && self.cx.admits(peer) => Body::Relayed,
-            Located::Relayed => return,
-            _ if !self.screen(peer) => Body::Denial { cause: Denial::NotAPeer },
-            Located::Unrouted => Body::Denial { cause: Denial::Unrouted },
-            Located::Nowhere => Body::Denial { cause: Denial::NoSocket },
-        };
-        self.reply(nonce, asker, body);
+        self.inquire(nonce, asker, Request::Query { is_repeat });
     }
 
     /// Some process on this host says that `bytes` is a query for `socket`.
@@ -65,27 +56,22 @@ impl<'a, H: Host> Responder<'a, H> {
         else {
             return self.cx.host.count(Metric::Malformed, 1);
         };
-        let is_same = |(_, held): (_, H::Socket)| H::cookie(&held) == H::cookie(socket);
-        if self.may_answer(asker.addrs.source.ip())
-            && self.cx.host.open(asker.addrs).is_some_and(is_same)
-        {
-            self.answer(nonce, asker, is_repeat, Some(socket));
+        if self.may_answer(asker.addrs.source.ip()) {
+            let cookie = H::cookie(socket);
+            self.inquire(nonce, asker, Request::RelayedQuery { cookie, is_repeat });
         }
     }
 
-    /// `shown` is the resume token that the asker offers if nothing else has proved its source port.
+    /// `shown` is as in [`Request::Proof`].
     pub(super) fn on_proof(&mut self, nonce: u64, asker: Asker, flow: u64, shown: Option<u64>) {
         let peer = asker.addrs.source.ip();
         if !self.may_answer(peer) || !self.screen(peer) {
             return;
         }
-        let cx = &mut *self.cx;
-        let target = (asker.addrs.kind == Kind::Udp).then(|| cx.host.open(asker.addrs)).flatten();
-        let token = target.map(|(_, socket)| cx.socket_secret(&socket).resume_token(asker, flow));
-        if shown.is_none() || shown == token {
-            let ticket = cx.secrets.ticket(asker.endpoint, asker.private_address());
-            let flow_token = cx.secrets.flow_token(ticket.name, flow, asker.addrs);
-            self.reply(nonce, asker, Body::Grant { flow_token, resume_token: token.unwrap_or(0) });
+        match asker.addrs.kind {
+            Kind::Udp => self.inquire(nonce, asker, Request::Proof { flow, shown }),
+            Kind::Rds if shown.is_none() => self.reply(nonce, asker, self.grant(asker, flow, 0)),
+            Kind::Rds => {}
         }
     }
 
@@ -99,56 +85,111 @@ impl<'a, H: Host> Responder<'a, H> {
         reply: ReplyGrant,
     ) {
         let peer = asker.addrs.source.ip();
-        if !self.may_answer(peer) || !self.screen(peer) {
-            return;
+        if self.may_answer(peer) && self.screen(peer) {
+            let ticket = self.ticket(asker).name;
+            self.cx.known_peers.note_proof(asker.addrs, (ticket, flow), reply, self.cx.now);
+            self.inquire(nonce, asker, Request::EarlyProof { flow, inbox });
         }
-        let cx = &mut *self.cx;
-        let ticket = cx.secrets.ticket(asker.endpoint, asker.private_address()).name;
-        cx.known_peers.note_proof(asker.addrs, (ticket, flow), reply, cx.now);
-        let socket = cx.host.open(asker.addrs).filter(|(_, socket)| !H::is_reader_unseen(socket));
-        let secret = socket.map(|(_, socket)| cx.socket_secret(&socket));
-        let body = match secret.filter(|secret| secret.inbox() == inbox) {
-            Some(secret) => Body::Grant {
-                flow_token: cx.secrets.flow_token(ticket, flow, asker.addrs),
-                resume_token: secret.resume_token(asker, flow),
-            },
-            None => Body::Denial { cause: Denial::NoSocket },
-        };
-        self.reply(nonce, asker, body);
     }
 
-    /// The asker takes a flow off the links. `connection` is the last that it was opened on.
+    /// The asker takes a flow off the links.
     pub(super) fn on_recall(
         &mut self,
         nonce: u64,
         asker: Asker,
         (flow, flow_token): (u64, u64),
         (connection, inbox): (u64, u64),
+    ) {
+        let Ticket { name, tag } = self.ticket(asker);
+        if self.may_answer(asker.addrs.source.ip())
+            && [tag, self.cx.secrets.flow_token(name, flow, asker.addrs)].contains(&flow_token)
+        {
+            self.inquire(nonce, asker, Request::Recall { flow, connection, inbox });
+        }
+    }
+
+    fn inquire(&mut self, nonce: u64, asker: Asker, request: Request) {
+        let purpose = Purpose::Discovery { nonce, asker, request };
+        self.cx.inquiries.push(Inquiry { addrs: asker.addrs, purpose });
+    }
+
+    /// Replies to a request, now that the kernel has said whose the socket is.
+    pub(crate) fn on_located(
+        &mut self,
+        (nonce, asker, request): (u64, Asker, Request),
+        located: Located<H::InboundRoute, H::Socket>,
         flows: &mut Flows<H::Socket>,
     ) {
         let peer = asker.addrs.source.ip();
-        if !self.may_answer(peer) {
-            return;
-        }
+        let reply = match (request, located) {
+            (Request::Query { is_repeat }, Located::Here(Inlet { socket, .. })) => {
+                return self.answer(nonce, asker, is_repeat, Some(&socket));
+            }
+            (Request::Query { is_repeat }, Located::Relayed) => {
+                (is_repeat && self.cx.admits(peer)).then_some(Body::Relayed)
+            }
+            (Request::Query { .. }, located) => {
+                let cause = match located {
+                    _ if !self.screen(peer) => Denial::NotAPeer,
+                    Located::Unrouted => Denial::Unrouted,
+                    _ => Denial::NoSocket,
+                };
+                Some(Body::Denial { cause })
+            }
+            (Request::RelayedQuery { cookie, is_repeat }, located) => {
+                let inlet = located.here().filter(|it| H::cookie(&it.socket) == cookie);
+                let Some(Inlet { socket, .. }) = inlet else { return };
+                return self.answer(nonce, asker, is_repeat, Some(&socket));
+            }
+            (Request::Proof { flow, shown }, located) => {
+                let secret = located.here().map(|it| self.cx.socket_secret(&it.socket));
+                let token = secret.map(|secret| secret.resume_token(asker, flow));
+                (shown.is_none() || shown == token)
+                    .then(|| self.grant(asker, flow, token.unwrap_or(0)))
+            }
+            (Request::EarlyProof { flow, inbox }, located) => {
+                let inlet = located.here().filter(|it| !H::is_reader_unseen(&it.socket));
+                let secret = inlet.map(|it| self.cx.socket_secret(&it.socket));
+                Some(match secret.filter(|secret| secret.inbox() == inbox) {
+                    Some(secret) => self.grant(asker, flow, secret.resume_token(asker, flow)),
+                    None => Body::Denial { cause: Denial::NoSocket },
+                })
+            }
+            // A socket that has taken the port since cannot say what the one before it got.
+            (Request::Recall { flow, connection, inbox }, located) => (located.here())
+                .filter(|it| self.cx.socket_secret(&it.socket).inbox() == inbox)
+                .map(|it| self.recall(asker, (flow, connection), &it.route, flows)),
+        };
+        reply.into_iter().for_each(|body| self.reply(nonce, asker, body));
+    }
+
+    fn ticket(&self, asker: Asker) -> Ticket {
+        self.cx.secrets.ticket(asker.endpoint, asker.private_address())
+    }
+
+    fn grant(&self, asker: Asker, flow: u64, resume_token: u64) -> Body {
+        let flow_token = self.cx.secrets.flow_token(self.ticket(asker).name, flow, asker.addrs);
+        Body::Grant { flow_token, resume_token }
+    }
+
+    fn recall(
+        &mut self,
+        asker: Asker,
+        (flow, connection): (u64, u64),
+        route: &H::InboundRoute,
+        flows: &mut Flows<H::Socket>,
+    ) -> Body {
+        let (peer, ticket) = (asker.addrs.source.ip(), self.ticket(asker).name);
         let cx = &mut *self.cx;
-        let Ticket { name: ticket, tag } =
-            cx.secrets.ticket(asker.endpoint, asker.private_address());
-        if ![tag, cx.secrets.flow_token(ticket, flow, asker.addrs)].contains(&flow_token) {
-            return;
-        }
-        // A socket that has taken the port since cannot say what the one before it got.
-        let target =
-            cx.host.open(asker.addrs).filter(|it| cx.socket_secret(&it.1).inbox() == inbox);
-        let Some((route, _)) = target else { return };
         let identities = self.sessions.to(peer).map(|session| session.identity());
         let own: Vec<_> = identities.filter(|it| it.key.issued == ticket).map(|it| it.id).collect();
         let in_sessions = own
             .into_iter()
             .map(|id| self.sessions[id].on_recall(flow, connection, flows, cx))
             .max();
-        let delivered = cx.host.hand_to_kernel(&route, flow).max(in_sessions.unwrap_or(0));
+        let delivered = cx.host.hand_to_kernel(route, flow).max(in_sessions.unwrap_or(0));
         self.negative_cache.note_unlinked(peer, REST_WHEN_BLOCKED, cx.now);
-        self.reply(nonce, asker, Body::Recalled { delivered });
+        Body::Recalled { delivered }
     }
 
     /// A message of another version has come to the address `to`.

@@ -55,6 +55,11 @@ impl Acks {
         if self.bounces.len() > limits.flows * 2 { Err(Violation) } else { Ok(()) }
     }
 
+    /// The packet just counted will be offered again.
+    pub(super) fn uncount_packet(&mut self) {
+        self.packets_received -= 1;
+    }
+
     pub(super) fn note_bounce(&mut self, packet: u64) {
         self.bounces.push_back(packet);
     }

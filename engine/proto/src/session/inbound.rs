@@ -6,7 +6,7 @@ use super::stream::MAX_INTERLEAVED_BYTES;
 use crate::context::{Context, Event, Partial, Violation};
 use crate::datagram::{FlowSeq, Kind, MAX_MESSAGE_BYTES, MAX_UDP_BYTES};
 use crate::flow::PING_COOKIE;
-use crate::host::{Delivery, Host};
+use crate::host::{Delivery, Host, Inlet, InletOf};
 use crate::link::LinkKind;
 use crate::metric::Metric;
 use crate::reason::Refusal;
@@ -20,7 +20,7 @@ const READER_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) struct InboundFlow<H: Host> {
     addrs: FlowAddrs,
     /// `None` for pings.
-    target: Option<(H::InboundRoute, H::Socket)>,
+    inlet: Option<InletOf<H>>,
     inbox: u64,
     delivered: u64,
     /// Whether segments count. They do not between a bounce and the next `Open`.
@@ -40,17 +40,17 @@ pub(super) enum Arrival {
 }
 
 impl<H: Host> InboundFlow<H> {
-    /// `None` if this process does not hold the socket that `inbox` names.
-    pub(super) fn new(addrs: FlowAddrs, inbox: u64, cx: &mut Context<H>) -> Option<Self> {
-        let target = match addrs.is_ping() {
-            true => None,
-            false => {
-                Some(cx.host.open(addrs).filter(|it| cx.socket_secret(&it.1).inbox() == inbox)?)
-            }
-        };
-        Some(Self {
+    /// `None` unless the flow is of pings, or `inlet` leads to the socket that `inbox` names.
+    pub(super) fn new(
+        addrs: FlowAddrs,
+        inbox: u64,
+        inlet: Option<InletOf<H>>,
+        cx: &mut Context<H>,
+    ) -> Option<Self> {
+        let inlet = inlet.filter(|it| cx.socket_secret(&it.socket).inbox() == inbox);
+        (inlet.is_some() || addrs.is_ping()).then(|| Self {
             addrs,
-            target,
+            inlet,
             inbox,
             delivered: 0,
             is_open: true,
@@ -64,7 +64,7 @@ impl<H: Host> InboundFlow<H> {
     }
 
     pub(super) fn socket(&self) -> Option<&H::Socket> {
-        self.target.as_ref().map(|(_, socket)| socket)
+        self.inlet.as_ref().map(|inlet| &inlet.socket)
     }
 
     pub(super) fn cookie(&self) -> u64 {
@@ -78,6 +78,19 @@ impl<H: Host> InboundFlow<H> {
     #[inline]
     pub(super) fn is_open(&self) -> bool {
         self.is_open
+    }
+
+    /// Whether the socket must be located again before it is given this datagram.
+    #[inline(always)]
+    pub(super) fn is_stale_for(&mut self, sequence: u64) -> bool {
+        sequence > self.delivered
+            && self.inlet.as_mut().is_some_and(|inlet| !H::is_current(&mut inlet.route))
+    }
+
+    /// Says whether the flow still leads to its socket.
+    pub(super) fn renew(&mut self, found: Option<InletOf<H>>) -> bool {
+        let both = self.inlet.as_mut().zip(found);
+        both.is_some_and(|(inlet, found)| H::renew(&mut inlet.route, found.route))
     }
 
     pub(super) fn check_reader_at(&mut self, at: Instant) {
@@ -174,7 +187,7 @@ impl<H: Host> InboundFlow<H> {
             cx.host.count(Metric::Duplicates, 1);
             return Arrival::Absorbed;
         }
-        let Some((route, socket)) = &mut self.target else {
+        let Some(Inlet { route, socket }) = &mut self.inlet else {
             self.delivered = sequence;
             cx.raise(Event::Ping(self.addrs.envelope(tos, ttl)));
             return Arrival::Absorbed;

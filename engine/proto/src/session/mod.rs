@@ -35,16 +35,16 @@ use self::state::State;
 pub(crate) use self::table::Sessions;
 use self::traffic::Traffic;
 use crate::context::{
-    Closure, Context, Event, FlowId, Owner, SessionEvent, Target, Timer, Violation,
+    Closure, Context, Event, FlowId, Obstacle, Owner, SessionEvent, Target, Timer, Violation,
 };
 use crate::flow::{Fate, Flow, Flows, Unsent};
-use crate::host::{Host, Notice};
+use crate::host::{Host, InletOf, Notice};
 use crate::link::{self, ChannelId, LinkKind, Links};
 use crate::metric::Metric;
 use crate::wire::control::{Control, Features, Port};
 use crate::wire::discovery::Message;
 use crate::wire::greeting::Role;
-use crate::wire::{Field, Listener};
+use crate::wire::{Field, FlowAddrs, Listener};
 
 /// How long a session without a connection is kept if nothing waits to be sent on it.
 const KEPT_WHILE_DOWN: Duration = Duration::from_secs(60);
@@ -263,38 +263,52 @@ impl<H: Host> Session<H> {
 
     // Receiving.
 
-    #[inline]
+    /// Returns the flow whose socket must be located, if the event has to wait for that.
+    #[inline(always)]
     pub(crate) fn on_link_event(
         &mut self,
         role: Role,
-        event: link::Event<'_>,
+        event: &link::Event<'_>,
         flows: &mut Flows<H::Socket>,
         cx: &mut Context<H>,
-    ) {
-        let outcome = match event {
-            link::Event::Packet { bytes, .. } if role == Role::Data => {
-                match self.state.connection() {
-                    Some(connection) => {
-                        self.traffic.on_data(bytes, connection.channels().link, flows, cx)
-                    }
-                    None => Err(Violation),
-                }
+    ) -> Option<FlowAddrs> {
+        match self.take_event(role, event, flows, cx).err()? {
+            Obstacle::Violation => {
+                cx.raise(Event::Closed(self.identity.id, Closure::Violation));
+                None
             }
-            link::Event::Packet { bytes, .. } => self.on_control(bytes, flows, cx),
-            link::Event::Acknowledged { value, .. } => self.traffic.on_ack(value, flows, cx),
-            link::Event::Writable { .. } => {
-                self.traffic.unblock(cx);
-                Ok(())
+            Obstacle::Unlocated(addrs) => {
+                self.traffic.receiver.acks_mut().uncount_packet();
+                Some(addrs)
             }
-            link::Event::Ended { .. } => {
-                self.on_connection_lost(flows, cx);
-                Ok(())
-            }
-            _ => Ok(()),
-        };
-        if let Err(Violation) = outcome {
-            cx.raise(Event::Closed(self.identity.id, Closure::Violation));
         }
+    }
+
+    #[inline(always)]
+    fn take_event(
+        &mut self,
+        role: Role,
+        event: &link::Event<'_>,
+        flows: &mut Flows<H::Socket>,
+        cx: &mut Context<H>,
+    ) -> Result<(), Obstacle> {
+        match *event {
+            link::Event::Packet { bytes, .. } if role == Role::Data => {
+                let link = self.state.connection().ok_or(Violation)?.channels().link;
+                self.traffic.on_data(bytes, link, flows, cx)?;
+            }
+            link::Event::Packet { bytes, .. } => self.on_control(bytes, flows, cx)?,
+            link::Event::Acknowledged { value, .. } => self.traffic.on_ack(value, flows, cx)?,
+            link::Event::Writable { .. } => self.traffic.unblock(cx),
+            link::Event::Ended { .. } => self.on_connection_lost(flows, cx),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// What was found for the packet that is offered next, or `None` once it has been.
+    pub(crate) fn set_located(&mut self, located: Option<Option<InletOf<H>>>) {
+        self.traffic.receiver.set_located(located);
     }
 
     #[inline(never)]

@@ -9,8 +9,8 @@ use super::identity::Identity;
 use super::inbound::{Arrival, InboundFlow};
 use super::local_stalls::LocalStalls;
 use super::outbox::Outbox;
-use crate::context::{Context, SessionId, Violation};
-use crate::host::Host;
+use crate::context::{Context, Obstacle, SessionId};
+use crate::host::{Host, InletOf};
 use crate::link::LinkKind;
 use crate::metric::Metric;
 use crate::reason::Refusal;
@@ -30,6 +30,8 @@ pub(super) struct Receiver<H: Host> {
     flows: BTreeMap<u64, InboundFlow<H>>,
     acks: Acks,
     stalls: LocalStalls<H>,
+    /// What was found for the packet that is being offered again.
+    located: Option<Box<Option<InletOf<H>>>>,
     /// The whole length of the datagrams that have arrived in part.
     interleaved_bytes: usize,
     swept_at: Instant,
@@ -45,6 +47,7 @@ impl<H: Host> Receiver<H> {
             flows: BTreeMap::new(),
             acks: Acks::default(),
             stalls: LocalStalls::new(),
+            located: None,
             interleaved_bytes: 0,
             swept_at: now,
             delivered_datagrams: 0,
@@ -63,6 +66,10 @@ impl<H: Host> Receiver<H> {
 
     pub(super) fn has_stalls(&self) -> bool {
         !self.stalls.is_empty()
+    }
+
+    pub(super) fn addrs(&self, name: u64) -> Option<FlowAddrs> {
+        self.flows.get(&name).map(InboundFlow::addrs)
     }
 
     /// The last number of a flow that has reached its socket, or 0.
@@ -93,6 +100,10 @@ impl<H: Host> Receiver<H> {
         self.flows.values_mut().for_each(|flow| flow.close(&mut self.interleaved_bytes, cx));
     }
 
+    pub(super) fn set_located(&mut self, located: Option<Option<InletOf<H>>>) {
+        self.located = located.map(Box::new);
+    }
+
     #[inline(never)]
     pub(super) fn on_open(
         &mut self,
@@ -101,7 +112,11 @@ impl<H: Host> Receiver<H> {
         inbox: u64,
         outbox: &mut Outbox,
         cx: &mut Context<H>,
-    ) -> Result<(), Violation> {
+    ) -> Result<(), Obstacle> {
+        let inlet = match addrs.is_ping() {
+            true => None,
+            false => *self.located.take().ok_or(Obstacle::Unlocated(addrs))?,
+        };
         let packet = self.acks.packets_received();
         if let Some(flow) = self.flows.get_mut(&name) {
             if flow.reopen(addrs, inbox)? {
@@ -113,7 +128,7 @@ impl<H: Host> Receiver<H> {
             self.bounce(name, packet, Bounce::FlowLimit, outbox, cx);
             return Ok(());
         }
-        match InboundFlow::new(addrs, inbox, cx) {
+        match InboundFlow::new(addrs, inbox, inlet, cx) {
             Some(flow) => {
                 cx.inbound_flows.insert((flow.cookie(), name, self.session));
                 self.flows.insert(name, flow);
@@ -132,7 +147,7 @@ impl<H: Host> Receiver<H> {
         inbox: u64,
         outbox: &mut Outbox,
         cx: &mut Context<H>,
-    ) -> Result<(), Violation> {
+    ) -> Result<(), Obstacle> {
         if !self.flows.contains_key(&name)
             && !cx.known_peers.is_proved(addrs, (ticket, name), cx.now)
         {
@@ -154,13 +169,20 @@ impl<H: Host> Receiver<H> {
         link: LinkKind,
         outbox: &mut Outbox,
         cx: &mut Context<H>,
-    ) -> Result<(), Violation> {
+    ) -> Result<(), Obstacle> {
         self.used_at = cx.now;
-        self.acks.schedule(segment.wants_ack, outbox, cx);
         let Some(flow) = self.flows.get_mut(&segment.flow).filter(|flow| flow.is_open()) else {
+            self.acks.schedule(segment.wants_ack, outbox, cx);
             return Ok(());
         };
-        match flow.on_segment(segment, payload, link, &mut self.interleaved_bytes, cx)? {
+        let has_moved = flow.is_stale_for(segment.sequence)
+            && !flow.renew(*self.located.take().ok_or(Obstacle::Unlocated(flow.addrs()))?);
+        self.acks.schedule(segment.wants_ack, outbox, cx);
+        let arrival = match has_moved {
+            true => Arrival::Bounced(Bounce::Moved),
+            false => flow.on_segment(segment, payload, link, &mut self.interleaved_bytes, cx)?,
+        };
+        match arrival {
             Arrival::Absorbed => {}
             Arrival::Delivered { stalled } => {
                 self.delivered_datagrams += 1;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
 
-use slotmap::{KeyData, SlotMap};
+use slotmap::SlotMap;
 
 use super::traffic::Traffic;
 use super::{Identity, Peer, Session, SessionKey};
@@ -146,11 +146,18 @@ impl<H: Host> Sessions<H> {
         }
     }
 
+    pub(crate) fn flows_into(
+        &self,
+        cookie: u64,
+        cx: &Context<H>,
+    ) -> impl Iterator<Item = (SessionId, FlowAddrs)> {
+        let addrs = |(name, id)| Some((id, self[id].traffic.receiver.addrs(name)?));
+        cx.flows_into(cookie).filter_map(addrs)
+    }
+
     /// Sends back the flows into a socket that this process no longer holds.
     pub(crate) fn on_socket_closed(&mut self, cookie: u64, cx: &mut Context<H>) {
-        let first = (cookie, 0, KeyData::from_ffi(0).into());
-        let flows = cx.inbound_flows.range(first..).take_while(|flow| flow.0 == cookie);
-        for (_, name, id) in flows.copied().collect::<Vec<_>>() {
+        for (name, id) in cx.flows_into(cookie).collect::<Vec<_>>() {
             let Traffic { receiver, outbox, .. } = &mut self[id].traffic;
             receiver.bounce_next(name, Bounce::Moved, outbox, cx);
         }

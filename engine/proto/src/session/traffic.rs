@@ -8,7 +8,7 @@ use super::identity::Identity;
 use super::outbox::Outbox;
 use super::receiver::Receiver;
 use super::sender::Sender;
-use crate::context::{Context, Violation};
+use crate::context::{Context, Obstacle, Violation};
 use crate::flow::{Fate, Flow, Flows, Unsent};
 use crate::host::Host;
 use crate::link::{Link, LinkKind};
@@ -159,7 +159,7 @@ impl<H: Host> Traffic<H> {
         link: LinkKind,
         flows: &mut Flows<H::Socket>,
         cx: &mut Context<H>,
-    ) -> Result<(), Violation> {
+    ) -> Result<(), Obstacle> {
         self.receiver.acks_mut().count_packet(&cx.config.limits)?;
         match Data::take(&mut bytes).ok_or(Violation)? {
             Data::Segment { segment } => {
@@ -168,7 +168,7 @@ impl<H: Host> Traffic<H> {
             }
             Data::Open { flow, addrs, inbox, flow_token } => {
                 if flow_token != cx.secrets.flow_token(self.identity.key.issued, flow, addrs) {
-                    return Err(Violation);
+                    return Err(Obstacle::Violation);
                 }
                 self.is_proved |= self.identity.address == addrs.destination.ip();
                 self.receiver.on_open(flow, addrs, inbox, &mut self.outbox, cx)?;

@@ -11,7 +11,9 @@ use crate::datagram::{Envelope, Kind};
 use crate::link::LinkKind;
 use crate::wire::FlowAddrs;
 use crate::wire::discovery::Message;
-use crate::{Backlog, Delivery, FlowSeq, Host, Located, Metric, Notice, SendPolicy};
+use crate::{
+    Backlog, Delivery, FlowSeq, Host, Inlet, Inquiry, Located, Metric, Notice, SendPolicy,
+};
 
 const STALL_BYTES: usize = 8 << 10;
 /// Low enough that datagrams in flight often meet it.
@@ -33,6 +35,8 @@ pub struct Socket {
     pub terms: Cell<SendPolicy>,
     /// What `SO_RXQ_OVFL` would report.
     pub drops: Cell<u64>,
+    /// Raised to make every route into it stale.
+    pub changes: Cell<u64>,
     reads: Cell<u64>,
     pub empty_messages: Cell<usize>,
     secret: OnceCell<[u64; 2]>,
@@ -53,6 +57,7 @@ impl Socket {
             has_kernel_backlog: false.into(),
             terms: Cell::default(),
             drops: 0.into(),
+            changes: 0.into(),
             reads: 0.into(),
             empty_messages: 0.into(),
             secret: OnceCell::new(),
@@ -105,7 +110,27 @@ pub struct Process {
     pub notices: Vec<Notice>,
 }
 
+pub struct Route {
+    socket: Rc<Socket>,
+    checked: u64,
+}
+
 impl Process {
+    pub fn locate(&self, inquiry: &Inquiry) -> Located<Route, Rc<Socket>> {
+        let mut kernels = self.kernels.borrow_mut();
+        match kernels.find(inquiry.addrs.kind, inquiry.addrs.destination) {
+            Some(socket) if socket.process.get() == self.id => {
+                let route = Route { socket: socket.clone(), checked: socket.changes.get() };
+                Located::Here(Inlet { route, socket })
+            }
+            Some(socket) => {
+                kernels.doors.extend(inquiry.query().map(|query| (socket, query.to_vec())));
+                Located::Relayed
+            }
+            None => Located::Nowhere,
+        }
+    }
+
     fn holding(&self, kind: Kind, address: SocketAddr) -> Option<Rc<Socket>> {
         self.kernels.borrow().find(kind, address).filter(|socket| socket.process.get() == self.id)
     }
@@ -117,7 +142,7 @@ impl Process {
 
 impl Host for Process {
     type Socket = Rc<Socket>;
-    type InboundRoute = Rc<Socket>;
+    type InboundRoute = Route;
 
     fn cookie(socket: &Rc<Socket>) -> u64 {
         socket.cookie
@@ -184,25 +209,18 @@ impl Host for Process {
         self.kernels.borrow_mut().outgoing.push(Datagram { from, to, bytes: bytes.into() });
     }
 
-    fn locate(&mut self, addrs: FlowAddrs, query: &[u8]) -> Located<Rc<Socket>> {
-        let mut kernels = self.kernels.borrow_mut();
-        match kernels.find(addrs.kind, addrs.destination) {
-            Some(socket) if socket.process.get() == self.id => Located::Here(socket),
-            Some(socket) => {
-                kernels.doors.push((socket, query.into()));
-                Located::Relayed
-            }
-            None => Located::Nowhere,
-        }
+    fn is_current(route: &mut Route) -> bool {
+        route.checked == route.socket.changes.get()
     }
 
-    fn open(&mut self, addrs: FlowAddrs) -> Option<(Rc<Socket>, Rc<Socket>)> {
-        self.holding(addrs.kind, addrs.destination).map(|socket| (socket.clone(), socket))
+    fn renew(route: &mut Route, found: Route) -> bool {
+        route.checked = found.checked;
+        Rc::ptr_eq(&route.socket, &found.socket)
     }
 
     fn deliver(
         &mut self,
-        socket: &mut Rc<Socket>,
+        Route { socket, .. }: &mut Route,
         _: [u8; 2],
         mark: FlowSeq,
         _: LinkKind,
@@ -235,7 +253,7 @@ impl Host for Process {
         Delivery::Accepted { stalled: socket.is_stalled.get() }
     }
 
-    fn hand_to_kernel(&mut self, socket: &Rc<Socket>, flow: u64) -> u64 {
+    fn hand_to_kernel(&mut self, Route { socket, .. }: &Route, flow: u64) -> u64 {
         socket.marks.borrow().get(&flow).copied().unwrap_or(0)
     }
 

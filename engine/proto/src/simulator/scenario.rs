@@ -107,6 +107,7 @@ impl Scenario {
         let weather = [Weather::Outages, Weather::Replacements, Weather::Blockades, Weather::Chaos]
             [random.usize(..4)];
         let mut world = World::new(seed);
+        world.slow_kernels = (seed % 8 >= 6).then(|| Rng::with_seed(seed));
         world.trace(format_args!("{weather:?}"));
         world.sabotage = sabotage;
         world.kernels.borrow_mut().forgets_marks = sabotage == Sabotage::DuplicateSuppression

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ipnet::IpNet;
 
 use super::ledger::Outcome;
-use super::machine::{Datagram, Kernels, Process, Socket};
+use super::machine::{Datagram, Kernels, Process, Route, Socket};
 use super::network::{Adapter, Item, Network, RAILS, VIRTUAL, address, place};
 use crate::context::Owner;
 use crate::datagram::{Kind, MAX_MESSAGE_BYTES};
@@ -19,7 +19,7 @@ use crate::link::{ChannelId, Event, LinkKind};
 use crate::wire::control::Control;
 use crate::wire::greeting::Role;
 use crate::wire::{Field, FlowAddrs, Listener};
-use crate::{Config, Endpoint, Limits, LocalNetwork, Metric, SendError};
+use crate::{Config, Endpoint, Inquiry, Limits, LocalNetwork, Located, Metric, SendError};
 
 pub const DISCOVERY_PORT: u16 = 6556;
 
@@ -41,6 +41,8 @@ pub struct Node {
     pub is_alive: bool,
     pub is_stopped: bool,
     mail: Vec<Mail>,
+    /// The kernel's, each with the time at which the endpoint gets it.
+    answers: Vec<(Instant, Inquiry, Located<Route, Rc<Socket>>)>,
 }
 
 enum Mail {
@@ -49,6 +51,10 @@ enum Mail {
 }
 
 impl Node {
+    fn deadline(&self) -> Option<Instant> {
+        self.answers.iter().map(|answer| answer.0).chain(self.endpoint.deadline()).min()
+    }
+
     fn read_mail(&mut self) {
         for letter in std::mem::take(&mut self.mail) {
             match letter {
@@ -81,6 +87,8 @@ pub struct World {
     /// The most that is added to each datagram's way, as when an endpoint is slow to answer.
     pub datagram_delay: Duration,
     pub sends_icmp: bool,
+    /// If present, decides how long inquiries take, and when routes into sockets go stale.
+    pub slow_kernels: Option<fastrand::Rng>,
     /// Whether hosts drop UDP that comes by another rail than its source's, as `rp_filter` can.
     pub filters_paths: bool,
     /// Every UDP datagram sent, if a test asks for it.
@@ -124,6 +132,7 @@ impl World {
             datagram_loss_percent: 0,
             datagram_delay: Duration::ZERO,
             sends_icmp: true,
+            slow_kernels: None,
             filters_paths: false,
             datagram_capture: None,
             sends_left_in_line: 0,
@@ -163,6 +172,7 @@ impl World {
             is_alive: true,
             is_stopped: false,
             mail: Vec::new(),
+            answers: Vec::new(),
         });
         self.follow_rails(host);
         id
@@ -301,6 +311,8 @@ impl World {
         let endpoint = &mut self.nodes[id].endpoint;
         endpoint.set_time(self.network.now);
         let result = work(endpoint);
+        self.answer_inquiries(id);
+        let endpoint = &mut self.nodes[id].endpoint;
         endpoint.transmit(&mut Adapter {
             network: &mut self.network,
             process: id,
@@ -323,6 +335,23 @@ impl World {
             self.inject(datagram);
         }
         result
+    }
+
+    /// Asks the kernel what the endpoint wants to know, and gives it the answers that are due.
+    fn answer_inquiries(&mut self, id: usize) {
+        let (Node { endpoint, answers, .. }, now) = (&mut self.nodes[id], self.network.now);
+        loop {
+            for inquiry in endpoint.take_inquiries() {
+                let slowness = self.slow_kernels.as_mut().map_or(0, |random| random.u64(..300));
+                let due = now + Duration::from_micros(slowness);
+                answers.push((due, inquiry, endpoint.host().locate(&inquiry)));
+            }
+            let Some((_, inquiry, located)) = answers.extract_if(.., |it| it.0 <= now).next()
+            else {
+                return;
+            };
+            endpoint.handle_located(inquiry, located);
+        }
     }
 
     pub fn inject(&mut self, datagram: Datagram) {
@@ -348,7 +377,7 @@ impl World {
             }
             let running = self.nodes.iter().filter(|node| node.is_alive && !node.is_stopped);
             let datagram = self.datagrams.first_key_value().map(|((at, _), _)| *at);
-            let deadlines = running.map(|node| node.endpoint.deadline());
+            let deadlines = running.map(Node::deadline);
             let next = deadlines.chain([datagram, self.network.next_step()]).flatten().min();
             self.network.now = next.unwrap_or(end).clamp(self.network.now, end);
             self.network.step();
@@ -398,11 +427,14 @@ impl World {
             .doors
             .extract_if(.., |(socket, _)| socket.process.get() == id)
             .collect();
-        let is_due = node.endpoint.deadline().is_some_and(|at| at <= self.network.now);
+        let is_due = node.deadline().is_some_and(|at| at <= self.network.now);
         if node.mail.is_empty() && items.is_empty() && doors.is_empty() && !is_due {
             return false;
         }
         node.endpoint.set_time(self.network.now);
+        if self.slow_kernels.as_mut().is_some_and(|random| random.u8(..4) == 0) {
+            self.kernels.borrow().sockets.values().for_each(|it| it.changes.update(|it| it + 1));
+        }
         items.into_iter().for_each(|(channel, item)| self.report(id, channel, item));
         self.nodes[id].read_mail();
         self.act(id, |endpoint| {
@@ -439,6 +471,7 @@ impl World {
             self.nodes[id].read_mail();
         }
         self.nodes[id].endpoint.handle_link_event(link, event);
+        self.answer_inquiries(id);
     }
 
     /// Applies the sabotage to a packet. `None` drops it.

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use keelgram_proto::Kind;
 use keelgram_shm::{Flags, Inbox};
 use keelgram_sys::fd::PrivateFd;
-use keelgram_sys::{Errno, Result, diag, fd, raw};
+use keelgram_sys::{Errno, Result, diag, fd, raw, slow};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::Socket;
@@ -58,6 +58,7 @@ impl DoorName {
 
     /// Returns the connection and the user who opened the door.
     pub(crate) fn connect(self) -> Result<(OwnedFd, u32)> {
+        slow::call();
         let connection = new_caller()?;
         rustix::net::connect(&connection, &self.address()?)?;
         let user = raw::peer_user(connection.as_raw_fd())?;

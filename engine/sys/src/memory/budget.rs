@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{PAGE_BYTES, cgroup};
 use crate::clock::Tick;
-use crate::procfs;
+use crate::{procfs, slow};
 
 const SHARE: usize = 4;
 /// What glibc's `malloc` maps for each new thread, and so for the background thread.
@@ -29,6 +29,9 @@ struct Ledger {
     charged: AtomicUsize,
     /// How far `charged` may rise before the next look.
     allowed: AtomicUsize,
+    /// How far the last look allowed it to.
+    step: AtomicUsize,
+    /// 0 unless the last look refused.
     refused_at: AtomicU64,
 }
 
@@ -37,6 +40,7 @@ static LEDGER: Ledger = Ledger {
     has_thread: AtomicBool::new(false),
     charged: AtomicUsize::new(0),
     allowed: AtomicUsize::new(STEP_BYTES),
+    step: AtomicUsize::new(STEP_BYTES),
     refused_at: AtomicU64::new(0),
 };
 
@@ -119,13 +123,24 @@ impl Drop for Charge {
 
 /// Whether the process's control group can spare this much more memory.
 pub fn can_charge(bytes: usize) -> bool {
-    let (held, now) = (LEDGER.charged.load(Relaxed), Tick::now());
-    if held + bytes <= LEDGER.allowed.load(Relaxed) {
+    let (held, allowed) = (LEDGER.charged.load(Relaxed), LEDGER.allowed.load(Relaxed));
+    if held + bytes <= allowed {
         return true;
     }
-    if now.since(Tick(LEDGER.refused_at.load(Relaxed))) < REFUSAL_LIFE {
+    let refused_at = LEDGER.refused_at.load(Relaxed);
+    if Tick::now().since(Tick(refused_at)) < REFUSAL_LIFE {
         return false;
     }
+    if !slow::is_forbidden() {
+        return ask_control_group(bytes);
+    }
+    // Until the group can be asked, it is taken to grant one more step like its last.
+    slow::when_allowed(move || _ = can_charge(bytes));
+    refused_at == 0 && held < allowed + LEDGER.step.load(Relaxed)
+}
+
+fn ask_control_group(bytes: usize) -> bool {
+    let held = LEDGER.charged.load(Relaxed);
     let spare_in = |group: cgroup::Usage| {
         // Pages stay charged after their mapping has gone, so `held` alone is no bound.
         let above_floor = (group.limit - group.limit / 8).saturating_sub(group.used);
@@ -133,9 +148,8 @@ pub fn can_charge(bytes: usize) -> bool {
     };
     let step = cgroup::limited().into_iter().map(spare_in).min().unwrap_or(UNLIMITED_STEP_BYTES);
     LEDGER.allowed.store(held + step, Relaxed);
-    if step < bytes {
-        LEDGER.refused_at.store(now.0, Relaxed);
-    }
+    LEDGER.step.store(step, Relaxed);
+    LEDGER.refused_at.store(if step < bytes { Tick::now().0 } else { 0 }, Relaxed);
     step >= bytes
 }
 

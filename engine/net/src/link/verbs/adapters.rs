@@ -3,29 +3,29 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use keelgram_sys::throttled;
 use rustix::event::epoll::EventFlags;
 
+use super::access::Access;
 use super::budget::{FEWEST_BUFFERS, locked_memory};
 use super::credit::LARGE_BYTES;
-use super::endpoints::Endpoints;
-use super::pool::Pool;
 use super::raw::{Device, EventChannel, Id, Port, SharedContext};
 use super::survey;
-use crate::link::poller::{Agenda, Poller};
+use super::workshop::Workshop;
+use crate::link::poller::Poller;
 
+/// The link numbers the channels that it opens from 1, and the manager all else from here.
+const FIRST_TOKEN: u64 = 1 << 62;
 /// How long a device with no channels keeps its locked memory.
 const POOL_LINGER: Duration = Duration::from_secs(10);
 
 struct Adapter {
     token: u64,
-    endpoints: Endpoints,
     /// Made for the first channel, so that a process that only listens locks no memory.
-    pool: Option<Pool>,
+    workshop: Option<Workshop>,
     device: Arc<Device>,
     context: SharedContext,
     idle_since: Option<Instant>,
@@ -54,18 +54,21 @@ pub struct Adapters {
     events: Option<Arc<EventChannel>>,
     /// Each rail's last port, so that it returns where peers remember it.
     ports: BTreeMap<IpAddr, u16>,
-    /// Watches every pool.
-    data: Poller,
+    /// The link's, whose descriptor has the manager run.
+    poller: Arc<Poller>,
+    last_token: u64,
 }
 
 impl Adapters {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(poller: Arc<Poller>) -> Self {
         let (listeners, open, events, ports) = Default::default();
-        Ok(Self { listeners, open, events, ports, data: Poller::new()? })
+        Self { listeners, open, events, ports, poller, last_token: FIRST_TOKEN }
     }
 
-    pub fn data_fd(&self) -> BorrowedFd<'_> {
-        self.data.as_fd()
+    /// A number that names no other channel or descriptor of the link.
+    pub fn new_token(&mut self) -> u64 {
+        self.last_token += 1;
+        self.last_token
     }
 
     pub fn events(&self) -> Option<&Arc<EventChannel>> {
@@ -74,14 +77,14 @@ impl Adapters {
 
     /// Listens on each of `rails` where its device is now, and on nothing else. An error is a reason
     /// that verbs cannot be used where there is a device.
-    pub fn listen_on(&mut self, rails: &[IpAddr], agenda: &mut Agenda) -> Result<(), String> {
+    pub fn listen_on(&mut self, rails: &[IpAddr]) -> Result<(), String> {
         self.listeners.retain(|listener| rails.contains(&listener.address.ip()));
         let mut candidates = rails.iter().copied().filter(|rail| !rail.is_loopback()).peekable();
         let mut outcome = Ok(());
         if candidates.peek().is_some() && (self.events.is_some() || survey::has_devices()) {
-            let events = self.open_events(agenda)?;
+            let events = self.open_events()?;
             for rail in candidates {
-                if let Err(error) = self.listen(rail, &events, agenda) {
+                if let Err(error) = self.listen(rail, &events) {
                     outcome = Err(format!("cannot listen on {rail}: {error}"));
                 }
             }
@@ -90,12 +93,12 @@ impl Adapters {
         outcome
     }
 
-    fn open_events(&mut self, agenda: &Agenda) -> Result<Arc<EventChannel>, String> {
+    fn open_events(&mut self) -> Result<Arc<EventChannel>, String> {
         if let Some(events) = &self.events {
             return Ok(events.clone());
         }
         let opened = EventChannel::new(survey::usable_library()?).and_then(|events| {
-            agenda.poller.add(&events, super::CONNECTION_EVENTS, EventFlags::IN)?;
+            self.poller.add(&events, super::manager::CONNECTION_EVENTS, EventFlags::IN)?;
             Ok(events)
         });
         let events = opened.map_err(|error| format!("rdma-core finds no device: {error}"))?;
@@ -104,34 +107,29 @@ impl Adapters {
 
     /// Replaces the event channel by one of this thread's. The listeners go with the old one, and
     /// can be bound again once the last id has left it.
-    pub fn reopen_events(&mut self, agenda: &Agenda) -> Result<Arc<EventChannel>, String> {
+    pub fn reopen_events(&mut self) -> Result<Arc<EventChannel>, String> {
         self.listeners.clear();
-        self.events.take().inspect(|old| agenda.poller.remove(old));
-        let events = self.open_events(agenda)?;
+        self.events.take().inspect(|old| self.poller.remove(old));
+        let events = self.open_events()?;
         let moved = self.open.iter_mut().try_for_each(|it| it.context.migrate(&events));
         moved.map(|()| events).map_err(|error| format!("cannot keep the devices: {error}"))
     }
 
     /// Closes every device, whose connections must be gone.
-    pub fn close_all(&mut self, agenda: &Agenda) {
+    pub fn close_all(&mut self, link: Access<'_>) {
         for mut adapter in self.open.drain(..) {
-            adapter.drop_pool(&self.data);
-            agenda.poller.remove(&adapter.device);
+            adapter.close_workshop(link);
+            self.poller.remove(&adapter.device);
         }
     }
 
-    fn listen(
-        &mut self,
-        rail: IpAddr,
-        events: &Arc<EventChannel>,
-        agenda: &mut Agenda,
-    ) -> io::Result<()> {
+    fn listen(&mut self, rail: IpAddr, events: &Arc<EventChannel>) -> io::Result<()> {
         // A bond moves its address between devices, and tells the ids that are bound to it nothing.
-        let attachment = self.locate(rail, events, agenda)?;
+        let attachment = self.locate(rail, events)?;
         self.listeners.retain(|it| it.address.ip() != rail || Some(it.attachment) == attachment);
         let is_new = |found: &Attachment| self.listeners.iter().all(|it| it.attachment != *found);
         let Some(attachment) = attachment.filter(is_new) else { return Ok(()) };
-        let token = agenda.new_token();
+        let token = self.new_token();
         let bind = |port| Id::bind(events, SocketAddr::new(rail, port), token);
         let id = bind(self.ports.get(&rail).copied().unwrap_or(0)).or_else(|_| bind(0))?;
         id.listen()?;
@@ -147,9 +145,8 @@ impl Adapters {
         &mut self,
         address: IpAddr,
         events: &Arc<EventChannel>,
-        agenda: &mut Agenda,
     ) -> io::Result<Option<Attachment>> {
-        let token = agenda.new_token();
+        let token = self.new_token();
         let probe = match Id::bind(events, SocketAddr::new(address, 0), token) {
             Ok(probe) if probe.has_device() => probe,
             Err(error) if matches!(error.raw_os_error(), Some(libc::EACCES | libc::ENOMEM)) => {
@@ -164,9 +161,8 @@ impl Adapters {
         }
         let context = SharedContext::new(probe)?;
         let device = Device::open(context.id())?;
-        agenda.poller.add(&device, token, EventFlags::IN)?;
-        let endpoints = Endpoints::default();
-        self.open.push(Adapter { token, endpoints, pool: None, device, context, idle_since: None });
+        self.poller.add(&device, token, EventFlags::IN)?;
+        self.open.push(Adapter { token, workshop: None, device, context, idle_since: None });
         Ok(Some(Attachment { address, adapter: token, port }))
     }
 
@@ -195,12 +191,12 @@ impl Adapters {
     }
 
     /// Closes everything of a device whose connections are gone, so that its removal can finish.
-    pub fn remove(&mut self, token: u64, agenda: &Agenda) {
+    pub fn remove(&mut self, token: u64, link: Access<'_>) {
         self.listeners.retain(|listener| listener.attachment.adapter != token);
         for mut adapter in self.open.extract_if(.., |it| it.token == token) {
             tracing::info!("{} was removed", adapter.device.name);
-            adapter.drop_pool(&self.data);
-            agenda.poller.remove(&adapter.device);
+            adapter.close_workshop(link);
+            self.poller.remove(&adapter.device);
             adapter.context.release();
         }
     }
@@ -209,65 +205,53 @@ impl Adapters {
         self.open.iter().find(|it| it.token == token).map(|it| &*it.device)
     }
 
-    pub fn data_path(&mut self, token: u64) -> Option<(&mut Endpoints, &mut Pool)> {
-        self.open.iter_mut().find(|it| it.token == token)?.data_path()
+    pub fn workshop(&mut self, token: u64) -> Option<&mut Workshop> {
+        self.open.iter_mut().find(|it| it.token == token)?.workshop.as_mut()
     }
 
-    pub fn data_paths(&mut self) -> impl Iterator<Item = (&mut Endpoints, &mut Pool)> {
-        self.open.iter_mut().filter_map(Adapter::data_path)
-    }
-
-    /// Like [`Self::data_path`], but makes the pool if there is none.
-    pub fn make_data_path(&mut self, token: u64) -> io::Result<(&mut Endpoints, &mut Pool)> {
+    /// Like [`Self::workshop`], but makes it if there is none.
+    pub fn open_workshop(&mut self, token: u64, link: Access<'_>) -> io::Result<&mut Workshop> {
         let adapter = self.open.iter_mut().find(|it| it.token == token);
         let adapter = adapter.ok_or(io::ErrorKind::NotFound)?;
         adapter.idle_since = None;
-        let pool = match adapter.pool.take() {
-            Some(pool) => pool,
+        let workshop = match adapter.workshop.take() {
+            Some(workshop) => workshop,
             None => {
-                let pool = Pool::new(&adapter.device)?;
-                self.data.add(&pool, token, EventFlags::IN)?;
-                mention_small_limit();
-                pool
+                Workshop::new(token, &adapter.device, link).inspect(|_| mention_small_limit())?
             }
         };
-        Ok((&mut adapter.endpoints, adapter.pool.insert(pool)))
+        Ok(adapter.workshop.insert(workshop))
     }
 
     /// Destroys a device's queue pairs and queues.
-    pub fn drop_pool(&mut self, token: u64) {
-        self.open.iter_mut().filter(|it| it.token == token).for_each(|it| it.drop_pool(&self.data));
+    pub fn close_workshop(&mut self, token: u64, link: Access<'_>) {
+        self.open.iter_mut().filter(|it| it.token == token).for_each(|it| it.close_workshop(link));
     }
 
     /// Divides the large buffers between the devices that are `in_use`.
-    pub fn share_buffers(&mut self, in_use: &[u64]) {
+    pub fn share_buffers(&self, in_use: &[u64], link: Access<'_>) {
         let share = locked_memory().buffers(in_use.len());
-        for adapter in &mut self.open {
-            let share = if in_use.contains(&adapter.token) { share } else { FEWEST_BUFFERS };
-            if let Some((endpoints, pool)) = adapter.data_path() {
-                pool.set_share(share);
+        for Adapter { token, .. } in &self.open {
+            link.with_data_path(*token, |endpoints, pool, _| {
+                pool.set_share(if in_use.contains(token) { share } else { FEWEST_BUFFERS });
                 endpoints.retry_soon();
-            }
+            });
         }
     }
 
     /// Frees unused pools and free buffers without waiting to see whether they are needed.
-    pub fn reclaim_memory(&mut self) {
-        for adapter in &mut self.open {
-            if adapter.is_idle() {
-                adapter.drop_pool(&self.data);
-            }
-            adapter.pool.iter_mut().for_each(Pool::release_free_buffers);
-        }
+    pub fn reclaim_memory(&mut self, link: Access<'_>) {
+        self.open.iter_mut().filter(|it| it.is_idle()).for_each(|it| it.close_workshop(link));
+        link.with(|link, _| link.data_paths.iter().for_each(|(_, it)| it.large().release_from(0)));
     }
 
     /// Frees pools that have long been empty, and says when the next one will have been.
-    pub fn free_idle_pools(&mut self, now: Instant) -> Option<Instant> {
+    pub fn free_idle_pools(&mut self, now: Instant, link: Access<'_>) -> Option<Instant> {
         let idle = self.open.iter_mut().filter(|it| it.is_idle());
         let deadlines = idle.filter_map(|adapter| {
             let deadline = *adapter.idle_since.get_or_insert(now) + POOL_LINGER;
             if deadline <= now {
-                adapter.drop_pool(&self.data);
+                adapter.close_workshop(link);
             }
             (deadline > now).then_some(deadline)
         });
@@ -276,20 +260,13 @@ impl Adapters {
 }
 
 impl Adapter {
-    fn data_path(&mut self) -> Option<(&mut Endpoints, &mut Pool)> {
-        Some((&mut self.endpoints, self.pool.as_mut()?))
-    }
-
     /// Whether it has a pool that nothing uses.
     fn is_idle(&self) -> bool {
-        self.pool.is_some() && self.endpoints.is_empty()
+        self.workshop.as_ref().is_some_and(Workshop::is_empty)
     }
 
-    fn drop_pool(&mut self, data: &Poller) {
-        self.endpoints = Endpoints::default();
-        if let Some(pool) = self.pool.take() {
-            data.remove(&pool);
-        }
+    fn close_workshop(&mut self, link: Access<'_>) {
+        self.workshop.take().into_iter().for_each(|workshop| workshop.close(link));
     }
 }
 

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::VerbsLink;
+use super::access::Access;
 use super::framing::MAX_PACKET_BYTES;
+use super::manager::VerbsManager;
 use crate::link::{ChannelId, Event, Link, Transport};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -35,12 +37,13 @@ pub fn check_ports(addresses: &[IpAddr]) -> (Vec<Checkup>, Option<String>) {
         Ok(link) => link,
         Err(error) => return (Vec::new(), Some(error.to_string())),
     };
-    link.rails = addresses.to_vec();
-    let complaint = link.adapters.listen_on(addresses, &mut link.agenda).err();
-    link.publish();
+    let listen =
+        |manager: &mut VerbsManager, link: Access<'_>| manager.listen_quietly(addresses, link);
+    let complaint = link.manage(&mut |_| {}, listen).flatten();
     let mut checkups: Vec<Checkup> = Vec::new();
-    for (listener, attachment) in link.published.clone() {
-        let Some(device) = link.adapters.device(attachment.adapter) else { continue };
+    for (listener, attachment) in link.listeners.clone() {
+        let device = link.manager.as_ref().and_then(|it| it.adapters.device(attachment.adapter));
+        let Some(device) = device else { continue };
         let (device, port, address) = (device.name.clone(), attachment.port, attachment.address);
         if checkups.iter().all(|known| (&known.device, known.port) != (&device, port)) {
             let channel = link.connect(address, listener, &[]).map_err(|error| error.to_string());
@@ -55,7 +58,7 @@ pub fn check_ports(addresses: &[IpAddr]) -> (Vec<Checkup>, Option<String>) {
 fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> {
     let packet: Vec<u8> = (0..MAX_PACKET_BYTES).map(|at| (at % 251) as u8).collect();
     let (start, mut step) = (Instant::now(), "connecting");
-    link.connections.take_last_failure();
+    take_last_failure(link);
     while start.elapsed() < PATIENCE {
         let (mut request, mut is_writable, mut arrival, mut end) = (None, false, None, None);
         link.service(Instant::now(), &mut |event| match event {
@@ -81,8 +84,7 @@ fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> 
             (Some((_, false)), _) => return Err("a packet arrived damaged".into()),
             (_, Some(true)) => return granted(link, caller).ok_or("the channel closed".into()),
             (_, Some(false)) => {
-                let cause =
-                    link.connections.take_last_failure().unwrap_or("the path failed".into());
+                let cause = take_last_failure(link).unwrap_or("the path failed".into());
                 return Err(format!("{cause}, while {step}"));
             }
             (Some((callee, true)), None) => {
@@ -97,9 +99,13 @@ fn exchange(link: &mut VerbsLink, caller: ChannelId) -> Result<Granted, String> 
     Err(format!("no answer in {} s, while {step}", PATIENCE.as_secs()))
 }
 
+fn take_last_failure(link: &mut VerbsLink) -> Option<String> {
+    link.manager.as_mut()?.connections.take_last_failure()
+}
+
 fn granted(link: &mut VerbsLink, channel: ChannelId) -> Option<Granted> {
     let (endpoints, _, key) = link.locate(channel)?;
-    let endpoint = endpoints.get(key).ok()?;
+    let endpoint = endpoints.get(key)?;
     Some(Granted {
         mtu: endpoint.mtu(),
         inline_bytes: endpoint.queue_pair().shape().inline_bytes as usize,

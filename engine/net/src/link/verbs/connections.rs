@@ -1,7 +1,7 @@
 //! Opening and closing channels.
 //!
-//! Every command to the connection manager is given in the link's `service`. That keeps them on one
-//! thread, whose credentials the event channel has, and keeps slow calls off the program's own.
+//! Only the link's manager gives commands to the connection manager. That keeps them on one thread,
+//! whose credentials the event channel has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -12,13 +12,13 @@ use std::{io, mem};
 use keelgram_ops::settings;
 use keelgram_sys::throttled;
 
+use super::access::Access;
 use super::adapters::{Adapters, Attachment};
 use super::budget::locked_memory;
-use super::endpoints::Endpoints;
 use super::mtu::NarrowPaths;
-use super::pool::Pool;
 use super::raw::{CmEvent, EventChannel, Id, Offer, Path};
-use crate::link::{ChannelId, Ending, Event, Greeting, Sink, path_timeout, watch_interval};
+use super::workshop::Workshop;
+use crate::link::{ChannelId, Ending, Event, Greeting, Transport, path_timeout, watch_interval};
 
 /// The kernel reports a neighbour that was not cached only when the timeout ends, so each is
 /// short, and resolving is repeated.
@@ -69,11 +69,17 @@ struct Remnant {
     due: Instant,
 }
 
-/// An id for `service` to destroy.
+/// An id to destroy once no event that names it is being handled.
 enum Retired {
     /// A request, with the owner's refusal if it gave one.
     Request(Id, Option<Greeting>),
     Other(Id),
+}
+
+/// What a connection works with.
+pub struct Site<'a> {
+    pub adapters: &'a mut Adapters,
+    pub link: Access<'a>,
 }
 
 /// Every channel of the link, from its request until its queue pair is destroyed.
@@ -84,8 +90,6 @@ pub struct Connections {
     steps: BTreeSet<(Instant, ChannelId)>,
     retired: Vec<Retired>,
     remnants: Vec<Remnant>,
-    /// Those that the owner has yet to hear of.
-    endings: Vec<(ChannelId, Ending)>,
     narrow_paths: NarrowPaths,
     /// A channel has gone since the buffers were divided.
     are_shares_stale: bool,
@@ -94,22 +98,8 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn is_empty(&self) -> bool {
-        self.connections.is_empty()
-    }
-
     pub fn contains(&self, channel: ChannelId) -> bool {
         self.connections.contains_key(&channel)
-    }
-
-    /// The channel's adapter, and the key of its endpoint there.
-    pub fn locate(&self, channel: ChannelId) -> Option<(u64, u32)> {
-        let connection = self.connections.get(&channel)?;
-        Some((connection.attachment.adapter, connection.key?))
-    }
-
-    pub fn take_endings(&mut self) -> impl Iterator<Item = (ChannelId, Ending)> {
-        self.endings.drain(..)
     }
 
     pub fn take_last_failure(&mut self) -> Option<String> {
@@ -139,31 +129,30 @@ impl Connections {
         }
     }
 
-    /// Does what is due, after a poll, and says when more will be.
-    pub fn service(&mut self, adapters: &mut Adapters, now: Instant) -> Option<Instant> {
-        self.end_failed(adapters, now);
-        let next_step = self.take_step(adapters);
+    /// Does what is due, and says when more will be.
+    pub fn service(&mut self, site: &mut Site<'_>, now: Instant) -> Option<Instant> {
+        let next_step = self.take_step(site);
         self.destroy_retired();
         if mem::take(&mut self.are_shares_stale) {
-            self.share_buffers(adapters);
+            self.share_buffers(site);
         }
-        [next_step, self.clear_remnants(adapters, now)].into_iter().flatten().min()
+        [next_step, self.clear_remnants(site, now)].into_iter().flatten().min()
     }
 
     /// Dials or accepts once, if that is due, and says when to next. Each takes the adapter's
-    /// firmware milliseconds, so the owner's lock is let go in between.
-    fn take_step(&mut self, adapters: &mut Adapters) -> Option<Instant> {
+    /// firmware milliseconds, and this thread has other tasks.
+    fn take_step(&mut self, site: &mut Site<'_>) -> Option<Instant> {
         if self.steps.first().is_some_and(|(at, _)| *at <= Instant::now())
             && let Some((_, channel)) = self.steps.pop_first()
         {
             let outcome = match self.connections.get(&channel).map(|connection| connection.stage) {
-                Some(Stage::Calling { to, .. }) => self.dial(adapters, channel, to),
+                Some(Stage::Calling { to, .. }) => self.dial(site.adapters, channel, to),
                 Some(Stage::Accepting(offer, greeting)) => {
-                    self.answer(adapters, channel, offer, &greeting)
+                    self.answer(site, channel, offer, &greeting)
                 }
                 _ => Ok(()),
             };
-            outcome.unwrap_or_else(|error| self.fail(adapters, channel, &error));
+            outcome.unwrap_or_else(|error| self.fail(site, channel, &error));
         }
         self.steps.first().map(|(at, _)| *at)
     }
@@ -180,39 +169,34 @@ impl Connections {
     }
 
     /// Takes in an event of the channel's own id.
-    pub fn handle(
-        &mut self,
-        adapters: &mut Adapters,
-        channel: ChannelId,
-        event: CmEvent,
-        sink: Sink<'_>,
-    ) {
+    pub fn handle(&mut self, site: &mut Site<'_>, channel: ChannelId, event: CmEvent) {
         match event {
             CmEvent::Rejected(greeting) => {
-                if self.discard(adapters, channel, Duration::ZERO) {
-                    sink(Event::Rejected { channel, greeting: &greeting });
+                if self.discard(site, channel, Duration::ZERO) {
+                    site.link.with(|link, sink| {
+                        if link.channels.remove(&channel).is_some() {
+                            sink(Event::Rejected { channel, greeting: &greeting });
+                        }
+                    });
                 }
             }
-            CmEvent::NoListener => self.end(adapters, channel, Ending::NoListener),
+            CmEvent::NoListener => self.end(site, channel, Ending::NoListener),
             CmEvent::Disconnected => {
-                adapters.data_paths().for_each(|(endpoints, pool)| endpoints.poll(pool, sink));
-                self.end(adapters, channel, Ending::Closed);
+                site.link.with(|link, sink| link.poll(sink));
+                self.end(site, channel, Ending::Closed);
             }
-            CmEvent::Failed | CmEvent::DeviceRemoved => {
-                self.end(adapters, channel, Ending::PathFailed)
-            }
+            CmEvent::Failed | CmEvent::DeviceRemoved => self.end(site, channel, Ending::PathFailed),
             step => self
-                .advance(adapters, channel, step, sink)
-                .unwrap_or_else(|error| self.fail(adapters, channel, &error)),
+                .advance(site, channel, step)
+                .unwrap_or_else(|error| self.fail(site, channel, &error)),
         }
     }
 
     fn advance(
         &mut self,
-        adapters: &mut Adapters,
+        site: &mut Site<'_>,
         channel: ChannelId,
         event: CmEvent,
-        sink: Sink<'_>,
     ) -> io::Result<()> {
         let Some(Connection { id: Some(id), stage, attachment, .. }) =
             self.connections.get_mut(&channel)
@@ -229,15 +213,15 @@ impl Connections {
                 id.resolve_address(*to, timeout)
             }
             (CmEvent::AddressResolved, _) => {
-                let is_ethernet = adapters.port(*attachment).is_ethernet;
+                let is_ethernet = site.adapters.port(*attachment).is_ethernet;
                 let class = settings::get().traffic_class.filter(|_| is_ethernet);
                 class.map_or(Ok(()), |class| id.set_traffic_class(class))?;
                 id.resolve_route()
             }
             (CmEvent::RouteResolved, &mut Stage::Calling { greeting, .. }) => {
-                self.pair(adapters, channel)?;
-                let (id, endpoints, _, key) = self.parts(adapters, channel)?;
-                id.connect(endpoints.get(key)?.queue_pair(), &greeting)
+                self.pair(site, channel)?;
+                let (id, workshop, key) = self.parts(site, channel)?;
+                id.connect(workshop.number(key)?, &greeting)
             }
             (CmEvent::Overlooked, Stage::Calling { may_redial: may_redial @ true, .. }) => {
                 *may_redial = false;
@@ -248,13 +232,13 @@ impl Connections {
             (CmEvent::Overlooked, _) => Err(io::ErrorKind::ConnectionReset.into()),
             (CmEvent::Accepted(offer), Stage::Calling { .. }) => {
                 let mtu = id.path_mtu()?.min(offer.mtu.unwrap_or(usize::MAX));
-                self.start(adapters, channel, offer, mtu)?;
-                let (id, endpoints, pool, key) = self.parts(adapters, channel)?;
-                id.establish().map(|()| endpoints.introduce(pool, key, Some(offer.greeting), sink))
+                self.start(site, channel, offer, mtu)?;
+                self.parts(site, channel)?.0.establish()?;
+                site.link.with(|link, sink| link.introduce(channel, Some(offer.greeting), sink));
+                Ok(())
             }
             (CmEvent::Established, Stage::Started) => {
-                let (_, endpoints, pool, key) = self.parts(adapters, channel)?;
-                endpoints.introduce(pool, key, None, sink);
+                site.link.with(|link, sink| link.introduce(channel, None, sink));
                 Ok(())
             }
             _ => Ok(()),
@@ -268,46 +252,45 @@ impl Connections {
         attachment: Attachment,
         mut id: Id,
         offer: Offer,
-        sink: Sink<'_>,
+        link: Access<'_>,
     ) {
         let Some(peer) = id.destination().map(|address| address.ip()) else { return };
         id.set_token(channel.0);
         let connection =
             Connection { id: Some(id), stage: Stage::Offered(offer), attachment, peer, key: None };
         self.connections.insert(channel, connection);
-        sink(Event::Requested {
-            channel,
-            local: attachment.address,
-            peer,
-            greeting: &offer.greeting,
+        let (local, greeting) = (attachment.address, &offer.greeting);
+        link.with(|link, sink| {
+            link.channels.insert(channel, None);
+            sink(Event::Requested { channel, local, peer, greeting });
         });
     }
 
     /// The caller's MTU is only that of its own port, so the accepting end has the last word.
     fn answer(
         &mut self,
-        adapters: &mut Adapters,
+        site: &mut Site<'_>,
         channel: ChannelId,
         offer: Offer,
         greeting: &Greeting,
     ) -> io::Result<()> {
         let &mut Connection { ref id, attachment, peer, .. } = self.connection(channel)?;
         let asked = id.as_ref().ok_or(io::ErrorKind::NotConnected)?.path_mtu()?;
-        let own = adapters.port(attachment).mtu;
+        let own = site.adapters.port(attachment).mtu;
         let mtu = match offer.has_shared_queue {
             false => asked.min(own).min(self.narrow_paths.ceiling(peer, Instant::now())),
             true if asked <= own => asked,
             true => return Err(io::Error::other("the peer cannot lower its MTU to this port's")),
         };
-        self.pair(adapters, channel)?;
-        self.start(adapters, channel, offer, mtu)?;
-        let (id, endpoints, _, key) = self.parts(adapters, channel)?;
-        id.accept(endpoints.get(key)?.queue_pair(), greeting, mtu)
+        self.pair(site, channel)?;
+        self.start(site, channel, offer, mtu)?;
+        let (id, workshop, key) = self.parts(site, channel)?;
+        id.accept(workshop.number(key)?, greeting, mtu)
     }
 
     fn start(
         &mut self,
-        adapters: &mut Adapters,
+        site: &mut Site<'_>,
         channel: ChannelId,
         offer: Offer,
         mtu: usize,
@@ -316,7 +299,7 @@ impl Connections {
         connection.stage = Stage::Started;
         let attachment = connection.attachment;
         let (is_ethernet, is_credited) =
-            (adapters.port(attachment).is_ethernet, !offer.has_shared_queue);
+            (site.adapters.port(attachment).is_ethernet, !offer.has_shared_queue);
         let path = Path {
             mtu,
             // InfiniBand loses no packets, and its subnet manager knows how long they can live.
@@ -325,18 +308,19 @@ impl Connections {
             must_give_up: !is_credited,
             traffic_class: settings::get().traffic_class.filter(|_| is_ethernet),
         };
-        let (id, endpoints, pool, key) = self.parts(adapters, channel)?;
-        endpoints.start(pool, key, id, path, is_credited)
+        let link = site.link;
+        let (id, workshop, key) = self.parts(site, channel)?;
+        workshop.start(key, (id, path, is_credited), link)
     }
 
     /// Gives the connection an endpoint, unless it has one from its first try.
-    fn pair(&mut self, adapters: &mut Adapters, channel: ChannelId) -> io::Result<()> {
+    fn pair(&mut self, site: &mut Site<'_>, channel: ChannelId) -> io::Result<()> {
         let Some(&Connection { id: Some(ref id), attachment, peer, key, .. }) =
             self.connections.get(&channel)
         else {
             return Err(io::ErrorKind::NotFound.into());
         };
-        if !adapters.device(attachment.adapter).is_some_and(|device| device.owns(id)) {
+        if !site.adapters.device(attachment.adapter).is_some_and(|device| device.owns(id)) {
             return Err(io::Error::other("the route leaves by another device"));
         }
         if key.is_some() {
@@ -344,13 +328,13 @@ impl Connections {
         }
         let shape =
             locked_memory().shape(self.connections.values().filter(|it| it.key.is_some()).count());
-        let add = |adapters: &mut Adapters| {
-            let (endpoints, pool) = adapters.make_data_path(attachment.adapter)?;
-            endpoints.add(pool, channel, peer, shape)
+        let add = |site: &mut Site<'_>| {
+            let workshop = site.adapters.open_workshop(attachment.adapter, site.link)?;
+            workshop.add(channel, peer, shape, site.link)
         };
-        let key = add(adapters).or_else(|_| {
-            self.reclaim_memory(adapters);
-            add(adapters)
+        let key = add(site).or_else(|_| {
+            self.reclaim_memory(site);
+            add(site)
         });
         let key = key.inspect_err(|error| {
             let is_limited =
@@ -361,82 +345,77 @@ impl Connections {
             throttled!(warn, "no room for a verbs channel on {address}: {error}{advice}");
         })?;
         self.connection(channel)?.key = Some(key);
-        self.share_buffers(adapters);
+        self.share_buffers(site);
         Ok(())
     }
 
     /// Frees at once all that was only waiting for its time.
-    fn reclaim_memory(&mut self, adapters: &mut Adapters) {
+    fn reclaim_memory(&mut self, site: &mut Site<'_>) {
         for remnant in self.remnants.extract_if(.., |remnant| remnant.id.is_none()) {
-            if let Some((endpoints, pool)) = adapters.data_path(remnant.adapter) {
-                endpoints.remove(pool, remnant.key);
+            if let Some(workshop) = site.adapters.workshop(remnant.adapter) {
+                workshop.remove(remnant.key, site.link);
             }
         }
-        adapters.reclaim_memory();
+        site.adapters.reclaim_memory(site.link);
     }
 
     /// Divides the large buffers between the devices that have channels.
-    fn share_buffers(&self, adapters: &mut Adapters) {
+    fn share_buffers(&self, site: &mut Site<'_>) {
         let mut in_use = Vec::new();
         for Connection { attachment, key, .. } in self.connections.values() {
             if key.is_some() && !in_use.contains(&attachment.adapter) {
                 in_use.push(attachment.adapter);
             }
         }
-        adapters.share_buffers(&in_use);
+        site.adapters.share_buffers(&in_use, site.link);
     }
 
-    /// The channel's id, its device's data path, and the key of its endpoint.
+    /// The channel's id, its device's workshop, and the key of its endpoint.
     fn parts<'a>(
         &'a self,
-        adapters: &'a mut Adapters,
+        site: &'a mut Site<'_>,
         channel: ChannelId,
-    ) -> io::Result<(&'a Id, &'a mut Endpoints, &'a mut Pool, u32)> {
+    ) -> io::Result<(&'a Id, &'a mut Workshop, u32)> {
         let parts = self.connections.get(&channel).and_then(|connection| {
-            let (endpoints, pool) = adapters.data_path(connection.attachment.adapter)?;
-            Some((connection.id.as_ref()?, endpoints, pool, connection.key?))
+            let workshop = site.adapters.workshop(connection.attachment.adapter)?;
+            Some((connection.id.as_ref()?, workshop, connection.key?))
         });
         Ok(parts.ok_or(io::ErrorKind::NotFound)?)
     }
 
-    fn fail(&mut self, adapters: &mut Adapters, channel: ChannelId, error: &io::Error) {
+    fn fail(&mut self, site: &mut Site<'_>, channel: ChannelId, error: &io::Error) {
         tracing::debug!("a verbs handshake failed: {error}");
         self.last_failure = Some(error.to_string());
-        self.end(adapters, channel, Ending::PathFailed);
+        self.end(site, channel, Ending::PathFailed);
     }
 
-    fn end(&mut self, adapters: &mut Adapters, channel: ChannelId, why: Ending) {
+    pub fn end(&mut self, site: &mut Site<'_>, channel: ChannelId, why: Ending) {
         let linger = if why == Ending::PathFailed { FAILED_LINGER } else { Duration::ZERO };
-        if self.discard(adapters, channel, linger) {
-            self.endings.push((channel, why));
+        if self.contains(channel) {
+            site.link.with(|link, _| link.end(channel, why));
+            self.discard(site, channel, linger);
         }
     }
 
-    pub fn end_where(&mut self, adapters: &mut Adapters, is_doomed: impl Fn(Attachment) -> bool) {
+    pub fn end_where(&mut self, site: &mut Site<'_>, is_doomed: impl Fn(Attachment) -> bool) {
         let doomed =
             self.connections.iter().filter(|(_, connection)| is_doomed(connection.attachment));
         for channel in doomed.map(|(channel, _)| *channel).collect::<Vec<_>>() {
-            self.end(adapters, channel, Ending::PathFailed);
+            self.end(site, channel, Ending::PathFailed);
         }
     }
 
     /// Ends the channels of these adapters, whose pools are about to go, and destroys their ids.
-    pub fn abandon(&mut self, adapters: &mut Adapters, is_doomed: impl Fn(u64) -> bool) {
-        self.end_where(adapters, |attachment| is_doomed(attachment.adapter));
+    pub fn abandon(&mut self, site: &mut Site<'_>, is_doomed: impl Fn(u64) -> bool) {
+        self.end_where(site, |attachment| is_doomed(attachment.adapter));
         self.destroy_retired();
         self.remnants.retain(|remnant| !is_doomed(remnant.adapter));
     }
 
-    /// Ends the channels that have broken, and remembers what they showed of their paths.
-    fn end_failed(&mut self, adapters: &mut Adapters, now: Instant) {
-        let failed = adapters.data_paths().flat_map(|(it, _)| it.notices().failed.drain(..));
-        for channel in failed.collect::<Vec<_>>() {
-            self.end(adapters, channel, Ending::PathFailed);
-        }
-        for (peer, mtu) in adapters.data_paths().flat_map(|(it, _)| it.notices().narrow.drain(..)) {
-            if let Some(lower) = self.narrow_paths.note_loss(peer, mtu, now) {
-                tracing::warn!("verbs packets of {mtu} bytes do not reach {peer}: trying {lower}");
-            }
+    /// A packet of this size did not get through to `peer`, though small ones did.
+    pub fn note_narrow(&mut self, peer: IpAddr, mtu: usize, now: Instant) {
+        if let Some(lower) = self.narrow_paths.note_loss(peer, mtu, now) {
+            tracing::warn!("verbs packets of {mtu} bytes do not reach {peer}: trying {lower}");
         }
     }
 
@@ -449,7 +428,7 @@ impl Connections {
     }
 
     /// Stops a channel now. Says whether there was one.
-    fn discard(&mut self, adapters: &mut Adapters, channel: ChannelId, linger: Duration) -> bool {
+    fn discard(&mut self, site: &mut Site<'_>, channel: ChannelId, linger: Duration) -> bool {
         let Some(Connection { id, stage, attachment, key, .. }) = self.connections.remove(&channel)
         else {
             return false;
@@ -458,8 +437,8 @@ impl Connections {
             Stage::Offered(_) | Stage::Accepting(..) => Retired::Request(id, None),
             Stage::Calling { .. } | Stage::Started => Retired::Other(id),
         }));
-        if let Some(((endpoints, pool), key)) = adapters.data_path(attachment.adapter).zip(key) {
-            endpoints.halt(pool, key);
+        if let Some((workshop, key)) = site.adapters.workshop(attachment.adapter).zip(key) {
+            workshop.halt(key, site.link);
             let due = Instant::now() + linger + watch_interval();
             self.remnants.push(Remnant { adapter: attachment.adapter, key, id: None, due });
             self.are_shares_stale = true;
@@ -468,13 +447,10 @@ impl Connections {
     }
 
     /// Disconnects once what was sent has had time to arrive.
-    pub fn close(&mut self, adapters: &mut Adapters, channel: ChannelId) {
-        self.endings.retain(|(ended, _)| *ended != channel);
+    pub fn close(&mut self, site: &mut Site<'_>, channel: ChannelId) {
         if let Some(Connection { id, stage: Stage::Started, attachment, key: Some(key), .. }) =
             self.connections.get_mut(&channel)
-            && let Some((endpoints, pool)) = adapters.data_path(attachment.adapter)
         {
-            endpoints.close(pool, *key);
             let due = Instant::now() + watch_interval();
             self.remnants.push(Remnant {
                 adapter: attachment.adapter,
@@ -485,7 +461,7 @@ impl Connections {
             self.connections.remove(&channel);
             self.are_shares_stale = true;
         } else {
-            self.discard(adapters, channel, Duration::ZERO);
+            self.discard(site, channel, Duration::ZERO);
         }
     }
 
@@ -498,27 +474,27 @@ impl Connections {
         }
     }
 
-    /// Takes remnants a step further, after a poll, and says when the next step is due.
-    fn clear_remnants(&mut self, adapters: &mut Adapters, now: Instant) -> Option<Instant> {
+    /// Takes remnants a step further, and says when the next step is due.
+    fn clear_remnants(&mut self, site: &mut Site<'_>, now: Instant) -> Option<Instant> {
         self.remnants.retain_mut(|remnant| {
-            let Some((endpoints, pool)) = adapters.data_path(remnant.adapter) else { return false };
+            let Some(workshop) = site.adapters.workshop(remnant.adapter) else { return false };
             if remnant.due > now {
                 return true;
             }
             if mem::take(&mut remnant.id).is_some() {
                 // The owner often closes a channel because its sibling's path has failed.
-                endpoints.halt(pool, remnant.key);
+                workshop.halt(remnant.key, site.link);
                 remnant.due = now + FAILED_LINGER;
                 return true;
             }
-            endpoints.remove(pool, remnant.key);
+            workshop.remove(remnant.key, site.link);
             false
         });
         self.remnants.iter().map(|remnant| remnant.due).min()
     }
 
     /// Moves every connection's id to `events`. One that cannot move would hear nothing more.
-    pub fn migrate(&mut self, adapters: &mut Adapters, events: &Arc<EventChannel>) {
+    pub fn migrate(&mut self, site: &mut Site<'_>, events: &Arc<EventChannel>) {
         let retired =
             self.retired.iter_mut().map(|(Retired::Request(id, _) | Retired::Other(id))| id);
         for id in retired.chain(self.remnants.iter_mut().filter_map(|remnant| remnant.id.as_mut()))
@@ -530,7 +506,7 @@ impl Connections {
         });
         deaf.collect::<Vec<_>>()
             .iter()
-            .for_each(|(channel, error)| self.fail(adapters, *channel, error));
+            .for_each(|(channel, error)| self.fail(site, *channel, error));
         self.destroy_retired();
     }
 }

@@ -14,7 +14,6 @@ use super::credit::{FIRST_CREDITS, LARGE_BYTES, Ledger, SMALL_BYTES, Size};
 use super::flow::Flow;
 use super::framing::Deframer;
 use super::outbox::{Outbox, Room};
-use super::pool::Pool;
 use super::raw::{Buffer, Completion, Id, Mailbox, Path, QueuePair, RemoteMailbox, Stock, Work};
 use crate::link::{ChannelId, Event, Greeting, Sink};
 
@@ -40,7 +39,7 @@ enum Phase {
     Open,
     /// The owner has let go. It finishes sending, and reports nothing more.
     Closed,
-    /// It carries nothing more, and holds no buffer of its device's.
+    /// It posts and reports nothing more.
     Halted,
 }
 
@@ -169,21 +168,12 @@ impl Endpoint {
         self.wants_heartbeat
     }
 
-    /// Joins the peer that `id` has heard from, and posts the first buffers.
-    pub fn start(
-        &mut self,
-        id: &Id,
-        path: Path,
-        is_credited: bool,
-        stock: &mut Stock,
-    ) -> io::Result<()> {
+    /// Joins the peer that `id` has heard from, and posts the small buffers. This is slow.
+    pub fn start(&mut self, id: &Id, path: Path, is_credited: bool) -> io::Result<()> {
         (self.flow, self.mtu) = (Flow::new(is_credited), path.mtu);
         self.queue_pair.start(id, path)?;
-        if is_credited {
-            let mut first = self.small_buffers.drain(..FIRST_CREDITS.min(self.small_buffers.len()));
-            first.try_for_each(|buffer| self.queue_pair.post_receive(buffer))?;
-        }
-        self.refill(stock)
+        let count = if is_credited { FIRST_CREDITS.min(self.small_buffers.len()) } else { 0 };
+        self.small_buffers.drain(..count).try_for_each(|it| self.queue_pair.post_receive(it))
     }
 
     /// The peer is ready for messages.
@@ -232,6 +222,7 @@ impl Endpoint {
     pub fn is_waiting(&self) -> bool {
         match self.phase {
             Phase::Connecting | Phase::Halted => false,
+            _ if self.flow.is_starved() => true,
             Phase::Introducing => self.remote.is_some(),
             Phase::Probing(_) => true,
             Phase::Open | Phase::Closed => {
@@ -249,7 +240,7 @@ impl Endpoint {
     }
 
     /// Tells the owner what it was waiting to hear, if that has come about.
-    pub fn report(&mut self, stock: &Stock, sink: Sink<'_>) {
+    pub fn report(&mut self, stock: &mut Stock, sink: Sink<'_>) {
         if matches!(self.phase, Phase::Probing(probe) if probe <= self.queue_pair.completed()) {
             self.open(sink);
         }
@@ -361,16 +352,16 @@ impl Endpoint {
         }
     }
 
-    fn refill(&mut self, stock: &mut Stock) -> io::Result<()> {
+    pub fn refill(&mut self, stock: &mut Stock) -> io::Result<()> {
         let (is_credited, mut outcome, mut has_posted) = (self.flow.is_credited(), Ok(()), false);
         self.flow.refill(self.queue_pair.shape().depth, |size, held| {
             let buffer = match size {
-                Size::Small => Ok(self.small_buffers.pop()),
-                Size::Large if held == 0 && !is_credited => stock.take_past_limit().map(Some),
-                Size::Large => Ok(stock.take_to_keep(held)),
+                Size::Small => self.small_buffers.pop(),
+                Size::Large if held == 0 && !is_credited => stock.take_past_limit(),
+                Size::Large => stock.take_to_keep(held),
             };
-            let Some(buffer) = buffer.transpose() else { return false };
-            outcome = buffer.and_then(|buffer| self.queue_pair.post_receive(buffer));
+            let Some(buffer) = buffer else { return false };
+            outcome = self.queue_pair.post_receive(buffer);
             has_posted = true;
             outcome.is_ok()
         });
@@ -444,6 +435,9 @@ impl Endpoint {
     /// Says whether the fate of some request is unknown. If no completion is to come, it now wants
     /// a heartbeat, to get one.
     pub fn watch(&mut self) -> bool {
+        if self.is_halted() {
+            return false;
+        }
         let is_unsettled = self.queued() > 0;
         if self.signalled > self.queue_pair.completed() {
             self.silent_for = self.silent_for.saturating_add(1);
@@ -487,16 +481,23 @@ impl Endpoint {
         !self.is_halted() && self.flow.ledger().is_some_and(Ledger::has_demand)
     }
 
-    /// Stops the queue pair, and returns every buffer to its stock.
-    pub fn halt(&mut self, pool: &mut Pool) {
-        if mem::replace(&mut self.phase, Phase::Halted) != Phase::Halted {
-            self.queue_pair.halt(|it| release(it, &mut self.small_buffers, pool.large()));
-            while let Some((buffer, _)) = self.outbox.pop() {
-                pool.large().give_back(buffer);
-            }
-            self.small_buffers.drain(..).for_each(|buffer| pool.small().give_back(buffer));
-            (self.silent_for, self.signalled) = (0, 0);
+    /// Gives back the buffers that it had yet to post. The device keeps the rest until [`Self::reset`].
+    pub fn halt(&mut self, stock: &mut Stock) {
+        (self.phase, self.silent_for) = (Phase::Halted, 0);
+        while let Some((buffer, _)) = self.outbox.pop() {
+            stock.give_back(buffer);
         }
+    }
+
+    /// Stops the queue pair, which is slow. Gives back its small buffers, and returns the large ones.
+    pub fn reset(&mut self, small: &mut Stock) -> Vec<Buffer> {
+        let mut large = Vec::new();
+        self.queue_pair.halt(|buffer| match buffer.capacity() {
+            SMALL_BYTES => small.give_back(buffer),
+            _ => large.push(buffer),
+        });
+        self.small_buffers.drain(..).for_each(|buffer| small.give_back(buffer));
+        large
     }
 }
 

@@ -7,10 +7,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::budget::FEWEST_BUFFERS;
-use super::completions::Reservation;
-use super::endpoint::{Endpoint, SMALL_BUFFERS};
+use super::endpoint::Endpoint;
 use super::pool::Pool;
-use super::raw::{Id, MAX_DEPTH, Mailbox, Path, Shape, Work};
+use super::raw::{MAX_DEPTH, Work};
 use crate::link::{Busy, ChannelId, Event, Greeting, Sink};
 
 /// Buffers that go unused for this long are given up.
@@ -21,7 +20,7 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Notices {
     /// Channels that have broken.
     pub failed: Vec<ChannelId>,
-    /// Peers to which a packet of this size did not get through.
+    /// Peers to which a packet of this size did not get through, for the manager.
     pub narrow: Vec<(IpAddr, usize)>,
     /// Something was posted, or began to wait.
     pub wants_watch: bool,
@@ -33,7 +32,6 @@ pub struct Notices {
 #[derive(Default)]
 pub struct Endpoints {
     endpoints: BTreeMap<u32, Endpoint>,
-    reservations: BTreeMap<u32, Reservation>,
     works: Vec<(Work, bool)>,
     dirty: Vec<u32>,
     waiting: Vec<u32>,
@@ -46,10 +44,6 @@ pub struct Endpoints {
 }
 
 impl Endpoints {
-    pub fn is_empty(&self) -> bool {
-        self.endpoints.is_empty()
-    }
-
     pub fn notices(&mut self) -> &mut Notices {
         &mut self.notices
     }
@@ -59,45 +53,22 @@ impl Endpoints {
         self.should_retry = true;
     }
 
-    pub fn add(
-        &mut self,
-        pool: &mut Pool,
-        channel: ChannelId,
-        peer: IpAddr,
-        shape: Shape,
-    ) -> io::Result<u32> {
+    /// The pool has new buffers, which any receiver may have been waiting to post.
+    pub fn refill(&mut self, pool: &mut Pool, sink: Sink<'_>) {
+        self.endpoints.values_mut().for_each(|endpoint| endpoint.mark_dirty(&mut self.dirty));
+        self.should_retry = true;
+        self.flush(pool);
+        self.resume(pool, sink);
+    }
+
+    /// Takes in an endpoint that has been started.
+    pub fn insert(&mut self, pool: &mut Pool, endpoint: Endpoint) -> io::Result<()> {
         self.works.reserve(MAX_DEPTH);
-        let mailbox = Mailbox::new(pool.device())?;
-        let small_buffers = pool.small().take_all(SMALL_BUFFERS)?;
-        match pool.completions().new_queue_pair(shape) {
-            Ok((queue_pair, reservation)) => {
-                let key = queue_pair.key();
-                self.reservations.insert(key, reservation);
-                self.endpoints
-                    .insert(key, Endpoint::new(channel, peer, queue_pair, mailbox, small_buffers));
-                Ok(key)
-            }
-            Err(error) => {
-                small_buffers.into_iter().for_each(|buffer| pool.small().give_back(buffer));
-                Err(error)
-            }
-        }
+        self.endpoints.entry(endpoint.queue_pair().key()).or_insert(endpoint).refill(pool.large())
     }
 
-    pub fn get(&self, key: u32) -> io::Result<&Endpoint> {
-        Ok(self.endpoints.get(&key).ok_or(io::ErrorKind::NotFound)?)
-    }
-
-    pub fn start(
-        &mut self,
-        pool: &mut Pool,
-        key: u32,
-        id: &Id,
-        path: Path,
-        is_credited: bool,
-    ) -> io::Result<()> {
-        let endpoint = self.endpoints.get_mut(&key).filter(|it| !it.is_halted());
-        endpoint.ok_or(io::ErrorKind::NotConnected)?.start(id, path, is_credited, pool.large())
+    pub fn get(&self, key: u32) -> Option<&Endpoint> {
+        self.endpoints.get(&key)
     }
 
     /// The connection manager has finished. The channel is reported once its path is proved.
@@ -127,17 +98,16 @@ impl Endpoints {
             self.notices
                 .narrow
                 .extend(endpoint.seems_narrow().then(|| (endpoint.peer(), endpoint.mtu())));
-            endpoint.halt(pool);
+            endpoint.halt(pool.large());
             self.should_retry = true;
         }
     }
 
-    /// Destroys an endpoint. Poll first, so that none of its completions is left in the queues.
-    pub fn remove(&mut self, pool: &mut Pool, key: u32) {
+    /// Gives up an endpoint, halted. Its remaining completions are ignored.
+    pub fn remove(&mut self, pool: &mut Pool, key: u32) -> Option<Endpoint> {
         self.halt(pool, key);
-        self.endpoints.remove(&key);
-        self.reservations.remove(&key).into_iter().for_each(|it| pool.completions().release(it));
         self.poll_acks(key, false);
+        self.endpoints.remove(&key)
     }
 
     pub fn poll_acks(&mut self, key: u32, is_on: bool) {
@@ -377,7 +347,8 @@ impl Endpoints {
             self.flush(pool);
             pool.trim();
         }
-        let may_shrink = || pool.has_grown() || self.endpoints.values().any(Endpoint::has_demand);
+        let has_grown = pool.large().has_grown();
+        let may_shrink = || has_grown || self.endpoints.values().any(Endpoint::has_demand);
         self.next_review = self.next_review.or_else(|| may_shrink().then(|| now + REVIEW_INTERVAL));
         self.next_review
     }

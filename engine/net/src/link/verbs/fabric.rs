@@ -62,6 +62,9 @@ impl Fabric {
     pub fn send(&mut self, header: &[u8], payload: &[u8]) -> io::Result<()> {
         let Some(queues) = &mut self.queues else { return Ok(()) };
         queues.collect(&mut |_, _, _| {}, true)?;
+        if queues.stock.available() > 0 && !queues.stock.has_free(1) {
+            let _ = queues.stock.extend(queues.stock.next_extension().register());
+        }
         let Some(mut buffer) = queues.stock.take() else { return Ok(()) };
         buffer.append(header);
         buffer.append(payload);

@@ -73,6 +73,11 @@ impl Flow {
         }
     }
 
+    /// Whether the peer can send nothing until a large buffer is free.
+    pub fn is_starved(&self) -> bool {
+        matches!(self, Self::Blind { posted: 0, .. })
+    }
+
     pub fn is_refill_urgent(&self) -> bool {
         match self {
             Self::Credited(ledger) => ledger.is_refill_urgent(),

@@ -35,8 +35,11 @@ impl Outbox {
     }
 
     /// Whether any packet would be taken now.
-    pub fn is_writable(&self, flow: &Flow, stock: &Stock, room: Room) -> bool {
-        !self.has_backlog() && flow.next_size().is_some() && self.may_stage(stock, room)
+    pub fn is_writable(&self, flow: &Flow, stock: &mut Stock, room: Room) -> bool {
+        !self.has_backlog()
+            && flow.next_size().is_some()
+            && self.may_stage(stock, room)
+            && stock.has_free(1)
     }
 
     /// A channel gets a buffer only while more are free than it holds, which shares them fairly.

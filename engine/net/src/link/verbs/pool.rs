@@ -1,4 +1,4 @@
-//! What the queue pairs of one device share: its locked buffers and its completion queues.
+//! What the queue pairs of one device share: its large buffers and its completion queues.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -6,34 +6,23 @@ use std::sync::Arc;
 
 use super::budget::FEWEST_BUFFERS;
 use super::completions::Completions;
-use super::credit::{LARGE_BYTES, SMALL_BYTES};
-use super::raw::{Completion, Device, Stock};
+use super::credit::LARGE_BYTES;
+use super::raw::{Completion, CompletionChannel, Device, Stock};
 
 pub struct Pool {
-    device: Arc<Device>,
     completions: Completions,
     large: Stock,
-    small: Stock,
     /// This device's part of the large buffers. Their stock's limit differs only in a shortage.
     share: usize,
 }
 
 impl Pool {
-    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+    /// This is slow.
+    pub fn new(device: &Arc<Device>, events: Arc<CompletionChannel>) -> io::Result<Self> {
         let mut large = Stock::new(device, LARGE_BYTES, FEWEST_BUFFERS..32);
         // Without its first region, nothing could be sent.
-        large.take_past_limit().map(|buffer| large.give_back(buffer))?;
-        Ok(Self {
-            device: device.clone(),
-            completions: Completions::new(device)?,
-            large,
-            small: Stock::new(device, SMALL_BYTES, 64..128),
-            share: FEWEST_BUFFERS,
-        })
-    }
-
-    pub fn device(&self) -> &Arc<Device> {
-        &self.device
+        large.extend(large.next_extension().register())?;
+        Ok(Self { completions: Completions::new(events), large, share: FEWEST_BUFFERS })
     }
 
     pub fn completions(&mut self) -> &mut Completions {
@@ -42,10 +31,6 @@ impl Pool {
 
     pub fn large(&mut self) -> &mut Stock {
         &mut self.large
-    }
-
-    pub fn small(&mut self) -> &mut Stock {
-        &mut self.small
     }
 
     /// Visits each completed receive, with the stock that a large buffer returns to.
@@ -63,21 +48,10 @@ impl Pool {
         self.large.set_limit(buffers);
     }
 
-    /// Whether a later [`Self::trim`] may release something.
-    pub fn has_grown(&self) -> bool {
-        self.large.has_grown() || self.small.has_grown()
-    }
-
     /// Unlocks the buffers that were not needed since the last call.
     pub fn trim(&mut self) {
         self.large.trim();
-        self.small.trim();
         self.large.set_limit(self.share);
-    }
-
-    pub fn release_free_buffers(&mut self) {
-        self.large.release_from(0);
-        self.small.release_from(0);
     }
 }
 

@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{io, mem, ptr, slice};
 
+use keelgram_sys::slow;
+
 use super::Device;
 use super::abi::*;
 use super::memory::Region;
@@ -80,6 +82,7 @@ impl PartialEq for Free {
 impl Eq for Free {}
 
 /// Buffers of one size, registered as they are needed and released when they no longer are.
+/// Registering is slow, so the methods for the data path only note the need.
 ///
 /// The lowest free one is always taken. That keeps caches warm, and empties the last region.
 pub struct Stock {
@@ -95,6 +98,27 @@ pub struct Stock {
     /// One more than the highest index taken since the last trim.
     needed: usize,
     has_lent: bool,
+    /// A buffer was wanted that only a new region could have given.
+    is_short: bool,
+}
+
+/// A region that a stock needs.
+pub struct Extension {
+    device: Arc<Device>,
+    count: usize,
+    bytes: usize,
+}
+
+pub struct Registered {
+    region: Arc<Region>,
+    count: usize,
+}
+
+impl Extension {
+    pub fn register(self) -> io::Result<Registered> {
+        let region = Region::new(&self.device, self.bytes, IBV_ACCESS_LOCAL_WRITE)?;
+        Ok(Registered { region: Arc::new(region), count: self.count })
+    }
 }
 
 impl Stock {
@@ -109,6 +133,7 @@ impl Stock {
             limit: usize::MAX,
             needed: 0,
             has_lent: false,
+            is_short: false,
         }
     }
 
@@ -134,41 +159,37 @@ impl Stock {
 
     #[inline]
     pub fn take(&mut self) -> Option<Buffer> {
-        (self.available() > 0 && self.register(1)).then(|| self.pop())?
+        (self.available() > 0 && self.has_free(1)).then(|| self.pop())?
     }
 
     /// For a channel that keeps `held` already, and may keep this one for as long as its peer likes.
     /// It gets one only while more are free than it holds, and an eighth are never given out so.
     pub fn take_to_keep(&mut self, held: usize) -> Option<Buffer> {
-        (held + self.limit.div_ceil(8) < self.available() && self.register(2))
+        (held + self.limit.div_ceil(8) < self.available() && self.has_free(2))
             .then(|| self.pop())?
     }
 
-    /// Says whether `count` are registered and free.
+    /// For a buffer that a channel cannot work without.
+    pub fn take_past_limit(&mut self) -> Option<Buffer> {
+        self.has_free(1).then(|| self.pop())?
+    }
+
+    /// Says whether `count` are registered and free, and otherwise notes the need.
     #[inline]
-    fn register(&mut self, count: usize) -> bool {
-        let is_short = self.free.len() < count && self.grow().is_err();
+    pub fn has_free(&mut self, count: usize) -> bool {
+        let is_short = self.free.len() < count;
         if is_short {
-            // Queues, or the program, have locked the rest.
-            self.limit = self.registered;
+            self.is_short = true;
         }
         !is_short
     }
 
-    /// Takes `count`, which a new region must be able to hold, or none.
+    /// Takes `count`, which a new region must be able to hold, or none. It may register that region.
     pub fn take_all(&mut self, count: usize) -> io::Result<Vec<Buffer>> {
         if self.free.len() < count {
-            self.grow()?;
+            self.extend(self.next_extension().register())?;
         }
         Ok((0..count).filter_map(|_| self.pop()).collect())
-    }
-
-    /// For a buffer that a channel cannot work without.
-    pub fn take_past_limit(&mut self) -> io::Result<Buffer> {
-        if self.free.is_empty() {
-            self.grow()?;
-        }
-        Ok(self.pop().ok_or(io::ErrorKind::OutOfMemory)?)
     }
 
     #[inline]
@@ -184,13 +205,23 @@ impl Stock {
         self.free.push(Free(buffer));
     }
 
-    #[cold]
-    fn grow(&mut self) -> io::Result<()> {
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.is_short
+    }
+
+    pub fn next_extension(&self) -> Extension {
         let Range { start: least, end: most } = self.region_size;
         let room = self.limit.saturating_sub(self.registered);
         let count = self.registered.min(room).clamp(least, most);
-        let access = IBV_ACCESS_LOCAL_WRITE;
-        let region = Arc::new(Region::new(&self.device, count * self.buffer_bytes, access)?);
+        Extension { device: self.device.clone(), count, bytes: count * self.buffer_bytes }
+    }
+
+    /// Takes in what came of [`Extension::register`].
+    pub fn extend(&mut self, outcome: io::Result<Registered>) -> io::Result<()> {
+        self.is_short = false;
+        // Queues, or the program, have locked the rest.
+        let Registered { region, count } = outcome.inspect_err(|_| self.limit = self.registered)?;
         self.free.reserve(self.registered + count);
         self.free.extend((0..count).map(|place| {
             Free(Buffer {
@@ -225,7 +256,9 @@ impl Stock {
             if self.free.iter().filter(|free| is_inside(free)).count() < self.registered - start {
                 return;
             }
-            self.free.retain(|free| !is_inside(free));
+            let (released, kept): (Vec<_>, _) = self.free.drain().partition(is_inside);
+            self.free.extend(kept);
+            slow::when_allowed(move || drop(released));
             self.regions.pop();
             self.registered = start;
         }

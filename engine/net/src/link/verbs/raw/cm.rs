@@ -9,13 +9,14 @@ use std::time::Duration;
 use std::{io, mem, slice};
 
 use keelgram_sys::fd::{self, ForeignFd};
+use keelgram_sys::slow;
 use rustix::net::SocketAddrAny;
 
 use super::abi::*;
 use super::device::{mtu_bytes, mtu_code};
 use super::fork::without_forks;
 use super::queue_pair::{RETRIES, moving_to};
-use super::{EventFd, GroupAddress, Library, QueuePair, check};
+use super::{EventFd, GroupAddress, Library, check};
 use crate::link::{GREETING_BYTES, Greeting, padded, sockaddr};
 
 /// Reasons for rejection, from the InfiniBand specification's REJ message.
@@ -200,6 +201,7 @@ impl Id {
         address: SocketAddr,
         token: u64,
     ) -> io::Result<Self> {
+        slow::call();
         let OwnedChannel(events, library) = channel.channel;
         let mut id = ptr::null_mut();
         // SAFETY: the channel is alive, and the token is never used as a pointer.
@@ -312,17 +314,13 @@ impl Id {
         Ok(mtu_bytes(self.attributes_for(IBV_QPS_RTR)?.0.path_mtu))
     }
 
-    pub fn connect(&self, queue_pair: &QueuePair, greeting: &Greeting) -> io::Result<()> {
+    /// `queue_pair` is its number, here and in [`Self::accept`].
+    pub fn connect(&self, queue_pair: u32, greeting: &Greeting) -> io::Result<()> {
         // SAFETY: the id is alive, and the greeting outlives the call.
         check(unsafe { (self.library().rdma_connect)(self.id, &mut terms(queue_pair, greeting)) })
     }
 
-    pub fn accept(
-        &self,
-        queue_pair: &QueuePair,
-        greeting: &Greeting,
-        mtu: usize,
-    ) -> io::Result<()> {
+    pub fn accept(&self, queue_pair: u32, greeting: &Greeting, mtu: usize) -> io::Result<()> {
         let data = followed_by(greeting, mtu_code(mtu) as u8);
         // SAFETY: the id is alive, and the data outlives the call.
         check(unsafe { (self.library().rdma_accept)(self.id, &mut terms(queue_pair, &data)) })
@@ -356,7 +354,7 @@ fn followed_by(greeting: &Greeting, last: u8) -> [u8; GREETING_BYTES + 1] {
     std::array::from_fn(|index| greeting.get(index).copied().unwrap_or(last))
 }
 
-fn terms(queue_pair: &QueuePair, data: &[u8]) -> rdma_conn_param {
+fn terms(queue_pair: u32, data: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
         private_data: data.as_ptr().cast(),
         private_data_len: data.len() as u8,
@@ -366,12 +364,13 @@ fn terms(queue_pair: &QueuePair, data: &[u8]) -> rdma_conn_param {
         retry_count: RETRIES,
         rnr_retry_count: RETRIES,
         srq: 0,
-        qp_num: queue_pair.number(),
+        qp_num: queue_pair,
     }
 }
 
 impl Drop for Id {
     fn drop(&mut self) {
+        slow::call();
         let (id, library, has_device) = (self.id, self.library(), self.has_device());
         // SAFETY: the id is ours, and all of its events have been acknowledged.
         without_forks(|| unsafe {

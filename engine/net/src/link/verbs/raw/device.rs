@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::{io, mem, ptr};
 
 use keelgram_sys::fd::ForeignFd;
+use keelgram_sys::slow;
 
 use super::abi::*;
 use super::{EventFd, Handle, Id, Library, check};
@@ -72,6 +73,7 @@ impl Device {
 
     /// A port that cannot be read is not active.
     pub fn port(&self, number: u8) -> Port {
+        slow::call();
         // SAFETY: the context is alive, and zero is valid for every attribute.
         unsafe {
             let mut port: ibv_port_attr = mem::zeroed();

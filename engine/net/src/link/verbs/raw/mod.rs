@@ -21,15 +21,16 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-pub use buffers::{Buffer, Stock};
+pub use buffers::{Buffer, Extension, Stock};
 pub use cm::{CmEvent, EventChannel, Id, Offer, SharedContext};
 pub use device::{Device, DeviceEvent, Port};
 use keelgram_sys::fd::{self, ForeignFd};
+use keelgram_sys::slow;
 pub use library::Library;
 pub use memory::{Mailbox, RemoteMailbox};
 pub use multicast::{Arrival, GroupAddress, GroupQueuePair, ROUTE_HEADER_BYTES};
 pub use queue_pair::{MAX_DEPTH, Path, QueuePair, Shape, Work};
-pub use queues::{Completion, CompletionChannel, CompletionQueue};
+pub use queues::{Completion, CompletionChannel, CompletionQueue, SharedCompletions};
 
 /// An object of libibverbs, with the function that destroys it.
 struct Handle<T> {
@@ -45,6 +46,7 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     /// Takes the result of a constructor that sets `errno` when it returns null.
     fn new(pointer: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
+        slow::call();
         Ok(Self { pointer: NonNull::new(pointer).ok_or_else(io::Error::last_os_error)?, destroy })
     }
 
@@ -55,6 +57,7 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
+        slow::call();
         // SAFETY: the handle owns the object, and whatever depends on it holds its owner.
         unsafe { (self.destroy)(self.get()) };
     }

@@ -8,10 +8,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
+use keelgram_sys::slow;
+
 use super::abi::*;
 use super::device::mtu_code;
 use super::queues::SharedCompletions;
-use super::{Buffer, Completion, CompletionQueue, Handle, Id, Library, RemoteMailbox, check};
+use super::{Buffer, Completion, Handle, Id, Library, RemoteMailbox, check};
 
 pub const MAX_DEPTH: usize = 64;
 
@@ -85,17 +87,17 @@ pub struct QueuePair {
 
 impl QueuePair {
     pub fn new(
-        sends: &CompletionQueue,
-        receives: &CompletionQueue,
+        sends: &Arc<SharedCompletions>,
+        receives: &Arc<SharedCompletions>,
         shape: Shape,
     ) -> io::Result<Self> {
         static NEXT_KEY: AtomicU32 = AtomicU32::new(0);
-        let (device, depth) = (sends.shared.device(), shape.depth.min(MAX_DEPTH));
+        let (device, depth) = (sends.device(), shape.depth.min(MAX_DEPTH));
         let create = |max_inline_data| {
             let mut request = ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
-                send_cq: sends.shared.queue.get(),
-                recv_cq: receives.shared.queue.get(),
+                send_cq: sends.queue.get(),
+                recv_cq: receives.queue.get(),
                 srq: ptr::null_mut(),
                 cap: ibv_qp_cap {
                     max_send_wr: depth as u32,
@@ -128,7 +130,7 @@ impl QueuePair {
             sending: VecDeque::with_capacity(depth),
             receiving: VecDeque::with_capacity(depth),
             received: 0,
-            _parents: [sends.shared.clone(), receives.shared.clone()],
+            _parents: [sends.clone(), receives.clone()],
         })
     }
 
@@ -172,6 +174,7 @@ impl QueuePair {
     }
 
     fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        slow::call();
         // SAFETY: the queue pair is alive.
         check(unsafe { (self.library.ibv_modify_qp)(self.get()?, &mut attributes, mask) })
     }

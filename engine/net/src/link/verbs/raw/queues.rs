@@ -86,8 +86,8 @@ impl Completion {
 }
 
 /// The part of a completion queue that its queue pairs keep alive.
-pub(super) struct SharedCompletions {
-    pub queue: Handle<ibv_cq>,
+pub struct SharedCompletions {
+    pub(super) queue: Handle<ibv_cq>,
     channel: Arc<CompletionChannel>,
 }
 
@@ -118,6 +118,11 @@ impl CompletionQueue {
         let queue = Handle::new(queue, library.ibv_destroy_cq)?;
         let shared = Arc::new(SharedCompletions { queue, channel: channel.clone() });
         Ok(Self { shared, capacity, is_armed: false, completions: Box::new_uninit(), fetched: 0 })
+    }
+
+    /// What a queue pair is made with.
+    pub fn shared(&self) -> Arc<SharedCompletions> {
+        self.shared.clone()
     }
 
     fn get(&self) -> *mut ibv_cq {

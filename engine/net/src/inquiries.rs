@@ -1,0 +1,56 @@
+//! Asks the kernel what an endpoint needs to know, while the shard's lock is free.
+
+use keelgram_proto::{Inquiry, Located};
+use keelgram_sys::fork_lock;
+use keelgram_sys::section::uncancellable;
+
+use crate::driver::Driver;
+use crate::host::Process;
+use crate::{Net, Sockets};
+
+/// What an endpoint has asked in one turn. The thread whose turn that was answers it.
+pub struct Inquiries<S: Sockets> {
+    net: &'static Net<S>,
+    is_leaving: bool,
+    list: Vec<Inquiry>,
+}
+
+impl<S: Sockets> Inquiries<S> {
+    #[cold]
+    pub fn take(driver: &mut Driver<S>) -> Self {
+        let Process { net, is_leaving, .. } = *driver.endpoint.host();
+        Self { net, is_leaving, list: driver.endpoint.take_inquiries() }
+    }
+
+    /// Also answers those that follow from them.
+    #[cold]
+    pub fn answer(self) {
+        let mut next = Some(self);
+        while let Some(Self { net, is_leaving, list }) = next.take() {
+            let locate = |inquiry| net.sockets().locate(inquiry, is_leaving);
+            let answers: Vec<_> = uncancellable(|| list.iter().map(locate).collect());
+            let hand_over = |driver: &mut Driver<S>| {
+                list.iter().zip(answers).for_each(|(it, located)| tell(driver, *it, located));
+                driver.flush();
+            };
+            if net.take_turn(hand_over, &mut next).is_none() {
+                return fork_lock::when_free(move || Self { net, is_leaving, list }.answer());
+            }
+        }
+    }
+}
+
+/// The socket may have left this shard since it was located. A query is then repeated by its asker.
+fn tell<S: Sockets>(
+    driver: &mut Driver<S>,
+    inquiry: Inquiry,
+    mut located: Located<S::InboundRoute, S::Socket>,
+) {
+    let host = driver.endpoint.host();
+    if let Located::Here(inlet) = &located
+        && (host.is_leaving || !host.net.sockets().serves(&inlet.socket))
+    {
+        located = Located::Relayed;
+    }
+    driver.endpoint.handle_located(inquiry, located);
+}
