@@ -7,6 +7,7 @@ mod placement;
 mod pthread;
 mod thread;
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -80,6 +81,15 @@ struct Entry {
 }
 
 static REACTOR: PerProcess<Reactor> = PerProcess::new();
+
+thread_local! {
+    static IS_CALLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the calling thread is the library's own.
+pub(crate) fn is_caller() -> bool {
+    IS_CALLER.get()
+}
 
 /// Does at load what would take the loader's lock when the thread starts.
 pub fn prepare() {
@@ -291,6 +301,7 @@ impl Reactor {
 
     fn run(&self) {
         let _section = Section::enter();
+        IS_CALLER.set(true);
         let mut events = Vec::with_capacity(64);
         let mut due = Vec::new();
         let mut checks = last_thread::Checks::default();

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::fd::{Fork, PrivateFd};
 use super::lock::Lock;
 use super::process::PerProcess;
-use super::{Errno, Result, errno_of, raw, slow};
+use super::{Errno, Result, background, errno_of, raw, slow};
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -109,9 +109,10 @@ impl Netlink {
         }
     }
 
-    /// A socket for one question, so that no thread waits for another's answer.
+    /// A socket for one question, so that no thread of the program waits for another's answer. The
+    /// library's own would take, for a moment, the number that the program expects next.
     fn open_beside_kept(&self) -> Option<Connection> {
-        let own = Connection::open(self.protocol).ok()?;
+        let own = (!background::is_caller()).then(|| Connection::open(self.protocol).ok())??;
         (own.namespace == self.namespace.load(Relaxed)).then_some(own)
     }
 }

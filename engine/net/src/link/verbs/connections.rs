@@ -15,6 +15,7 @@ use keelgram_sys::throttled;
 use super::access::Access;
 use super::adapters::{Adapters, Attachment};
 use super::budget::locked_memory;
+use super::endpoint::Terms;
 use super::mtu::NarrowPaths;
 use super::raw::{CmEvent, EventChannel, Id, Offer, Path};
 use super::workshop::Workshop;
@@ -234,11 +235,11 @@ impl Connections {
                 let mtu = id.path_mtu()?.min(offer.mtu.unwrap_or(usize::MAX));
                 self.start(site, channel, offer, mtu)?;
                 self.parts(site, channel)?.0.establish()?;
-                site.link.with(|link, sink| link.introduce(channel, Some(offer.greeting), sink));
+                site.link.with(|link, sink| link.introduce(channel, sink));
                 Ok(())
             }
             (CmEvent::Established, Stage::Started) => {
-                site.link.with(|link, sink| link.introduce(channel, None, sink));
+                site.link.with(|link, sink| link.introduce(channel, sink));
                 Ok(())
             }
             _ => Ok(()),
@@ -296,7 +297,8 @@ impl Connections {
         mtu: usize,
     ) -> io::Result<()> {
         let connection = self.connection(channel)?;
-        connection.stage = Stage::Started;
+        let stage = mem::replace(&mut connection.stage, Stage::Started);
+        let greeting = matches!(stage, Stage::Calling { .. }).then_some(offer.greeting);
         let attachment = connection.attachment;
         let (is_ethernet, is_credited) =
             (site.adapters.port(attachment).is_ethernet, !offer.has_shared_queue);
@@ -310,7 +312,7 @@ impl Connections {
         };
         let link = site.link;
         let (id, workshop, key) = self.parts(site, channel)?;
-        workshop.start(key, (id, path, is_credited), link)
+        workshop.start(key, id, Terms { path, is_credited, greeting }, link)
     }
 
     /// Gives the connection an endpoint, unless it has one from its first try.

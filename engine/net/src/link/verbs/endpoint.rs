@@ -43,6 +43,14 @@ enum Phase {
     Halted,
 }
 
+/// What the handshake has settled.
+pub struct Terms {
+    pub path: Path,
+    pub is_credited: bool,
+    /// What the peer said in accepting. Another thread may open the channel as soon as it is polled.
+    pub greeting: Option<Greeting>,
+}
+
 pub struct Endpoint {
     channel: ChannelId,
     peer: IpAddr,
@@ -169,17 +177,21 @@ impl Endpoint {
     }
 
     /// Joins the peer that `id` has heard from, and posts the small buffers. This is slow.
-    pub fn start(&mut self, id: &Id, path: Path, is_credited: bool) -> io::Result<()> {
-        (self.flow, self.mtu) = (Flow::new(is_credited), path.mtu);
+    pub fn start(
+        &mut self,
+        id: &Id,
+        Terms { path, is_credited, greeting }: Terms,
+    ) -> io::Result<()> {
+        (self.flow, self.mtu, self.greeting) = (Flow::new(is_credited), path.mtu, greeting);
         self.queue_pair.start(id, path)?;
         let count = if is_credited { FIRST_CREDITS.min(self.small_buffers.len()) } else { 0 };
         self.small_buffers.drain(..count).try_for_each(|it| self.queue_pair.post_receive(it))
     }
 
     /// The peer is ready for messages.
-    pub fn introduce(&mut self, greeting: Option<Greeting>, sink: Sink<'_>) {
+    pub fn introduce(&mut self, sink: Sink<'_>) {
         if self.phase == Phase::Connecting {
-            (self.phase, self.greeting) = (Phase::Introducing, greeting);
+            self.phase = Phase::Introducing;
             if !self.flow.is_credited() {
                 self.open(sink);
             }
@@ -406,7 +418,7 @@ impl Endpoint {
         self.remote =
             Some(RemoteMailbox::decode(bytes).filter(|_| tag == Some(self.flow.format()))?);
         // It can overtake the end of the handshake, and proves as much.
-        self.introduce(None, sink);
+        self.introduce(sink);
         Some(())
     }
 

@@ -10,7 +10,7 @@ use super::budget::FEWEST_BUFFERS;
 use super::endpoint::Endpoint;
 use super::pool::Pool;
 use super::raw::{MAX_DEPTH, Work};
-use crate::link::{Busy, ChannelId, Event, Greeting, Sink};
+use crate::link::{Busy, ChannelId, Event, Sink};
 
 /// Buffers that go unused for this long are given up.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -72,15 +72,9 @@ impl Endpoints {
     }
 
     /// The connection manager has finished. The channel is reported once its path is proved.
-    pub fn introduce(
-        &mut self,
-        pool: &mut Pool,
-        key: u32,
-        greeting: Option<Greeting>,
-        sink: Sink<'_>,
-    ) {
+    pub fn introduce(&mut self, pool: &mut Pool, key: u32, sink: Sink<'_>) {
         if let Some(endpoint) = self.endpoints.get_mut(&key) {
-            endpoint.introduce(greeting, sink);
+            endpoint.introduce(sink);
             self.post(pool, key);
         }
     }

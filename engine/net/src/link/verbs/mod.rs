@@ -46,7 +46,7 @@ use self::framing::MAX_PACKET_BYTES;
 use self::manager::{Order, VerbsManager};
 use self::pool::Pool;
 use super::poller::Agenda;
-use super::{Busy, ChannelId, Ending, Event, Greeting, Link, Manager, Sink, Transport, padded};
+use super::{Busy, ChannelId, Ending, Event, Link, Manager, Sink, Transport, padded};
 
 const BUSY_POLLS: usize = 16;
 /// How soon `service` looks for credit that packets wait for, in case nobody else is polling.
@@ -129,9 +129,9 @@ impl VerbsLink {
     }
 
     /// The connection manager has finished with the channel.
-    fn introduce(&mut self, channel: ChannelId, greeting: Option<Greeting>, sink: Sink<'_>) {
+    fn introduce(&mut self, channel: ChannelId, sink: Sink<'_>) {
         if let Some((endpoints, pool, key)) = self.locate(channel) {
-            endpoints.introduce(pool, key, greeting, sink);
+            endpoints.introduce(pool, key, sink);
         }
     }
 

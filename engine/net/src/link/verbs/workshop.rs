@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use super::access::Access;
 use super::credit::SMALL_BYTES;
-use super::endpoint::{Endpoint, SMALL_BUFFERS};
+use super::endpoint::{Endpoint, SMALL_BUFFERS, Terms};
 use super::pool::Pool;
 use super::raw::{
-    CompletionChannel, CompletionQueue, Device, Id, Mailbox, Path, QueuePair, Shape,
-    SharedCompletions, Stock,
+    CompletionChannel, CompletionQueue, Device, Id, Mailbox, QueuePair, Shape, SharedCompletions,
+    Stock,
 };
 use crate::link::ChannelId;
 
@@ -112,14 +112,9 @@ impl Workshop {
     }
 
     /// Joins an endpoint to the peer that `id` has heard from, and hands it to the link.
-    pub fn start(
-        &mut self,
-        key: u32,
-        (id, path, is_credited): (&Id, Path, bool),
-        link: Access<'_>,
-    ) -> io::Result<()> {
+    pub fn start(&mut self, key: u32, id: &Id, terms: Terms, link: Access<'_>) -> io::Result<()> {
         let slot = &mut self.berths.get_mut(&key).ok_or(io::ErrorKind::NotFound)?.endpoint;
-        slot.as_mut().ok_or(io::ErrorKind::NotConnected)?.start(id, path, is_credited)?;
+        slot.as_mut().ok_or(io::ErrorKind::NotConnected)?.start(id, terms)?;
         link.try_with(|link| link.install(self.adapter, slot))
     }
 
