@@ -10,12 +10,14 @@
 use std::time::{Duration, Instant};
 
 use super::sample::Sample;
+use super::segment_limits::LEAST_BYTES;
 use crate::link::ChannelId;
 
 /// A host answers window probes at a limited rate, so one or two may go unanswered.
 const UNANSWERED_PROBES_OF_A_DEAD_PATH: u8 = 4;
 /// On a path that works, a silent connection gets this many timeouts: enough for two retries.
 const TIMEOUTS_ON_A_LIVE_PATH: u32 = 5;
+const MAX_PROBES: usize = 3;
 
 /// A segment as large as the one that is missing, and then a small one.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +28,8 @@ pub struct Probe {
     pub end: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// From the worst news to the best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Echo {
     Nothing,
     /// Only the small segment arrived, and not the one of this size.
@@ -37,14 +40,23 @@ pub enum Echo {
 impl Probe {
     /// `sample` is of the probe's own channel.
     pub fn echo(&self, sample: Sample) -> Echo {
-        if sample.acknowledged_bytes >= self.end {
+        let has_hole = sample.selectively_acknowledged_segments > 0;
+        // No path drops so small a segment for its size, so it was only lost, and the path works.
+        if sample.acknowledged_bytes >= self.end || has_hole && self.bytes <= LEAST_BYTES {
             Echo::Whole
-        } else if sample.selectively_acknowledged_segments > 0 {
+        } else if has_hole {
             Echo::SmallOnly(self.bytes)
         } else {
             Echo::Nothing
         }
     }
+}
+
+/// Chooses, of streams in order of nearness, the one to probe with. A probe that queued behind a
+/// stream's own lost segment would blame the path for that.
+pub fn best_witness(streams: impl Iterator<Item = (ChannelId, Sample)>) -> Option<ChannelId> {
+    let risk = |it: &Sample| (it.selectively_acknowledged_segments, it.unacknowledged_segments);
+    streams.min_by_key(|(_, sample)| risk(sample)).map(|(channel, _)| channel)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +81,7 @@ struct Gap {
     /// The count of delivered segments, which later ones still raise, and when it last rose.
     delivered: (u32, Instant),
     doubted_at: Option<Instant>,
-    probe: Option<Probe>,
+    probes: Vec<Probe>,
 }
 
 #[derive(Default)]
@@ -82,12 +94,17 @@ impl Health {
         self.gap.as_ref().is_some_and(|gap| gap.doubted_at.is_some())
     }
 
-    pub fn probe(&self) -> Option<Probe> {
-        self.gap.as_ref()?.probe
+    pub fn probes(&self) -> &[Probe] {
+        self.gap.as_ref().map_or(&[], |gap| &gap.probes)
+    }
+
+    /// A probe can be lost too, so a few are sent while none has had any `echo`.
+    pub fn wants_probe(&self, echo: Echo) -> bool {
+        self.is_in_doubt() && echo == Echo::Nothing && self.probes().len() < MAX_PROBES
     }
 
     pub fn await_echo(&mut self, probe: Probe) {
-        self.gap.iter_mut().for_each(|gap| gap.probe = Some(probe));
+        self.gap.iter_mut().for_each(|gap| gap.probes.push(probe));
     }
 
     pub fn judge(
@@ -115,7 +132,7 @@ impl Health {
                 since: now,
                 delivered,
                 doubted_at: None,
-                probe: None,
+                probes: Vec::new(),
             });
             return Verdict::Waiting;
         };
@@ -204,6 +221,21 @@ mod tests {
     fn a_path_that_drops_only_the_large_probe_needs_smaller_segments() {
         let found = verdicts([0, 50, 100, 125], Echo::SmallOnly(1448), |_| lost());
         assert_eq!(found, [Waiting, Doubtful, Silent, TooLarge(1448)]);
+    }
+
+    #[test]
+    fn only_a_large_probe_is_taken_to_be_too_large() {
+        let holed = Sample { selectively_acknowledged_segments: 1, ..lost() };
+        let echo = |bytes| Probe { channel: ChannelId(1), bytes, end: 9000 }.echo(holed);
+        assert_eq!([12, 1448].map(echo), [Echo::Whole, Echo::SmallOnly(1448)]);
+    }
+
+    #[test]
+    fn a_stream_with_losses_of_its_own_is_the_last_to_be_probed_with() {
+        let holed = Sample { selectively_acknowledged_segments: 1, ..lost() };
+        let best = |samples: &[Sample]| best_witness((0..).map(ChannelId).zip(samples.to_vec()));
+        assert_eq!(best(&[holed, lost(), open_window(), open_window()]), Some(ChannelId(2)));
+        assert_eq!(best(&[holed, lost()]), Some(ChannelId(1)));
     }
 
     #[test]

@@ -22,7 +22,7 @@ use keelgram_sys::throttled;
 use rustix::event::epoll::EventFlags;
 
 use self::dialer::Redials;
-use self::health::{Echo, Verdict};
+use self::health::{Echo, Verdict, best_witness};
 use self::listeners::Listeners;
 use self::sample::Sample;
 use self::segment_limits::SegmentLimits;
@@ -39,6 +39,8 @@ const ACCEPTS_PER_SERVICE: usize = 32;
 const POLLS_PER_SWEEP: u32 = 8;
 /// How far to look, each way, for a stream to probe with. A connection's two are opened together.
 const NEIGHBOURS: usize = 64;
+/// How many of those the kernel is asked about.
+const WITNESSES: usize = 4;
 
 pub struct TcpLink {
     agenda: Agenda,
@@ -261,7 +263,7 @@ impl TcpLink {
         }
     }
 
-    /// Tests the path of a silent stream through the nearest other one that can still send there.
+    /// Tests the path of a silent stream through a nearby one that can still send there.
     fn probe_path(&mut self, silent: ChannelId) -> Option<()> {
         let stream = self.streams.get(&silent)?;
         let (path, bytes) = (stream.path(), stream.missing_segment_bytes());
@@ -270,7 +272,10 @@ impl TcpLink {
         let able = neighbours.filter(|(_, other)| {
             other.path() == path && !other.is_blocked && !other.health.is_in_doubt()
         });
-        let other = able.map(|(other, _)| *other).min_by_key(|other| other.0.abs_diff(silent.0))?;
+        let mut able: Vec<_> = able.collect();
+        able.sort_by_key(|(other, _)| other.0.abs_diff(silent.0));
+        let nearest = able.into_iter().take(WITNESSES);
+        let other = best_witness(nearest.map(|(other, it)| (*other, Sample::take(&it.socket))))?;
         let probe = self.streams.get_mut(&other)?.probe(other, bytes);
         self.write(other);
         self.streams.get_mut(&silent)?.health.await_echo(probe);
@@ -278,8 +283,10 @@ impl TcpLink {
     }
 
     fn echo(&self, silent: ChannelId) -> Option<Echo> {
-        let probe = self.streams.get(&silent)?.health.probe()?;
-        Some(probe.echo(Sample::take(&self.streams.get(&probe.channel)?.socket)))
+        let probes = self.streams.get(&silent)?.health.probes().iter();
+        probes
+            .filter_map(|it| Some(it.echo(Sample::take(&self.streams.get(&it.channel)?.socket))))
+            .max()
     }
 
     /// Says whether the channel needs another look.
@@ -296,8 +303,7 @@ impl TcpLink {
                 stream.queue_heartbeat();
                 self.write(channel);
             }
-            Verdict::Waiting | Verdict::Silent => {}
-            Verdict::Doubtful => _ = self.probe_path(channel),
+            Verdict::Waiting | Verdict::Silent | Verdict::Doubtful => {}
             // What is queued cannot be cut smaller, so the session needs a new connection.
             Verdict::TooLarge(bytes) => {
                 if let Some([_, peer]) = stream.path() {
@@ -306,6 +312,9 @@ impl TcpLink {
                 self.end(channel, Ending::PathFailed);
             }
             Verdict::Failed => self.end(channel, Ending::PathFailed),
+        }
+        if self.streams.get(&channel).is_some_and(|stream| stream.health.wants_probe(echo)) {
+            self.probe_path(channel);
         }
         true
     }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use keelgram_sys::throttled;
 
 /// With their headers, these fit the packets that every IPv6 path and every IPv4 host must take.
-const STEPS: [usize; 2] = [1200, 500];
+const STEPS: [usize; 2] = [1200, LEAST_BYTES];
+pub const LEAST_BYTES: usize = 500;
 /// As long as Linux believes a path's MTU.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 /// The session's next connection may go to another address of the same host, over the same path.
