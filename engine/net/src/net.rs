@@ -141,7 +141,7 @@ impl<S: Sockets> Net<S> {
         let mut inquiries = None;
         let result = self.turn(guard, now, work, &mut inquiries);
         if let Some(inquiries) = inquiries {
-            inquiries.answer();
+            slow::when_allowed(|| inquiries.answer());
         }
         result
     }
@@ -297,8 +297,9 @@ impl<S: Sockets> Net<S> {
 
     /// False if no link between hosts is allowed.
     #[inline]
-    fn start_for_sending(&'static self) -> bool {
-        self.is_running() || allowed_links().next().map(|_| self.start()).is_some()
+    pub fn start_for_sending(&'static self) -> bool {
+        self.is_running()
+            || allowed_links().next().map(|_| slow::when_allowed(|| self.start())).is_some()
     }
 
     /// Finds out whether a link can carry a flow, so that the send that none can carry is the one that

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::route::ROUTES;
-use crate::{raw, sockaddr};
+use crate::{raw, slow, sockaddr};
 
 /// Twice what Linux allows by default.
 const MAX_SOURCES: usize = 128;
@@ -34,6 +34,7 @@ pub fn admits(fd: RawFd, group: IpAddr, interface: u32, source: IpAddr) -> bool 
 
 /// `None` if the socket has not joined there.
 fn filter_verdict(fd: RawFd, group: IpAddr, interface: u32, source: IpAddr) -> Option<bool> {
+    slow::call();
     let mut request =
         GroupFilter { interface, sources: MAX_SOURCES as u32, ..FromZeros::new_zeroed() };
     sockaddr::encode(SocketAddr::new(group, 0), &mut request.group);

@@ -208,7 +208,7 @@ impl Feed {
             {
                 let mut peer = from;
                 peer.remote.set_port(carrier);
-                self.on_join(MemberId { cookie, secret }, peer, cx);
+                self.on_join(MemberId { cookie, secret }, (peer, way), cx);
             }
             Message::Accept { token, .. } => self.on_accept(token, from, way, cx),
             Message::Ready { token, .. } => self.on_ready(token, cx),
@@ -231,10 +231,15 @@ impl Feed {
         }
     }
 
-    fn on_join<H: GroupHost>(&mut self, member: MemberId, peer: Peer, cx: &mut Context<H>) {
+    fn on_join<H: GroupHost>(
+        &mut self,
+        member: MemberId,
+        (peer, way): (Peer, Way),
+        cx: &mut Context<H>,
+    ) {
         if let Some((token, known)) = self.handshakes.iter_mut().find(|it| it.1.member() == member)
         {
-            known.offer_to(peer, cx.now);
+            known.offer_to((peer, way), cx.now);
             return known.advance(self.name, *token, cx);
         }
         let is_known = self
@@ -251,7 +256,7 @@ impl Feed {
             Some((token, it)) if it.peer() == peer || it.may_be_succeeded(cx.now) => *token,
             Some(_) => return,
         };
-        let handshake = Handshake::new(member, peer, cx.now);
+        let handshake = Handshake::new(member, (peer, way), cx.now);
         self.handshakes.entry(token).or_insert(handshake).advance(self.name, token, cx);
     }
 

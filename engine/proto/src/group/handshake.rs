@@ -34,12 +34,13 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub fn new(member: MemberId, peer: Peer, now: Instant) -> Self {
+    /// `joined_by` is the way by which the member's request came.
+    pub fn new(member: MemberId, (peer, joined_by): (Peer, Way), now: Instant) -> Self {
         Self {
             member,
             peer,
             way: Way::Session,
-            step: Step::Reaching,
+            step: if joined_by == Way::Loopback { Step::Reaching } else { Step::Offering },
             since: now,
             paused_at: None,
             repeat_at: now,
@@ -67,9 +68,9 @@ impl Handshake {
     }
 
     /// Another holder of the same socket goes on, if this one has long been silent.
-    pub fn offer_to(&mut self, peer: Peer, now: Instant) {
+    pub fn offer_to(&mut self, (peer, way): (Peer, Way), now: Instant) {
         if peer != self.peer && now - self.since >= SUCCESSION {
-            *self = Self { paused_at: self.paused_at, ..Self::new(self.member, peer, now) };
+            *self = Self { paused_at: self.paused_at, ..Self::new(self.member, (peer, way), now) };
         }
     }
 
@@ -94,7 +95,7 @@ impl Handshake {
             return;
         }
         if self.step == Step::Reaching {
-            self.way = match cx.host.reach(feed, self.peer.remote.ip(), self.member.cookie) {
+            self.way = match cx.host.reach(feed, self.member.cookie) {
                 Reach::Unknown => return,
                 Reach::SharedMemory => Way::Loopback,
                 Reach::Session => Way::Session,

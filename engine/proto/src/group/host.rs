@@ -11,6 +11,8 @@ use crate::reason::Loss;
 ///
 /// A *token* names one socket's membership of one feed. While it is live the socket discards the
 /// kernel's copies. That is kept with the socket, so it outlives any one holder.
+///
+/// No method may wait.
 pub trait GroupHost {
     fn random(&mut self) -> u64;
     fn count(&mut self, metric: GroupMetric, amount: u64);
@@ -19,8 +21,8 @@ pub trait GroupHost {
 
     /// Sends from the feed's own socket to its group, at the group port.
     fn announce(&mut self, feed: u64, bytes: &[u8]);
-    /// Whether this process can write to the socket `cookie` at `address` by itself.
-    fn reach(&mut self, feed: u64, address: IpAddr, cookie: u64) -> Reach;
+    /// Whether this process can write by itself to the socket `cookie`, which is on its host.
+    fn reach(&mut self, feed: u64, cookie: u64) -> Reach;
     /// From now on the host writes the feed to that socket.
     fn add_local(&mut self, feed: u64, cookie: u64, token: u64);
     /// Renews the token, and says whether the socket is still a member.
@@ -28,12 +30,11 @@ pub trait GroupHost {
     /// The feed is over, and so are the tokens that the host writes under.
     fn end_feed(&mut self, feed: u64);
 
-    /// This process's sockets that have joined, and that Linux would give the channel's datagrams.
-    fn members(&mut self, channel: &Channel) -> Vec<MemberId>;
     /// Sends kernel UDP from the socket itself.
     fn send_from(&mut self, cookie: u64, to: SocketAddr, bytes: &[u8]);
-    /// Makes the token live, unless the socket has left or has no room for it.
-    fn subscribe(&mut self, cookie: u64, channel: &Channel, token: u64) -> bool;
+    /// Makes the token live, unless the socket has left or has no room for it, and then calls
+    /// [`Groups::handle_subscribed`](super::Groups::handle_subscribed).
+    fn subscribe(&mut self, request: Subscribe);
     /// Says whether the token is live, and keeps it so for another lease if `renews`.
     fn is_subscribed(&mut self, cookie: u64, token: u64, renews: bool) -> bool;
     fn unsubscribe(&mut self, cookie: u64, token: u64);
@@ -104,6 +105,53 @@ pub struct MemberId {
     pub cookie: u64,
     /// Known only to the socket's holders, and so shows a successor to be one.
     pub secret: u64,
+}
+
+/// What has come to the group port.
+#[derive(Clone, Copy, Debug)]
+pub enum Announcement {
+    /// Asks the senders to this port to announce themselves.
+    Solicitation {
+        port: u16,
+    },
+    Feed(AnnouncedFeed),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AnnouncedFeed {
+    pub channel: Channel,
+    pub(super) name: u64,
+    pub(super) carrier: u16,
+}
+
+impl Announcement {
+    /// `channel` says from where, to where and by what the datagram came.
+    pub fn read(mut channel: Channel, bytes: &[u8]) -> Option<Self> {
+        match Message::from_bytes(bytes)?.0 {
+            Message::Solicit { port } => Some(Self::Solicitation { port }),
+            Message::Announce { feed, port, carrier } => {
+                channel.group.set_port(port);
+                Some(Self::Feed(AnnouncedFeed { channel, name: feed, carrier }))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The name of the feed whose sender a message to the carrier is for. `None` if it is for members.
+pub fn addressed_feed(bytes: &[u8]) -> Option<u64> {
+    Some(Message::from_bytes(bytes)?.0).filter(|message| message.is_for_sender())?.feed()
+}
+
+/// A sender has paused, and waits for a socket to discard the kernel's copies.
+#[derive(Clone, Copy, Debug)]
+pub struct Subscribe {
+    pub cookie: u64,
+    pub channel: Channel,
+    pub token: u64,
+    pub(super) feed: u64,
+    pub(super) from: Peer,
+    pub(super) way: Way,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

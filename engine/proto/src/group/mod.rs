@@ -27,7 +27,8 @@ use self::feed::Feed;
 pub use self::feed::{FeedSummary, MemberSummary, Wait};
 use self::host::Context;
 pub use self::host::{
-    Channel, GroupConfig, GroupHost, GroupMetric, MemberId, Peer, Reach, Verdict, Way,
+    AnnouncedFeed, Announcement, Channel, GroupConfig, GroupHost, GroupMetric, MemberId, Peer,
+    Reach, Subscribe, Verdict, Way, addressed_feed,
 };
 use self::reception::Reception;
 pub use self::reception::ReceptionSummary;
@@ -41,7 +42,7 @@ pub const FABRIC_WINDOW: usize = 256;
 const SUCCESSION: Duration = Duration::from_millis(100);
 const MAX_RECEPTIONS: usize = 4096;
 
-/// All of one process's feeds and members.
+/// Feeds and members of one process. Several may share a carrier.
 ///
 /// A driver calls [`Self::set_time`], then any other method, and comes back by [`Self::deadline`].
 pub struct Groups<H> {
@@ -135,26 +136,34 @@ impl<H: GroupHost> Groups<H> {
 
     // The network.
 
-    /// A datagram has come to the group port. `channel` says from where, to where and by what.
-    pub fn handle_announcement(&mut self, mut channel: Channel, bytes: &[u8]) {
-        match Message::from_bytes(bytes) {
-            Some((Message::Solicit { port }, _)) => {
-                self.feeds.values_mut().for_each(|feed| feed.on_solicit(port, &mut self.cx));
-            }
-            Some((Message::Announce { feed, port, carrier }, _)) => {
-                channel.group.set_port(port);
-                let sender = channel.sender_at(carrier);
-                let (key, members) = ((sender, feed), self.cx.host.members(&channel));
-                let has_room =
-                    self.receptions.len() < MAX_RECEPTIONS || self.receptions.contains_key(&key);
-                if has_room && !members.is_empty() {
-                    let new = || Reception::new(feed, sender, channel);
-                    let reception = self.receptions.entry(key).or_insert_with(new);
-                    reception.on_announce(&channel, &members, &mut self.cx);
-                }
-            }
-            _ => self.cx.host.count(GroupMetric::Malformed, 1),
+    pub fn handle_solicitation(&mut self, port: u16) {
+        self.feeds.values_mut().for_each(|feed| feed.on_solicit(port, &mut self.cx));
+    }
+
+    /// `members` are this process's sockets that have joined, and that Linux would give the feed.
+    pub fn handle_announcement(&mut self, feed: AnnouncedFeed, members: &[MemberId]) {
+        let AnnouncedFeed { channel, name, carrier } = feed;
+        let sender = channel.sender_at(carrier);
+        let key = (sender, name);
+        let has_room = self.receptions.len() < MAX_RECEPTIONS || self.receptions.contains_key(&key);
+        if has_room && !members.is_empty() {
+            let new = || Reception::new(name, sender, channel);
+            let reception = self.receptions.entry(key).or_insert_with(new);
+            reception.on_announce(&channel, members, &mut self.cx);
         }
+    }
+
+    /// The host has done what it could about a request.
+    pub fn handle_subscribed(&mut self, request: Subscribe, is_live: bool) {
+        let Subscribe { cookie, token, feed, from, way, .. } = request;
+        let reception = self.receptions.get_mut(&(from.remote, feed));
+        if reception.is_some_and(|it| it.on_subscribed(token, way, is_live)) {
+            return self.cx.send(from, way, Message::Ready { feed, token });
+        }
+        if is_live {
+            self.cx.host.unsubscribe(cookie, token);
+        }
+        self.cx.send(from, way, Message::Leave { feed, token });
     }
 
     /// A datagram has come to the carrier.

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::feed::{HISTORY_BYTES, WINDOW_BYTES};
-use super::host::{Channel, Context, GroupHost, GroupMetric, MemberId, Peer, Verdict, Way};
+use super::host::{
+    Channel, Context, GroupHost, GroupMetric, MemberId, Peer, Subscribe, Verdict, Way,
+};
 use super::queue::{Assembler, Datagram, OVERHEAD_BYTES};
 use super::subscriber::IDLE_STATUS;
 use super::wire::{Message, Piece, Report, Status};
@@ -232,10 +234,16 @@ impl Reception {
             }
             Message::Switch { token, .. } => {
                 let way = if way == Way::Kernel { Way::Session } else { way };
-                let is_ready = find(token).is_some_and(|index| self.switch(index, way, cx));
-                let (ready, leave) =
-                    (Message::Ready { feed, token }, Message::Leave { feed, token });
-                cx.send(from, way, if is_ready { ready } else { leave });
+                match find(token).map(|index| &self.members[index]) {
+                    None => cx.send(from, way, Message::Leave { feed, token }),
+                    Some(it) if it.has_switched() => {
+                        cx.send(from, way, Message::Ready { feed, token })
+                    }
+                    Some(Member { id: MemberId { cookie, .. }, .. }) => {
+                        let (cookie, channel) = (*cookie, self.channel);
+                        cx.host.subscribe(Subscribe { cookie, channel, token, feed, from, way });
+                    }
+                }
             }
             Message::Status { token, status, .. }
                 if status.next.max(status.first).max(status.end) < MAX_SEQUENCE =>
@@ -251,11 +259,12 @@ impl Reception {
         }
     }
 
-    fn switch<H: GroupHost>(&mut self, index: usize, way: Way, cx: &mut Context<H>) -> bool {
-        let member = &mut self.members[index];
-        if !member.has_switched()
-            && cx.host.subscribe(member.id.cookie, &self.channel, member.token)
-        {
+    /// Says whether the token is that of a member that has switched.
+    pub fn on_subscribed(&mut self, token: u64, way: Way, is_live: bool) -> bool {
+        let Some(member) = self.members.iter_mut().find(|it| it.token == token) else {
+            return false;
+        };
+        if member.state == State::Offered && is_live {
             member.state = if way == Way::Loopback { State::Local } else { State::Switched };
         }
         member.has_switched()

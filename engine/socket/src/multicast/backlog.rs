@@ -8,6 +8,8 @@ use std::time::Instant;
 
 use keelgram_proto::Pacer;
 
+use super::census::Stamp;
+
 /// The most that a feed holds, with a charge for each datagram.
 const MAX_BYTES: usize = 4 << 20;
 const OVERHEAD_BYTES: usize = size_of::<Held>();
@@ -15,6 +17,7 @@ const OVERHEAD_BYTES: usize = size_of::<Held>();
 pub(super) struct Held {
     pub tos: u8,
     pub payload: Vec<u8>,
+    pub moment: Stamp,
     sent_at: Instant,
 }
 
@@ -37,9 +40,9 @@ impl Backlog {
         self.bytes >= MAX_BYTES
     }
 
-    pub fn push(&mut self, tos: u8, payload: Vec<u8>, now: Instant) {
+    pub fn push(&mut self, tos: u8, payload: Vec<u8>, moment: Stamp, now: Instant) {
         self.bytes += payload.len() + OVERHEAD_BYTES;
-        self.datagrams.push_back(Held { tos, payload, sent_at: now });
+        self.datagrams.push_back(Held { tos, payload, moment, sent_at: now });
     }
 
     pub fn front(&self) -> Option<&Held> {

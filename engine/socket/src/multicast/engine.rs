@@ -2,32 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use keelgram_net::link::Fabric;
 use keelgram_ops::settings;
-use keelgram_ops::stats::groups::{Carriage, GroupRow, GroupRows};
-use keelgram_proto::group::{Channel, GroupConfig, GroupHost, Groups, Peer, Way};
-use keelgram_proto::{LinkKind, MAX_UDP_BYTES};
-use keelgram_sys::background::Handle;
+use keelgram_proto::LinkKind;
+use keelgram_proto::group::{AnnouncedFeed, GroupConfig, Groups, MemberId, Peer, Way};
 use keelgram_sys::clock::Tick;
-use keelgram_sys::{route, sockaddr};
+use keelgram_sys::{route, slow};
 
 use super::backlog::Backlog;
 use super::carrier::Carrier;
 use super::course::Course;
 use super::fabrics::{self, Fabrics};
-use super::host::Host;
+use super::host::{self, Host};
 use super::member::Member;
+use super::outlet::Outlet;
 use super::send::{Urgency, release};
-use super::{Duty, Multicast, NAP};
+use super::stripe::Stripe;
+use super::{NAP, rows};
 use crate::Socket;
 use crate::send::routes::Target;
 
-/// Datagrams read from a kernel socket before the lock is let go.
-const BATCH: usize = 64;
 /// A feed that has been unused for this long ends.
 const FEED_LIFE: Duration = Duration::from_secs(60);
 const MAX_FEEDS: usize = 1024;
@@ -45,8 +43,7 @@ struct Resolution {
 }
 
 pub(super) struct Engine {
-    timer_task: Handle,
-    _port_task: Handle,
+    stripe: Stripe,
     wakes_at: Option<Instant>,
     groups: Groups<Host>,
     resolutions: BTreeMap<SendKey, Resolution>,
@@ -55,41 +52,29 @@ pub(super) struct Engine {
     /// By feed. None is empty.
     backlogs: BTreeMap<u64, Backlog>,
     sweep_at: Option<Instant>,
-    rows: Option<GroupRows>,
     published_at: Instant,
-    room: Vec<u8>,
 }
 
 impl Engine {
-    /// Its tasks wait for the lock that the caller holds until the engine is in place.
-    pub fn start(multicast: Multicast) -> io::Result<Box<Self>> {
-        let (runtime, settings, now) = (multicast.runtime, settings::get(), Instant::now());
-        let carrier = Arc::new(Carrier::open(runtime)?);
-        let tasks = multicast.start_task(Duty::Carrier, carrier.kernel().as_fd()).and_then(|it| {
-            Ok((it, multicast.start_task(Duty::GroupPort, carrier.group_port().as_fd())?))
-        });
-        let (timer_task, _port_task) =
-            tasks.inspect_err(|_| carrier.socket().descriptors().abandon())?;
+    pub fn new(stripe: Stripe, carrier: Arc<Carrier>) -> Self {
+        let (settings, now) = (settings::get(), Instant::now());
         let config = GroupConfig {
             carrier_port: carrier.port(),
             discovery_timeout: settings.discovery_timeout,
             stall_timeout: settings.stall_timeout,
         };
         let (outlets, fabrics, output) = Default::default();
-        let host = Host { runtime, carrier, outlets, fabrics, output, link: None };
-        Ok(Box::new(Self {
-            timer_task,
-            _port_task,
+        let host = Host { stripe, carrier, outlets, fabrics, output, link: None };
+        Self {
+            stripe,
             wakes_at: None,
             groups: Groups::new(config, host, now),
             resolutions: BTreeMap::new(),
             feeds: BTreeMap::new(),
             backlogs: BTreeMap::new(),
             sweep_at: None,
-            rows: None,
             published_at: now,
-            room: Vec::new(),
-        }))
+        }
     }
 
     /// Runs `work` at the present time, and sees that the engine is woken for what comes next.
@@ -110,7 +95,7 @@ impl Engine {
     fn wake_by(&mut self, at: Instant) {
         if self.wakes_at.is_none_or(|due| at < due) {
             self.wakes_at = Some(at);
-            self.timer_task.wake_at(at);
+            self.stripe.multicast.running().inspect(|it| it.timer_task.wake_at(at));
         }
     }
 
@@ -118,8 +103,8 @@ impl Engine {
         &mut self.groups
     }
 
-    pub fn carrier(&mut self) -> Arc<Carrier> {
-        Arc::clone(&self.groups.host().carrier)
+    pub fn outlet(&mut self, feed: u64) -> Option<&mut Outlet> {
+        self.groups.host().outlets.get_mut(&feed)
     }
 
     pub fn fabrics(&mut self) -> &mut Fabrics {
@@ -144,27 +129,36 @@ impl Engine {
 
     // Feeds.
 
-    /// Finds the feed that a send belongs to, or opens it.
-    pub fn feed_for(
+    /// What [`Course::find`] says of a send on `fd`. `None` if that has had to be asked.
+    pub fn course(
         &mut self,
         socket: &Arc<Socket>,
         fd: RawFd,
         (target, ttl): (&Target, Option<u8>),
-        now: Tick,
-    ) -> Option<u64> {
-        let (state, key) = (socket.inbox().state(), (socket.cookie(), *target, ttl));
+    ) -> Option<Option<Course>> {
+        let (key, revision) = ((socket.cookie(), *target, ttl), socket.inbox().state().revision());
         let is_fresh = |it: &&Resolution| {
-            it.revision == state.revision() && now.since(it.made_at) < route::TABLE_LIFE
+            it.revision == revision && Tick::now().since(it.made_at) < route::TABLE_LIFE
         };
-        let course = match self.resolutions.get(&key).filter(is_fresh) {
-            Some(resolution) => resolution.course,
-            None => {
-                let (revision, course) = (state.revision(), Course::find(fd, state, target, ttl));
-                self.resolutions.insert(key, Resolution { course, revision, made_at: now });
-                self.sweep_soon();
-                course
-            }
-        }?;
+        if let Some(resolution) = self.resolutions.get(&key).filter(is_fresh) {
+            return Some(resolution.course);
+        }
+        let socket = Arc::clone(socket);
+        self.stripe.ask(
+            move || Course::find(fd, socket.inbox().state(), &key.1, ttl),
+            move |engine, course| {
+                engine
+                    .resolutions
+                    .insert(key, Resolution { course, revision, made_at: Tick::now() });
+                engine.sweep_soon();
+            },
+        );
+        None
+    }
+
+    /// Finds the feed that a send belongs to, or opens it.
+    pub fn feed_for(&mut self, socket: &Arc<Socket>, course: Course) -> Option<u64> {
+        let now = Tick::now();
         if let Some((name, used_at)) = self.feeds.get_mut(&(socket.cookie(), course)) {
             *used_at = now;
             return Some(*name);
@@ -173,13 +167,13 @@ impl Engine {
     }
 
     fn open_feed(&mut self, socket: &Arc<Socket>, course: Course, now: Tick) -> u64 {
-        let (name, channel) = (self.groups.host().random(), course.channel);
+        let (name, channel) = (self.stripe.name_feed(host::random()), course.channel);
         // A filter cannot tell two feeds on one channel apart, and would deafen a member of just one.
         self.close_feeds_where(|(cookie, old), _| {
             (*cookie, old.channel) == (socket.cookie(), channel)
         });
         let terms = socket.gate().terms_between(channel.source.port(), channel.group.port());
-        self.groups.host().outlets.insert(name, super::outlet::Outlet::new(socket, course));
+        self.groups.host().outlets.insert(name, Outlet::new(self.stripe, name, socket, course));
         self.groups.open(name, channel, terms.never_waits);
         self.feeds.insert((socket.cookie(), course), (name, now));
         name
@@ -239,36 +233,11 @@ impl Engine {
         self.groups.handle_message(from, way, bytes);
     }
 
-    pub fn read_group_port(&mut self) {
-        let (carrier, mut room) = (self.carrier(), [0; 64]);
-        let arrivals = (0..BATCH).map_while(|_| {
-            let (interface, source, group, length) = carrier.group_port().receive_on(&mut room)?;
-            let channel =
-                Channel { source, group: sockaddr::scoped(group, 0, interface), interface };
-            Some((channel, room[..length].to_vec()))
-        });
-        // One that was sent to this host alone may stand for no broadcast.
-        let is_for_group = |channel: &Channel| {
-            let group = channel.group.ip();
-            group.is_multicast() || route::local_interface(group, 0).is_none()
-        };
-        for (channel, bytes) in arrivals.filter(|(channel, _)| is_for_group(channel)) {
-            self.groups.handle_announcement(channel, &bytes);
-        }
-        self.sweep_soon();
-    }
-
-    fn read_carrier(&mut self) {
-        let (carrier, mut room) = (self.carrier(), std::mem::take(&mut self.room));
-        room.resize(MAX_UDP_BYTES, 0);
-        (0..BATCH).map_while(|_| carrier.kernel().receive_error()).for_each(drop);
-        for _ in 0..BATCH {
-            let Some((remote, local, length)) = carrier.kernel().receive(&mut room) else { break };
-            let is_here = route::local_interface(remote.ip(), sockaddr::scope(remote)).is_some();
-            let way = if is_here { Way::Loopback } else { Way::Kernel };
-            self.handle_message(Peer { local, remote }, way, None, &room[..length]);
-        }
-        self.room = room;
+    /// A socket may have been closed since it was found to be a member.
+    pub fn handle_announcement(&mut self, feed: AnnouncedFeed, mut members: Vec<MemberId>) {
+        let registry = self.stripe.multicast.runtime.registry();
+        members.retain(|member| registry.by_cookie(member.cookie).is_some());
+        self.groups.handle_announcement(feed, &members);
     }
 
     pub fn read_fabric(&mut self, fabric: &mut Fabric) -> io::Result<()> {
@@ -282,7 +251,6 @@ impl Engine {
     /// Returns when to run again.
     pub fn run_in_background(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        self.read_carrier();
         self.groups.handle_timers();
         for feed in self.backlogs.keys().copied().collect::<Vec<_>>() {
             release(self, feed, Urgency::WhenDue);
@@ -303,65 +271,27 @@ impl Engine {
     /// Lets go of what has lapsed, and goes on doing so while anything could.
     fn sweep(&mut self) {
         let now = Tick::now();
-        self.carrier().follow_descriptor();
+        self.groups.host().carrier.follow_descriptor();
         self.resolutions.retain(|_, it| now.since(it.made_at) < route::TABLE_LIFE);
         self.close_feeds_where(|_, used_at| now.since(used_at) >= FEED_LIFE);
-        let sockets = self.groups.host().runtime.registry().all();
-        let subscribers = sockets.iter().filter(|socket| Member::new(socket).review()).count();
-        if self.publish_rows() + subscribers > 0 || !self.fabrics().is_empty() {
+        if self.publish_rows() > 0 || !self.fabrics().is_empty() {
             self.sweep_soon();
+        }
+        if self.stripe.is_for_receiving() {
+            let registry = self.stripe.multicast.runtime.registry();
+            self.stripe.ask(
+                || registry.all().iter().filter(|socket| Member::new(socket).review()).count(),
+                |engine, subscribers| _ = (subscribers > 0).then(|| engine.sweep_soon()),
+            );
         }
     }
 
     /// Returns how many there are.
     fn publish_rows(&mut self) -> usize {
-        let rows = rows(&mut self.groups);
-        if self.rows.is_none() && !rows.is_empty() {
-            self.rows = GroupRows::create().ok();
-        }
-        self.rows.iter().for_each(|shown| shown.publish(&rows));
+        let (rows, Stripe { multicast, index }) = (rows::rows(&mut self.groups), self.stripe);
+        let count = rows.len();
+        slow::when_allowed(move || _ = multicast.running().map(|it| it.board.publish(index, rows)));
         self.published_at = Instant::now();
-        rows.len()
+        count
     }
-}
-
-fn rows(groups: &mut Groups<Host>) -> Vec<GroupRow> {
-    let blank = |channel: Channel, is_sent| GroupRow {
-        group: channel.group,
-        source: channel.source,
-        is_sent,
-        member: None,
-        carriage: Carriage::Kernel,
-        lag: 0,
-        repairs: 0,
-        is_left_behind: false,
-    };
-    let far = |hears_fabric| if hears_fabric { Carriage::Fabric } else { Carriage::Session };
-    let mut rows = Vec::new();
-    for feed in groups.feeds().collect::<Vec<_>>() {
-        let (blank, before) = (blank(feed.channel, true), rows.len());
-        let locals = groups.host().outlets.get(&feed.name).map_or(&[][..], |it| it.locals());
-        rows.extend(locals.iter().map(|local| GroupRow {
-            member: Some(feed.channel.sender_at(feed.channel.group.port())),
-            carriage: Carriage::SharedMemory,
-            lag: local.inbox.queue().depth().datagrams as u64,
-            ..blank
-        }));
-        rows.extend(feed.members.iter().map(|member| GroupRow {
-            member: Some(member.address),
-            carriage: far(member.hears_fabric),
-            lag: member.lag,
-            repairs: member.repairs,
-            is_left_behind: member.is_left_behind,
-            ..blank
-        }));
-        rows.extend((rows.len() == before).then_some(blank));
-    }
-    rows.extend(groups.receptions().map(|it| GroupRow {
-        carriage: if it.is_local { Carriage::SharedMemory } else { far(it.hears_fabric) },
-        lag: it.lag,
-        repairs: it.repairs,
-        ..blank(it.channel, false)
-    }));
-    rows
 }

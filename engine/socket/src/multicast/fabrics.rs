@@ -14,11 +14,12 @@ use keelgram_sys::background::Handle;
 use keelgram_sys::throttled;
 
 use super::engine::Engine;
+use super::stripe::Stripe;
 use super::{Duty, Multicast};
 
 /// How long one is kept that nothing asks for, and how soon one that failed is tried again.
 pub(super) const REVIEW: Duration = Duration::from_secs(1);
-/// Each takes five descriptors, and a receiver's locks up to 1.3 MiB.
+/// Each takes five descriptors, and locks up to 1.3 MiB.
 const MAX_JOINED: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,18 +87,21 @@ impl Fabrics {
         self.0.get_mut(&key).into_iter().for_each(|entry| entry.has_failed = true);
     }
 
+    fn joined(&self) -> usize {
+        self.0.values().filter(|entry| entry.joined.is_some()).count()
+    }
+
     /// Returns those to leave, and those to join.
     fn review(&mut self, now: Instant) -> (Vec<Joined>, Vec<Key>) {
         let (mut unwanted, mut wanted) = (Vec::new(), Vec::new());
-        let mut count = self.0.values().filter(|entry| entry.joined.is_some()).count();
         self.0.retain(|key, entry| {
             let is_wanted = now - entry.wanted_at < 2 * REVIEW;
             if !is_wanted || std::mem::take(&mut entry.has_failed) {
                 entry.place = None;
                 unwanted.extend(entry.joined.take());
             } else if entry.joined.is_none() && entry.tried_at.is_none_or(|at| now - at >= REVIEW) {
-                (entry.tried_at, count) = (Some(now), count + 1);
-                wanted.extend((count <= MAX_JOINED).then_some(*key));
+                entry.tried_at = Some(now);
+                wanted.push(*key);
             }
             is_wanted
         });
@@ -105,18 +109,33 @@ impl Fabrics {
     }
 }
 
+impl Key {
+    fn stripe(self, multicast: Multicast) -> Stripe {
+        match self.is_sender {
+            true => Stripe::for_group(multicast, self.group),
+            false => Stripe::for_receiving(multicast),
+        }
+    }
+}
+
 pub(super) fn join_and_leave(multicast: Multicast) {
-    let review = multicast.with_engine(|engine| engine.fabrics().review(Instant::now()));
-    let (unwanted, wanted) = review.unwrap_or_default();
-    drop(unwanted);
-    for key in
-        wanted.into_iter().filter(|key| multicast.runtime.shards().first().has_verbs_at(key.local))
-    {
+    let (mut joined, mut wanted) = (0, Vec::new());
+    for stripe in Stripe::all(multicast) {
+        let review = |it: &mut Engine| (it.fabrics().review(Instant::now()), it.fabrics().joined());
+        let ((unwanted, keys), count) = stripe.with_engine(review).unwrap_or_default();
+        drop(unwanted);
+        joined += count;
+        wanted.extend(keys);
+    }
+    wanted.retain(|key| multicast.runtime.shards().first().has_verbs_at(key.local));
+    for key in wanted.into_iter().take(MAX_JOINED.saturating_sub(joined)) {
         let joined = Fabric::join(key.local, key.group, key.is_sender).and_then(|fabric| {
             Ok(Joined { _task: multicast.start_task(Duty::Fabric(key), fabric.as_fd())?, fabric })
         });
         match joined {
-            Ok(joined) => _ = multicast.with_engine(|engine| engine.fabrics().put(key, joined)),
+            Ok(joined) => {
+                _ = key.stripe(multicast).with_engine(|engine| engine.fabrics().put(key, joined))
+            }
             Err(error) => complain(key, &error),
         }
     }
@@ -124,7 +143,8 @@ pub(super) fn join_and_leave(multicast: Multicast) {
 
 /// A fabric's descriptor is readable.
 pub(super) fn serve(multicast: Multicast, key: Key) {
-    let Some(Some(mut joined)) = multicast.with_engine(|it| it.fabrics().take(key)) else { return };
+    let stripe = key.stripe(multicast);
+    let Some(Some(mut joined)) = stripe.with_engine(|it| it.fabrics().take(key)) else { return };
     let followed = joined.fabric.follow_events();
     let receive = |engine: &mut Engine| {
         let received = followed.and_then(|()| engine.read_fabric(&mut joined.fabric));
@@ -139,7 +159,7 @@ pub(super) fn serve(multicast: Multicast, key: Key) {
             }
         }
     };
-    if let Some((_failed, error)) = multicast.drive(receive).flatten() {
+    if let Some((_failed, error)) = stripe.drive(receive).flatten() {
         complain(key, &error);
     }
 }

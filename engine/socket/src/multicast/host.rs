@@ -6,24 +6,26 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelgram_ops::settings;
 use keelgram_ops::stats::{self, Counter};
-use keelgram_proto::group::{Channel, GroupHost, GroupMetric, MemberId, Peer, Reach, Verdict, Way};
+use keelgram_proto::group::{
+    Channel, GroupHost, GroupMetric, Peer, Reach, Subscribe, Verdict, Way,
+};
 use keelgram_proto::{FlowSeq, LinkKind};
-use keelgram_sys::{sockaddr, throttled};
+use keelgram_sys::{slow, sockaddr, throttled};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::carrier::Carrier;
 use super::fabrics::{Fabrics, Key};
 use super::member::{self, Member};
 use super::outlet::Outlet;
+use super::stripe::Stripe;
+use crate::Socket;
 use crate::send::routes::Target;
 use crate::udp::kernel::send_as;
 use crate::udp::send::Plan;
-use crate::{Runtime, Socket};
 
 pub(super) struct Host {
-    pub runtime: &'static Runtime,
+    pub stripe: Stripe,
     pub carrier: Arc<Carrier>,
     /// By the feed's name.
     pub outlets: BTreeMap<u64, Outlet>,
@@ -36,11 +38,15 @@ pub(super) struct Host {
 
 impl Host {
     fn with_socket<R>(&self, cookie: u64, work: impl FnOnce(&Arc<Socket>) -> R) -> Option<R> {
-        self.runtime.registry().by_cookie(cookie).as_ref().map(work)
+        self.socket(cookie).as_ref().map(work)
+    }
+
+    fn socket(&self, cookie: u64) -> Option<Arc<Socket>> {
+        self.stripe.multicast.runtime.registry().by_cookie(cookie)
     }
 }
 
-fn random() -> u64 {
+pub(super) fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()));
     u64::from_ne_bytes(bytes)
@@ -70,36 +76,20 @@ impl GroupHost for Host {
         self.outlets.get(&feed).inspect(|outlet| outlet.announce(bytes));
     }
 
-    fn reach(&mut self, feed: u64, address: IpAddr, cookie: u64) -> Reach {
-        let outlet = self.outlets.get_mut(&feed);
-        outlet.map_or(Reach::Session, |outlet| outlet.reach(self.runtime, address, cookie))
+    fn reach(&mut self, feed: u64, cookie: u64) -> Reach {
+        self.outlets.get_mut(&feed).map_or(Reach::Session, |outlet| outlet.reach(cookie))
     }
 
     fn add_local(&mut self, feed: u64, cookie: u64, token: u64) {
-        self.outlets
-            .get_mut(&feed)
-            .into_iter()
-            .for_each(|outlet| outlet.add(self.runtime, cookie, token));
+        self.outlets.get_mut(&feed).into_iter().for_each(|outlet| outlet.add(cookie, token));
     }
 
     fn renew_local(&mut self, feed: u64, token: u64) -> bool {
-        self.outlets.get_mut(&feed).is_some_and(|outlet| outlet.renew(self.runtime, token))
+        self.outlets.get_mut(&feed).is_some_and(|outlet| outlet.renew(token))
     }
 
     fn end_feed(&mut self, feed: u64) {
         self.outlets.remove(&feed).into_iter().for_each(Outlet::end);
-    }
-
-    fn members(&mut self, channel: &Channel) -> Vec<MemberId> {
-        if !settings::get().groups.contains(channel.group.ip()) {
-            return Vec::new();
-        }
-        let sockets = self.runtime.registry().all().into_iter();
-        let identify = |socket: Arc<Socket>| MemberId {
-            cookie: socket.cookie(),
-            secret: socket.inbox().state().member_secret(random),
-        };
-        sockets.filter(|socket| Member::new(socket).hears(channel)).map(identify).collect()
     }
 
     fn send_from(&mut self, cookie: u64, destination: SocketAddr, bytes: &[u8]) {
@@ -109,8 +99,13 @@ impl GroupHost for Host {
         self.with_socket(cookie, |socket| socket.kernel().with_fd(send));
     }
 
-    fn subscribe(&mut self, cookie: u64, channel: &Channel, token: u64) -> bool {
-        self.with_socket(cookie, |it| Member::new(it).subscribe(channel, token)) == Some(true)
+    fn subscribe(&mut self, request: Subscribe) {
+        let Subscribe { cookie, channel, token, .. } = request;
+        let socket = self.socket(cookie);
+        self.stripe.ask(
+            move || socket.is_some_and(|it| Member::new(&it).subscribe(&channel, token)),
+            move |engine, is_live| engine.groups().handle_subscribed(request, is_live),
+        );
     }
 
     fn is_subscribed(&mut self, cookie: u64, token: u64, renews: bool) -> bool {
@@ -118,7 +113,9 @@ impl GroupHost for Host {
     }
 
     fn unsubscribe(&mut self, cookie: u64, token: u64) {
-        self.with_socket(cookie, |socket| Member::new(socket).unsubscribe(token));
+        if let Some(socket) = self.socket(cookie) {
+            slow::when_allowed(move || Member::new(&socket).unsubscribe(token));
+        }
     }
 
     fn deliver(

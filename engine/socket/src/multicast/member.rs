@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use keelgram_ops::settings;
 use keelgram_ops::stats::{self, Counter};
-use keelgram_proto::group::{Channel, LEASE, Verdict};
+use keelgram_proto::group::{Channel, LEASE, MemberId, Verdict};
 use keelgram_proto::{Envelope, FlowSeq, Kind, LinkKind, Loss};
 use keelgram_shm::{Flags, Inbox, Level, Record, RecordFlags, Rejected, Store};
 use keelgram_sys::clock::Tick;
-use keelgram_sys::{membership, sleep, socket_filter, throttled};
+use keelgram_sys::{membership, sleep, slow, socket_filter, throttled};
 
 use super::filter::{self, Subscription};
 use crate::door::DoorName;
@@ -37,6 +37,11 @@ pub(crate) struct Member<'a> {
 impl<'a> Member<'a> {
     pub(crate) fn new(socket: &'a Arc<Socket>) -> Self {
         Self { socket, inbox: socket.inbox() }
+    }
+
+    pub(super) fn id(self) -> MemberId {
+        let secret = self.inbox.state().member_secret(super::host::random);
+        MemberId { cookie: self.socket.cookie(), secret }
     }
 
     /// Whether any group's datagrams could be routed to it.
@@ -121,6 +126,7 @@ impl<'a> Member<'a> {
         change: impl FnOnce(RawFd, &mut Vec<Subscription>),
     ) -> Vec<Subscription> {
         let port = self.inbox.names().local.map_or(0, |name| name.port());
+        slow::call();
         let _turn = self.take_turn();
         let changed = self.socket.kernel().with_fd(|fd| {
             let old = filter::decode(&socket_filter::read(fd).ok()?, port)?;

@@ -5,43 +5,55 @@
 //! | `filter` | Encodes the socket filter that discards a routed sender's kernel copies. |
 //! | `member` | Applies Linux's rules to one socket, and keeps its tokens. |
 //! | `course` | Works out from where, and by which interface, Linux would send to a group. |
+//! | `census` | The sockets on this host that might hear a feed. |
+//! | `joiner` | Gets the inbox of a member on this host. |
 //! | `outlet` | A feed's members on this host, and whether the kernel must send it too. |
 //! | `carrier` | The engine's own sockets. |
 //! | `fabrics` | The RDMA groups that are joined. |
 //! | `host` | Presents all of those to the protocol. |
-//! | `engine` | The protocol and its host, under one lock. |
+//! | `engine` | The protocol and its host, for some of the groups. |
+//! | `stripe` | One engine and its locks. |
+//! | `input` | Hands each message to its engine. |
+//! | `rows` | What `keelgram stat` shows. |
 //! | `send` | One send to a group. |
 //! | `backlog` | Sends that could not wait for a feed's pause to end. |
 
 mod backlog;
 mod carrier;
+mod census;
 mod course;
 mod engine;
 mod fabrics;
 mod filter;
 mod host;
+mod input;
+mod joiner;
 mod member;
 mod outlet;
+mod rows;
 pub(crate) mod send;
+mod stripe;
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use keelgram_net::ShardSet;
 use keelgram_ops::settings;
-use keelgram_proto::group::{Peer, Way};
 use keelgram_proto::{Envelope, LinkKind};
 use keelgram_shm::Flags;
 use keelgram_sys::background::{self, Handle, Next, Task};
+use keelgram_sys::lock::Lock;
 use keelgram_sys::section::uncancellable;
 use keelgram_sys::{fork_lock, sleep, throttled};
+use once_cell::race::OnceBox;
 
+use self::carrier::Carrier;
 use self::engine::Engine;
 pub(crate) use self::member::Member;
+use self::rows::Board;
+use self::stripe::{Stripe, StripeState};
 use crate::runtime::order::{Rank, Ranked};
 use crate::{Runtime, Socket};
 
@@ -55,19 +67,40 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 /// What one process has of multicast. It opens nothing until a listed group is used.
 pub(crate) struct MulticastState {
-    /// Keeps messages in order on their way from the engine to the sessions.
-    flushing: Ranked<Option<Instant>>,
-    engine: Ranked<Option<Box<Engine>>>,
-    is_running: AtomicBool,
+    running: OnceBox<Running>,
+    /// Held while it starts, and has when that last failed.
+    gate: Ranked<Option<Instant>>,
+}
+
+struct Running {
+    timer_task: Handle,
+    _port_task: Handle,
+    carrier: Arc<Carrier>,
+    stripes: Vec<StripeState>,
+    board: Board,
+    /// For reading the carrier.
+    room: Lock<Vec<u8>>,
 }
 
 impl MulticastState {
     pub fn new() -> Self {
-        Self {
-            flushing: Ranked::new(Rank::GroupOutput, None),
-            engine: Ranked::new(Rank::Groups, None),
-            is_running: AtomicBool::new(false),
-        }
+        Self { running: OnceBox::new(), gate: Ranked::new(Rank::GroupOutput, None) }
+    }
+}
+
+impl Running {
+    /// Its tasks wait for the gate that the caller holds until it is in place.
+    fn start(multicast: Multicast) -> io::Result<Self> {
+        let carrier = Arc::new(Carrier::open(multicast.runtime)?);
+        let tasks = multicast.start_task(Duty::Carrier, carrier.kernel().as_fd()).and_then(|it| {
+            Ok((it, multicast.start_task(Duty::GroupPort, carrier.group_port().as_fd())?))
+        });
+        let (timer_task, _port_task) =
+            tasks.inspect_err(|_| carrier.socket().descriptors().abandon())?;
+        let engines = Stripe::all(multicast).map(|it| Engine::new(it, Arc::clone(&carrier)));
+        let (stripes, board, room) =
+            (engines.map(StripeState::new).collect(), Board::default(), Lock::default());
+        Ok(Self { timer_task, _port_task, carrier, stripes, board, room })
     }
 }
 
@@ -82,63 +115,48 @@ impl Multicast {
         Self { runtime, state }
     }
 
-    fn is_running(self) -> bool {
-        self.state.is_running.load(Relaxed)
+    fn running(self) -> Option<&'static Running> {
+        self.state.running.get()
     }
 
-    /// Says whether the engine is running.
+    fn is_running(self) -> bool {
+        self.running().is_some()
+    }
+
+    /// Says whether it is running.
     fn start(self) -> bool {
         if self.is_running() {
             return true;
         }
-        let mut failed_at = self.state.flushing.lock();
+        let mut failed_at = self.state.gate.lock();
         if !self.is_running() && failed_at.is_none_or(|at| at.elapsed() >= RESTART_PAUSE) {
-            let mut engine = self.state.engine.lock();
-            match uncancellable(|| Engine::start(self)) {
-                Ok(started) => *engine = Some(started),
+            let start = || uncancellable(|| Running::start(self)).map(Box::new);
+            match self.state.running.get_or_try_init(start) {
+                Ok(running) => {
+                    drop(failed_at);
+                    running.carrier.socket().service().serve();
+                }
                 Err(error) => {
                     *failed_at = Some(Instant::now());
                     throttled!(warn, "multicast stays with the kernel: {error}");
                 }
             }
-            self.state.is_running.store(engine.is_some(), Relaxed);
-            let carrier = engine.as_mut().map(|engine| engine.carrier());
-            drop((engine, failed_at));
-            carrier.inspect(|carrier| carrier.socket().service().serve());
         }
         self.is_running()
     }
 
-    /// What `work` sends waits for the background thread, or for [`Self::flush`].
-    fn with_engine<R>(self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        let mut engine = self.is_running().then(|| self.state.engine.lock())?;
-        let engine = engine.as_mut()?;
-        Some(uncancellable(|| engine.run(work)))
+    /// Runs `work` on every engine, and says whether it was true of any.
+    fn drive_all(self, work: impl Fn(&mut Engine) -> bool) -> bool {
+        Stripe::all(self).fold(false, |any, stripe| any | (stripe.drive(&work) == Some(true)))
     }
 
-    /// Runs `work`, and then sends what follows from it.
-    fn drive<R>(self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        let (result, has_output) = self.with_engine(|it| (work(it), it.has_output()))?;
-        if has_output {
-            self.flush();
-        }
-        Some(result)
+    fn drive_each(self, work: impl Fn(&mut Engine)) {
+        Stripe::all(self).for_each(|stripe| _ = stripe.drive(&work));
     }
 
-    fn flush(self) {
-        let _turn = self.state.flushing.lock();
-        if let Some((carrier, output)) = self.with_engine(|it| (it.carrier(), it.take_output())) {
-            uncancellable(|| output.iter().for_each(|(to, bytes)| carrier.send_routed(*to, bytes)));
-        }
-    }
-
-    /// A session has brought a message for the carrier. Call under the driver's lock.
+    /// A session has brought a message for the carrier. Call under the shard's lock.
     pub(crate) fn deliver(self, envelope: &Envelope, link: LinkKind, bytes: &[u8]) {
-        let from = Peer { local: envelope.destination.ip(), remote: envelope.source };
-        self.with_engine(|engine| {
-            engine.handle_message(from, Way::Session, Some(link), bytes);
-            engine.hand_output_to_background();
-        });
+        input::take_from_session(self, envelope, link, bytes);
     }
 
     /// From now on the socket joins the feeds that it hears of.
@@ -146,7 +164,7 @@ impl Multicast {
         if Member::new(socket).has_listed_port() {
             fork_lock::when_free(move || {
                 self.start();
-                self.with_engine(Engine::sweep_soon);
+                Stripe::for_receiving(self).with_engine(Engine::sweep_soon);
             });
         }
     }
@@ -157,7 +175,7 @@ impl Multicast {
         let (member, cookie) = (Member::new(socket), socket.cookie());
         let Some(name) = socket.names().local.filter(|_| member.has_listed_port()) else { return };
         fork_lock::when_free(move || {
-            let Some(carrier) = self.start().then(|| self.with_engine(Engine::carrier)).flatten()
+            let Some(Running { carrier, .. }) = self.start().then(|| self.running()).flatten()
             else {
                 return;
             };
@@ -168,7 +186,8 @@ impl Multicast {
                     sleep::briefly(pause);
                 }
                 while began.elapsed() < settings::get().discovery_timeout
-                    && self.with_engine(|engine| engine.is_joining(cookie)) == Some(true)
+                    && Stripe::for_receiving(self).with_engine(|engine| engine.is_joining(cookie))
+                        == Some(true)
                 {
                     sleep::briefly(NAP);
                 }
@@ -178,24 +197,27 @@ impl Multicast {
 
     /// This process is about to close its last descriptor for the socket.
     pub(crate) fn closing(self, socket: &Arc<Socket>) {
+        if !self.is_running() {
+            return;
+        }
         let inbox = socket.inbox();
         let is_shared = inbox.has(Flags::SHARED) || socket.handover().is_pending();
-        if self.is_running() && is_shared && !inbox.has(Flags::READER_SEEN) {
+        if is_shared && !inbox.has(Flags::READER_SEEN) {
             // The next holder may not have the library, and could then never remove the filter.
             Member::new(socket).unsubscribe_all();
         }
         let began = Instant::now();
-        while self.drive(|engine| engine.release_backlogs_of(socket.cookie())) == Some(false)
+        while self.drive_all(|engine| !engine.release_backlogs_of(socket.cookie()))
             && began.elapsed() < settings::get().linger
         {
             sleep::briefly(NAP);
         }
-        self.drive(|engine| engine.forget_socket(socket.cookie(), is_shared));
+        self.drive_each(|engine| engine.forget_socket(socket.cookie(), is_shared));
     }
 
     /// Ends this process's feeds once their members have what was sent.
     pub(crate) fn close_feeds(self) {
-        self.drive(Engine::close_feeds);
+        self.drive_each(Engine::close_feeds);
     }
 
     /// Call before the process exits or executes another program. A slow member is waited for; the
@@ -206,11 +228,11 @@ impl Multicast {
         }
         self.runtime.registry().all().iter().for_each(|socket| self.closing(socket));
         let began = Instant::now();
-        while self.drive(|engine| engine.is_draining(began)) == Some(true) {
+        while self.drive_all(|engine| engine.is_draining(began)) {
             self.runtime.progress(ShardSet::of(0));
             sleep::briefly(NAP);
         }
-        self.drive(Engine::abandon_feeds);
+        self.drive_each(Engine::abandon_feeds);
     }
 
     fn start_task(self, duty: Duty, fd: BorrowedFd<'_>) -> io::Result<Handle> {
@@ -221,7 +243,7 @@ impl Multicast {
 /// What a background task waits on.
 #[derive(Clone, Copy)]
 enum Duty {
-    /// The carrier's kernel socket, and all of the engine's timers.
+    /// The carrier's kernel socket, and all of the engines' timers.
     Carrier,
     GroupPort,
     Fabric(fabrics::Key),
@@ -235,14 +257,20 @@ struct Assignment {
 impl Task for Assignment {
     fn run(&self, _: Instant) -> Next {
         let multicast = self.multicast;
-        // `start` may still hold the lock.
-        drop(multicast.state.engine.lock());
+        // `start` may still hold the gate.
+        drop(multicast.state.gate.lock());
+        let Some(Running { carrier, room, .. }) = multicast.running() else {
+            return Next::default();
+        };
         let mut at = None;
         match self.duty {
-            Duty::GroupPort => _ = multicast.drive(Engine::read_group_port),
+            Duty::GroupPort => input::read_group_port(multicast, carrier),
             Duty::Fabric(key) => fabrics::serve(multicast, key),
             Duty::Carrier => {
-                at = multicast.drive(Engine::run_in_background).flatten();
+                input::read_carrier(multicast, carrier, &mut room.lock());
+                at = Stripe::all(multicast)
+                    .filter_map(|it| it.drive(Engine::run_in_background)?)
+                    .min();
                 fabrics::join_and_leave(multicast);
             }
         }

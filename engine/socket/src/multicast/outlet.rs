@@ -3,8 +3,6 @@
 
 use std::collections::BTreeMap;
 use std::io::IoSlice;
-use std::net::IpAddr;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
 use keelgram_ops::settings::{self, LinkChoice};
@@ -12,17 +10,14 @@ use keelgram_ops::stats::{self, Counter};
 use keelgram_proto::Loss;
 use keelgram_proto::group::{Channel, Reach};
 use keelgram_shm::{Inbox, Record, RecordFlags};
-use keelgram_sys::clock::Tick;
-use keelgram_sys::diag::{self, Found};
-use keelgram_sys::fd::{Fork, PrivateFd};
-use keelgram_sys::{Errno, process, route, sockaddr};
-use rustix::net::RecvFlags;
+use keelgram_sys::{Errno, slow};
 
+use super::census::{Census, Stamp};
 use super::course::Course;
+use super::joiner::Joiner;
 use super::member;
+use super::stripe::Stripe;
 use crate::backpressure::Admission;
-use crate::door::message::receive_grant;
-use crate::door::{DoorName, trust};
 use crate::send::routes::Target;
 use crate::udp::kernel::send_as;
 use crate::udp::send::Plan;
@@ -33,34 +28,55 @@ pub(super) struct Local {
     cookie: u64,
     token: u64,
     epoch: u32,
-    /// It may have unread kernel copies, which come first.
-    has_copies: bool,
+    /// It may have unread kernel copies, which come first. `None` until the next census.
+    has_copies: Option<bool>,
 }
 
 pub(super) struct Outlet {
+    stripe: Stripe,
+    feed: u64,
     socket: Weak<Socket>,
     course: Course,
     locals: Vec<Local>,
-    /// By cookie: calls at doors, and the inboxes that they have won for sockets that are joining.
-    calls: BTreeMap<u64, PrivateFd>,
-    granted: BTreeMap<u64, Arc<Inbox>>,
-    /// The sockets here that might hear the group, or `None` if the kernel will not say.
-    census: Option<Vec<Found>>,
-    /// The tick and the process's count of bindings at which it was taken.
-    counted_at: (Tick, u32),
+    /// By cookie.
+    joiners: BTreeMap<u64, Joiner>,
+    census: Option<Census>,
+    /// Censuses are numbered as they are asked for, and may come in any order.
+    censuses_asked: u64,
+    /// Those up to this number may predate what is known here.
+    censuses_outdated: u64,
+    /// The tick in which the members' leases were last renewed.
+    renewed_in: u64,
 }
 
 impl Outlet {
-    pub fn new(socket: &Arc<Socket>, course: Course) -> Self {
+    pub fn new(stripe: Stripe, feed: u64, socket: &Arc<Socket>, course: Course) -> Self {
         Self {
+            stripe,
+            feed,
             socket: Arc::downgrade(socket),
             course,
             locals: Vec::new(),
-            calls: BTreeMap::new(),
-            granted: BTreeMap::new(),
+            joiners: BTreeMap::new(),
             census: None,
-            counted_at: Default::default(),
+            censuses_asked: 0,
+            censuses_outdated: 0,
+            renewed_in: 0,
         }
+    }
+
+    /// Makes a slow call once no lock is held, and gives the outlet its result if the feed still lives.
+    fn ask<T>(
+        &self,
+        question: impl FnOnce(&Runtime, Channel) -> T + 'static,
+        take: impl FnOnce(&mut Self, T) + 'static,
+    ) {
+        let (runtime, channel, feed) =
+            (self.stripe.multicast.runtime, self.course.channel, self.feed);
+        self.stripe.ask(
+            move || question(runtime, channel),
+            move |engine, answer| _ = engine.outlet(feed).map(|outlet| take(outlet, answer)),
+        );
     }
 
     pub fn course(&self) -> &Course {
@@ -84,114 +100,115 @@ impl Outlet {
 
     /// Sends to the group from the feed's own socket, so that it goes wherever the feed does.
     pub fn announce(&self, bytes: &[u8]) {
-        let (Course { channel, ttl, .. }, mut target) = (self.course, self.target());
+        let (course @ Course { channel, ttl, .. }, mut target) = (self.course, self.target());
+        let (Some(socket), bytes) = (self.socket(), bytes.to_vec()) else { return };
         target.destination.set_port(settings::get().group_port());
         // The socket's options may have changed for another of its feeds.
-        let send = |socket: &Arc<Socket>, fd| {
+        let send = move |socket: &Arc<Socket>, fd| {
             let group = Target { destination: channel.group, ..target };
             let now =
                 Course::find(fd, socket.inbox().state(), &group, Some(ttl).filter(|it| *it != 0));
-            (now == Some(self.course))
-                .then(|| send_as(fd, &Plan::plain(target, 0, ttl), &[IoSlice::new(bytes)]))
+            (now == Some(course))
+                .then(|| send_as(fd, &Plan::plain(target, 0, ttl), &[IoSlice::new(&bytes)]))
         };
-        self.socket.upgrade().map(|socket| socket.kernel().with_fd(|fd| send(&socket, fd)));
+        slow::when_allowed(move || _ = socket.kernel().with_fd(|fd| send(&socket, fd)));
     }
 
     // Members.
 
-    pub fn reach(&mut self, runtime: &Runtime, address: IpAddr, cookie: u64) -> Reach {
-        let scope = sockaddr::scope(sockaddr::scoped(address, 0, self.course.channel.interface));
-        let is_here = || route::local_interface(address, scope).is_some();
-        if !settings::get().allows(LinkChoice::Shm) || !address.is_loopback() && !is_here() {
+    pub fn reach(&mut self, cookie: u64) -> Reach {
+        if !settings::get().allows(LinkChoice::Shm) {
             return Reach::Session;
         }
-        self.review(runtime, Tick::now(), true);
-        let found = self.census.iter().flatten().find(|found| found.cookie == cookie);
-        let Some(owner) = found.map(|found| found.user) else { return Reach::Session };
-        match self.find_inbox(runtime, cookie, owner) {
-            Ok(inbox) => {
-                self.granted.insert(cookie, inbox);
-                Reach::SharedMemory
-            }
-            Err(Errno::AGAIN) => Reach::Unknown,
-            Err(_) => Reach::Session,
-        }
-    }
-
-    /// A call that brings nothing is answered with the inbox, if the caller may have it.
-    fn find_inbox(
-        &mut self,
-        runtime: &Runtime,
-        cookie: u64,
-        owner: u32,
-    ) -> Result<Arc<Inbox>, Errno> {
-        let (door, mapped, now) = (DoorName::Udp(cookie), runtime.mapped_inboxes(), Tick::now());
-        if let Some(call) = self.calls.remove(&cookie) {
-            match receive_grant(call.as_fd(), RecvFlags::empty()).as_deref() {
-                Ok([file, doorbell]) => {
-                    mapped.insert(door, Inbox::open_for_writing(file.as_fd(), doorbell.as_fd())?);
-                }
-                Err(&Errno::AGAIN) => {
-                    self.calls.insert(cookie, call);
-                    return Err(Errno::AGAIN);
-                }
-                _ => return Err(Errno::PERM),
-            }
-        }
-        if let Some((inbox, _)) = mapped.find(runtime, door, now) {
-            return Ok(inbox);
-        }
-        let is_entitled = trust::may_keep_door(process::user(), owner);
-        (is_entitled && mapped.has_room(runtime, now)).then_some(()).ok_or(Errno::PERM)?;
-        let (call, keeper) = door.connect()?;
-        trust::may_keep_door(keeper, owner).then_some(()).ok_or(Errno::PERM)?;
-        self.calls.insert(cookie, PrivateFd::duplicate(call.as_fd(), Fork::Close)?);
-        Err(Errno::AGAIN)
+        let call = match self.joiners.get(&cookie) {
+            Some(Joiner::Busy) => return Reach::Unknown,
+            Some(Joiner::Granted(_)) => return Reach::SharedMemory,
+            _ => match self.joiners.remove(&cookie) {
+                Some(Joiner::Refused) => return Reach::Session,
+                Some(Joiner::Calling(call)) => Some(call),
+                _ => None,
+            },
+        };
+        self.joiners.insert(cookie, Joiner::Busy);
+        self.ask(
+            move |runtime, channel| Joiner::advance(runtime, channel, cookie, call),
+            move |outlet, joiner| {
+                outlet.censuses_outdated = outlet.censuses_asked;
+                match joiner {
+                    Err(Errno::AGAIN) => outlet.joiners.remove(&cookie),
+                    other => outlet.joiners.insert(cookie, other.unwrap_or(Joiner::Refused)),
+                };
+            },
+        );
+        Reach::Unknown
     }
 
     /// Only a socket's own holders can have opened the token, so nobody can sign up another's.
-    pub fn add(&mut self, runtime: &Runtime, cookie: u64, token: u64) {
-        let Some(inbox) = self.granted.get(&cookie).cloned() else { return };
-        // A needless flag would let later kernel copies go first, should the member leave.
-        self.review(runtime, Tick::now(), true);
-        let is_empty = |it: &Found| it.cookie == cookie && it.unread_bytes == 0;
-        let (epoch, has_copies) = (inbox.epoch(), !self.census.iter().flatten().any(is_empty));
+    pub fn add(&mut self, cookie: u64, token: u64) {
+        let Some(Joiner::Granted(inbox)) = self.joiners.get(&cookie) else { return };
+        let (epoch, inbox) = (inbox.epoch(), Arc::clone(inbox));
         if member::is_live(&inbox, token, true) {
-            self.granted.remove(&cookie);
+            self.joiners.remove(&cookie);
             self.locals.retain(|local| local.cookie != cookie);
-            self.locals.push(Local { inbox, cookie, token, epoch, has_copies });
+            self.locals.push(Local { inbox, cookie, token, epoch, has_copies: None });
+            (self.census, self.censuses_outdated) = (None, self.censuses_asked);
         }
     }
 
-    pub fn renew(&mut self, runtime: &Runtime, token: u64) -> bool {
-        self.review(runtime, Tick::now(), false);
+    /// A member that has closed its socket is found out by the next time.
+    pub fn renew(&mut self, token: u64) -> bool {
+        let now = Stamp::now(self.stripe.multicast.runtime);
+        if std::mem::replace(&mut self.renewed_in, now.tick.0) != now.tick.0 {
+            self.forget_leavers();
+            self.review(now);
+        }
         self.locals.iter().any(|local| local.token == token)
     }
 
-    /// Forgets the members that have left or closed. The kernel is asked once a tick.
-    pub fn review(&mut self, runtime: &Runtime, now: Tick, must_count: bool) {
-        let is_stale = |local: &Local| local.epoch != local.inbox.epoch();
-        let stamp = (now, runtime.bindings());
-        if self.counted_at == stamp && !must_count && !self.locals.iter().any(is_stale) {
-            return;
+    /// Says whether it knows who hears a datagram that was sent at `moment`. If not, it asks.
+    pub fn review(&mut self, moment: Stamp) -> bool {
+        let has_change = self.locals.iter().any(|local| local.epoch != local.inbox.epoch());
+        if has_change {
+            self.forget_leavers();
         }
-        self.locals.iter_mut().for_each(|local| local.epoch = local.inbox.epoch());
-        let Channel { group, interface, .. } = self.course.channel;
-        (self.census, self.counted_at) = (diag::udp_listeners(group, interface).ok(), stamp);
-        let census = self.census.as_deref();
-        let exists =
-            |cookie: &u64| census.is_none_or(|all| all.iter().any(|it| it.cookie == *cookie));
-        self.locals.retain(|it| exists(&it.cookie) && member::is_live(&it.inbox, it.token, true));
-        self.calls.retain(|cookie, _| exists(cookie));
-        self.granted.retain(|cookie, _| exists(cookie));
+        let is_known = self.census.as_ref().is_some_and(|census| census.covers(moment));
+        if has_change || !is_known {
+            self.censuses_asked += 1;
+            let number = self.censuses_asked;
+            self.ask(Census::take, move |outlet, census| outlet.take_census(number, census));
+        }
+        is_known
     }
 
-    /// Whether some socket might hear the kernel's copy, and not the routed one.
-    pub fn needs_kernel(&self, has_subscribers: bool) -> bool {
-        let is_local = |found: &Found| self.locals.iter().any(|it| it.cookie == found.cookie);
+    /// Renews the leases of the rest.
+    fn forget_leavers(&mut self) {
+        self.locals.retain_mut(|local| {
+            local.epoch = local.inbox.epoch();
+            member::is_live(&local.inbox, local.token, true)
+        });
+    }
+
+    fn take_census(&mut self, number: u64, census: Census) {
+        if number <= self.censuses_outdated {
+            return;
+        }
+        self.forget_leavers();
+        self.locals.retain(|local| census.may_have(local.cookie));
+        self.joiners.retain(|cookie, it| matches!(it, Joiner::Busy) || census.may_have(*cookie));
+        // A needless flag would let later kernel copies go first, should the member leave.
+        for Local { cookie, has_copies, .. } in &mut self.locals {
+            has_copies.get_or_insert(census.find(*cookie).is_none_or(|it| it.unread_bytes != 0));
+        }
+        (self.census, self.censuses_outdated) = (Some(census), number);
+    }
+
+    /// Whether some socket might hear the kernel's copy of what was sent at `moment`, and not the
+    /// routed one.
+    pub fn needs_kernel(&self, has_subscribers: bool, moment: Stamp) -> bool {
+        let is_local = |cookie| self.locals.iter().any(|local| local.cookie == cookie);
         self.locals.is_empty() && !has_subscribers
             || self.course.leaves_host() && settings::get().plain_members
-            || self.census.as_ref().is_none_or(|all| !all.iter().all(is_local))
+            || !self.census.as_ref().is_some_and(|it| it.covers(moment) && it.has_only(is_local))
     }
 
     // Sending.
@@ -216,7 +233,7 @@ impl Outlet {
                 continue;
             }
             let mut record = usual;
-            record.flags.set(RecordFlags::AFTER_KERNEL, std::mem::take(has_copies));
+            record.flags.set(RecordFlags::AFTER_KERNEL, has_copies.replace(false) != Some(false));
             let outcome = match socket.gate().admit_to_group(inbox, target) {
                 Admission::Drop(reason) => Err(reason),
                 _ => inbox.push(&record, parts, bytes).or(Err(Loss::NoRoom)),

@@ -15,8 +15,10 @@ use keelgram_sys::section::{Interruption, interruption};
 use keelgram_sys::{Errno, Result, sleep};
 
 use super::backlog::Backlog;
+use super::census::Stamp;
 use super::engine::Engine;
-use super::{Multicast, NAP, member};
+use super::stripe::Stripe;
+use super::{NAP, member};
 use crate::send::cache::{Cacheable, CachedPath, SendKey};
 use crate::send::routes::{Path, Target};
 use crate::udp::kernel::send_as;
@@ -34,6 +36,8 @@ enum Obstacle {
     /// The inbox is there for a member on this host.
     SlowMember(Option<Arc<Inbox>>),
     KernelBuffer,
+    /// The kernel must be asked something, and has been by the time that the engine is let go.
+    Unknown,
 }
 
 /// Whether a send to `target` may be one to a listed group.
@@ -51,14 +55,15 @@ pub(crate) fn would_refuse(socket: &Arc<Socket>, target: &Target) -> bool {
     if !settings::get().groups.contains(target.destination.ip()) {
         return false;
     }
-    let (plan, now) = (Plan::plain(*target, 0, 0), Tick::now());
+    let plan = Plan::plain(*target, 0, 0);
     let Some(fd) = socket.descriptors().with_any(|fd| fd) else { return false };
-    let sender = GroupSender::new(socket, fd, &plan);
+    let sender = GroupSender::new(socket, Some(fd), &plan);
     socket.runtime().progress(socket.shard());
-    let obstacle = sender.multicast.drive(|engine| {
-        sender.feed(engine, now).and_then(|feed| sender.obstacle_behind_backlog(engine, feed, now))
+    let outcome = sender.attempt(|engine, moment| {
+        let feed = sender.feed(engine)?;
+        feed.and_then(|it| sender.obstacle_behind_backlog(engine, it, moment)).map_or(Ok(()), Err)
     });
-    obstacle.flatten().is_some()
+    matches!(outcome, Some(Err(_)))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,7 +76,7 @@ pub(super) enum Urgency {
 /// Sends from a feed's backlog, and says whether none is left.
 pub(super) fn release(engine: &mut Engine, feed: u64, urgency: Urgency) -> bool {
     let Some(mut backlog) = engine.backlogs().remove(&feed) else { return true };
-    let Some(outlet) = engine.groups().host().outlets.get(&feed) else { return true };
+    let Some(outlet) = engine.outlet(feed) else { return true };
     let (Some(socket), target, ttl) = (outlet.socket(), outlet.target(), outlet.course().ttl)
     else {
         return true;
@@ -82,19 +87,15 @@ pub(super) fn release(engine: &mut Engine, feed: u64, urgency: Urgency) -> bool 
             break;
         };
         let plan = Plan::plain(target, held.tos, ttl).deferred();
-        let sender = GroupSender {
-            socket: &socket,
-            multicast: socket.runtime().multicast(),
-            fd: None,
-            plan: &plan,
-        };
+        let sender = GroupSender::new(&socket, None, &plan);
         let message = Outgoing { parts: &[IoSlice::new(&held.payload)], ..Outgoing::default() };
-        let outcome = match sender.obstacle(engine, feed, Tick::now()).filter(|_| may_wait) {
+        let outcome = match sender.obstacle(engine, feed, held.moment).filter(|_| may_wait) {
             Some(obstacle) => Err(obstacle),
-            None => sender.deliver(engine, feed, &message, None),
+            None => sender.deliver(engine, feed, &message, held.moment, None),
         };
         match outcome {
             Ok(Ok(_)) => {}
+            Err(Obstacle::Unknown) if may_wait => break,
             Err(_) if may_wait => {
                 backlog.postpone(now);
                 break;
@@ -135,19 +136,34 @@ pub(crate) fn to_cached(
 
 pub(crate) struct GroupSender<'a> {
     socket: &'a Arc<Socket>,
-    multicast: Multicast,
+    stripe: Stripe,
     /// `None` outside any call of the program's.
     fd: Option<RawFd>,
     plan: &'a Plan,
 }
 
 impl<'a> GroupSender<'a> {
-    pub(crate) fn new(socket: &'a Arc<Socket>, fd: RawFd, plan: &'a Plan) -> Self {
-        Self { socket, multicast: socket.runtime().multicast(), fd: Some(fd), plan }
+    pub(crate) fn new(socket: &'a Arc<Socket>, fd: Option<RawFd>, plan: &'a Plan) -> Self {
+        let stripe = Stripe::for_group(socket.runtime().multicast(), plan.target.destination.ip());
+        Self { socket, stripe, fd, plan }
+    }
+
+    /// Runs `work` for this moment, and again until the engine knows all that it needs to.
+    fn attempt<R>(
+        &self,
+        work: impl Fn(&mut Engine, Stamp) -> Result<R, Obstacle>,
+    ) -> Option<Result<R, Obstacle>> {
+        let moment = Stamp::now(self.socket.runtime());
+        loop {
+            match self.stripe.drive(|engine| work(engine, moment)) {
+                Some(Err(Obstacle::Unknown)) => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     pub(crate) fn send(&self, message: &Outgoing<'_>, key: Option<SendKey>) -> Result<Sent> {
-        if !self.multicast.start() {
+        if !self.stripe.multicast.start() {
             stats::add(Counter::FallbackResources, 1);
             return Ok(self.socket.kernel().leave_send());
         }
@@ -156,8 +172,8 @@ impl<'a> GroupSender<'a> {
         let may_sleep = message.flags & libc::MSG_DONTWAIT == 0 && !self.socket.is_nonblocking();
         let mut waiting = None;
         loop {
-            let attempt =
-                self.multicast.drive(|engine| self.try_send(engine, message, key, may_sleep));
+            let attempt = self
+                .attempt(|engine, moment| self.try_send(engine, message, key, moment, may_sleep));
             let obstacle = match attempt.unwrap_or(Ok(Ok(Sent::LeftToKernel))) {
                 Ok(outcome) => return outcome,
                 // This is brief, and neither a signal nor a timeout ends it.
@@ -189,18 +205,23 @@ impl<'a> GroupSender<'a> {
         }
     }
 
-    fn feed(&self, engine: &mut Engine, now: Tick) -> Option<u64> {
-        engine.feed_for(self.socket, self.fd?, (&self.plan.target, self.plan.own_ttl), now)
+    /// `None` if the send is to be left to the kernel.
+    fn feed(&self, engine: &mut Engine) -> Result<Option<u64>, Obstacle> {
+        let Some(fd) = self.fd else { return Ok(None) };
+        let course = engine.course(self.socket, fd, (&self.plan.target, self.plan.own_ttl));
+        Ok(course.ok_or(Obstacle::Unknown)?.and_then(|it| engine.feed_for(self.socket, it)))
     }
 
-    fn obstacle(&self, engine: &mut Engine, feed: u64, now: Tick) -> Option<Obstacle> {
+    fn obstacle(&self, engine: &mut Engine, feed: u64, moment: Stamp) -> Option<Obstacle> {
         match engine.groups().obstacle(feed) {
             Some(group::Wait::Handshake) => return Some(Obstacle::Handshake),
             Some(group::Wait::SlowMember) => return Some(Obstacle::SlowMember(None)),
             None => {}
         }
-        let outlet = engine.groups().host().outlets.get_mut(&feed)?;
-        outlet.review(self.socket.runtime(), now, false);
+        let outlet = engine.outlet(feed)?;
+        if !outlet.review(moment) {
+            return Some(Obstacle::Unknown);
+        }
         outlet.slow_member(self.socket, &self.plan.target).map(|it| Obstacle::SlowMember(Some(it)))
     }
 
@@ -208,11 +229,11 @@ impl<'a> GroupSender<'a> {
         &self,
         engine: &mut Engine,
         feed: u64,
-        now: Tick,
+        moment: Stamp,
     ) -> Option<Obstacle> {
         match release(engine, feed, Urgency::WhenDue) {
-            true => self.obstacle(engine, feed, now),
-            false => self.obstacle(engine, feed, now).or(Some(Obstacle::Handshake)),
+            true => self.obstacle(engine, feed, moment),
+            false => self.obstacle(engine, feed, moment).or(Some(Obstacle::Handshake)),
         }
     }
 
@@ -221,17 +242,17 @@ impl<'a> GroupSender<'a> {
         engine: &mut Engine,
         message: &Outgoing<'_>,
         key: Option<SendKey>,
+        moment: Stamp,
         may_sleep: bool,
-    ) -> std::result::Result<Result<Sent>, Obstacle> {
-        let (now, bindings) = (Tick::now(), self.socket.runtime().bindings());
-        let Some(feed) = self.feed(engine, now) else {
+    ) -> Result<Result<Sent>, Obstacle> {
+        let Some(feed) = self.feed(engine)? else {
             return Ok(Ok(self.socket.kernel().leave_send()));
         };
-        match self.obstacle_behind_backlog(engine, feed, now) {
-            None => self.deliver(engine, feed, message, key.map(|key| (key, (now, bindings)))),
+        match self.obstacle_behind_backlog(engine, feed, moment) {
+            None => self.deliver(engine, feed, message, moment, key),
             // Only the kernel can say whether it takes an unusual one.
             Some(Obstacle::Handshake) if !may_sleep && !self.plan.is_unusual() => {
-                self.hold(engine, feed, message).map(Ok)
+                self.hold(engine, feed, message, moment).map(Ok)
             }
             Some(obstacle) => Err(obstacle),
         }
@@ -242,26 +263,27 @@ impl<'a> GroupSender<'a> {
         engine: &mut Engine,
         feed: u64,
         message: &Outgoing<'_>,
-    ) -> std::result::Result<Sent, Obstacle> {
+        moment: Stamp,
+    ) -> Result<Sent, Obstacle> {
         let now = Instant::now();
         let backlog = engine.backlogs().entry(feed).or_insert_with(|| Backlog::new(now));
         if backlog.is_full() {
             return Err(Obstacle::Handshake);
         }
-        backlog.push(self.plan.tos, joined(message.parts), now);
+        backlog.push(self.plan.tos, joined(message.parts), moment, now);
         // The next send must not overtake it by the cache.
         self.socket.sender().expire_routes(self.plan.target.destination);
         Ok(Sent::Routed(message.bytes()))
     }
 
-    /// `key` comes with the tick and the count of bindings for which it may be cached.
     fn deliver(
         &self,
         engine: &mut Engine,
         feed: u64,
         message: &Outgoing<'_>,
-        key: Option<(SendKey, (Tick, u32))>,
-    ) -> std::result::Result<Result<Sent>, Obstacle> {
+        moment: Stamp,
+        key: Option<SendKey>,
+    ) -> Result<Result<Sent>, Obstacle> {
         let (plan, bytes) = (self.plan, message.bytes());
         let groups = engine.groups();
         let has_subscribers = groups.has_subscribers(feed);
@@ -269,7 +291,7 @@ impl<'a> GroupSender<'a> {
             return Ok(Ok(Sent::LeftToKernel));
         };
         let (course, record) = (*outlet.course(), outlet.record(plan.tos));
-        if plan.is_unusual() || outlet.needs_kernel(has_subscribers) {
+        if plan.is_unusual() || outlet.needs_kernel(has_subscribers, moment) {
             match self.send_kernel_copy(message) {
                 Ok(()) => stats::add(Counter::GroupKernelCopies, 1),
                 Err(Errno::AGAIN) => return Err(Obstacle::KernelBuffer),
@@ -277,10 +299,10 @@ impl<'a> GroupSender<'a> {
                 Err(Errno::NETUNREACH | Errno::NETDOWN | Errno::NODEV) if has_subscribers => {}
                 Err(error) => return Ok(Err(error)),
             }
-        } else if let Some((key, stamp)) = key.filter(|_| !has_subscribers) {
+        } else if let Some(key) = key.filter(|_| !has_subscribers) {
             let way = CachedPath::Members { record, inboxes: outlet.inboxes() };
             let cacheable = Cacheable { key, max_bytes: plan.max_bytes() };
-            self.socket.repeater().cache(cacheable, way, stamp);
+            self.socket.repeater().cache(cacheable, way, (moment.tick, moment.bindings));
         }
         let mut send = |parts: &[IoSlice<'_>]| {
             groups.send(feed, [plan.tos, course.ttl], parts);

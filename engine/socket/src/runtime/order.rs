@@ -18,7 +18,7 @@ pub(crate) enum Rank {
     GroupOutput,
     /// One shard's, under which sessions call back into the sockets.
     Net,
-    /// The multicast engine's, which sessions deliver to.
+    /// One multicast engine's, which sessions deliver to.
     Groups,
     Headroom,
     InboundRings,

@@ -245,7 +245,7 @@ impl<'a> UdpSender<'a> {
         now: Tick,
     ) -> Result<Sent> {
         if multicast::send::is_for_group(self.socket, &plan.target) {
-            return GroupSender::new(self.socket, fd, plan).send(message, key);
+            return GroupSender::new(self.socket, Some(fd), plan).send(message, key);
         }
         let (parts, bytes, flags) = (message.parts, message.bytes(), message.flags);
         let is_segmented = plan.segment_bytes != 0 && bytes > plan.segment_bytes.into();

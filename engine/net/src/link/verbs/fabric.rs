@@ -62,9 +62,6 @@ impl Fabric {
     pub fn send(&mut self, header: &[u8], payload: &[u8]) -> io::Result<()> {
         let Some(queues) = &mut self.queues else { return Ok(()) };
         queues.collect(&mut |_, _, _| {}, true)?;
-        if queues.stock.available() > 0 && !queues.stock.has_free(1) {
-            let _ = queues.stock.extend(queues.stock.next_extension().register());
-        }
         let Some(mut buffer) = queues.stock.take() else { return Ok(()) };
         buffer.append(header);
         buffer.append(payload);
@@ -111,9 +108,8 @@ impl Queues {
         let completions = CompletionQueue::new(&channel, DEPTH + 1)?;
         let class = settings::get().traffic_class;
         let mut pair = GroupQueuePair::new(id, address, &completions, DEPTH, is_sender, class)?;
-        let region = if is_sender { DEPTH / 8 } else { DEPTH };
-        let mut stock = Stock::new(&device, ROUTE_HEADER_BYTES + port.mtu, region..region);
-        stock.set_limit(DEPTH);
+        let mut stock = Stock::new(&device, ROUTE_HEADER_BYTES + port.mtu, DEPTH..DEPTH);
+        stock.extend(stock.next_extension().register())?;
         if !is_sender {
             stock.take_all(DEPTH)?.into_iter().try_for_each(|buffer| pair.post(buffer))?;
         }

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use crate::datagram::FlowSeq;
 use crate::group::wire::Message;
-use crate::group::{Channel, GroupHost, GroupMetric, LEASE, MemberId, Peer, Reach, Verdict, Way};
+use crate::group::{
+    Channel, GroupHost, GroupMetric, LEASE, MemberId, Peer, Reach, Subscribe, Verdict, Way,
+};
 use crate::reason::Loss;
 
 pub const PORT: u16 = 5000;
@@ -140,10 +142,29 @@ impl Network {
 /// One engine's view.
 pub struct Process {
     pub engine: usize,
+    /// Those that it has yet to carry out.
+    pub requests: Vec<Subscribe>,
     pub network: Rc<RefCell<Network>>,
 }
 
 impl Process {
+    pub fn members(&self) -> Vec<MemberId> {
+        let network = self.network.borrow();
+        let held = network.sockets.iter().zip(0..).filter(|it| it.0.holders.contains(&self.engine));
+        let joined = held.filter(|(socket, _)| socket.has_joined);
+        joined.map(|(_, cookie)| MemberId { cookie, secret: !cookie }).collect()
+    }
+
+    /// Carries out a request, and says whether the token is then live.
+    pub fn carry_out(&mut self, Subscribe { cookie, token, .. }: Subscribe) -> bool {
+        let network = &mut *self.network.borrow_mut();
+        let socket = &mut network.sockets[cookie as usize];
+        if socket.has_joined {
+            socket.tokens.entry(token).or_insert((1, network.now));
+        }
+        socket.has_joined
+    }
+
     fn send_as(&mut self, port: u16, to: SocketAddr, way: Way, bytes: Vec<u8>) {
         let network = &mut *self.network.borrow_mut();
         let remote = (address(network.hosts[self.engine]), port).into();
@@ -181,9 +202,9 @@ impl GroupHost for Process {
         }
     }
 
-    fn reach(&mut self, _: u64, at: IpAddr, cookie: u64) -> Reach {
+    fn reach(&mut self, _: u64, cookie: u64) -> Reach {
         let network = &mut *self.network.borrow_mut();
-        match at == address(0) && cookie < network.sockets.len() as u64 {
+        match cookie < network.sockets.len() as u64 {
             true if network.random.bool() => Reach::Unknown,
             true => Reach::SharedMemory,
             false => Reach::Session,
@@ -206,24 +227,14 @@ impl GroupHost for Process {
         }
     }
 
-    fn members(&mut self, _: &Channel) -> Vec<MemberId> {
-        let network = self.network.borrow();
-        let held = network.sockets.iter().zip(0..).filter(|it| it.0.holders.contains(&self.engine));
-        let joined = held.filter(|(socket, _)| socket.has_joined);
-        joined.map(|(_, cookie)| MemberId { cookie, secret: !cookie }).collect()
-    }
-
     fn send_from(&mut self, _: u64, to: SocketAddr, bytes: &[u8]) {
-        self.send_as(PORT, to, Way::Kernel, bytes.to_vec());
+        let is_here = address(self.network.borrow().hosts[self.engine]) == to.ip();
+        let way = if is_here { Way::Loopback } else { Way::Kernel };
+        self.send_as(PORT, to, way, bytes.to_vec());
     }
 
-    fn subscribe(&mut self, cookie: u64, _: &Channel, token: u64) -> bool {
-        let network = &mut *self.network.borrow_mut();
-        let socket = &mut network.sockets[cookie as usize];
-        if socket.has_joined {
-            socket.tokens.entry(token).or_insert((1, network.now));
-        }
-        socket.has_joined
+    fn subscribe(&mut self, request: Subscribe) {
+        self.requests.push(request);
     }
 
     fn is_subscribed(&mut self, cookie: u64, token: u64, renews: bool) -> bool {

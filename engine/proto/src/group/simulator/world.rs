@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::network::{self, Network, Packet, Process, Socket, address, carrier_port, channel};
 use crate::group::wire::Message;
-use crate::group::{GroupConfig, Groups, Wait};
+use crate::group::{Announcement, GroupConfig, Groups, Wait};
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(250);
 pub const FEED: u64 = 99;
@@ -59,7 +59,7 @@ impl World {
                 discovery_timeout: DISCOVERY_TIMEOUT,
                 stall_timeout: Some(STALL_TIMEOUT),
             };
-            let process = Process { engine, network: Rc::clone(&network) };
+            let process = Process { engine, requests: Vec::new(), network: Rc::clone(&network) };
             Some(Engine { groups: Groups::new(config, process, now), backlog: None })
         };
         Self {
@@ -149,8 +149,21 @@ impl World {
         groups.set_time(now);
         match (backlog, packet) {
             (Some(backlog), packet) => backlog.push(packet),
-            (_, Packet::Announcement(bytes)) => groups.handle_announcement(channel(), &bytes),
-            (_, Packet::Message(from, way, bytes)) => groups.handle_message(from, way, &bytes),
+            (_, Packet::Announcement(bytes)) => match Announcement::read(channel(), &bytes) {
+                Some(Announcement::Feed(feed)) => {
+                    let members = groups.host().members();
+                    groups.handle_announcement(feed, &members);
+                }
+                Some(Announcement::Solicitation { port }) => groups.handle_solicitation(port),
+                None => {}
+            },
+            (_, Packet::Message(from, way, bytes)) => {
+                groups.handle_message(from, way, &bytes);
+                while let Some(request) = groups.host().requests.pop() {
+                    let is_live = groups.host().carry_out(request);
+                    groups.handle_subscribed(request, is_live);
+                }
+            }
             (_, Packet::Fabric(origin, bytes)) => {
                 groups.handle_fabric(Some(address(0)), origin, &bytes)
             }
