@@ -183,7 +183,7 @@ impl<S: Sockets> Driver<S> {
         if let Some(limit) = self.queue_budget.review(self.endpoint.queued_bytes(), self.now) {
             self.limit_queues(limit);
         }
-        let mut result = self.endpoint.send(origin, envelope, payload, &mut self.links);
+        let mut result = self.endpoint.sending().send(origin, envelope, payload, &mut self.links);
         if matches!(result, Err(SendError::Stalled | SendError::QueueFull)) {
             result = self.poll_and_send(origin, envelope, payload);
         }
@@ -217,7 +217,7 @@ impl<S: Sockets> Driver<S> {
         payload: &[IoSlice<'_>],
     ) -> Result<(), SendError> {
         self.poll_and_flush();
-        self.endpoint.send(origin, envelope, payload, &mut self.links)
+        self.endpoint.sending().send(origin, envelope, payload, &mut self.links)
     }
 
     /// Whether datagrams wait for the last of the threads that are queued for the lock.

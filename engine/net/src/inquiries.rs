@@ -33,7 +33,7 @@ impl<S: Sockets> Inquiries<S> {
                 list.iter().zip(answers).for_each(|(it, located)| tell(driver, *it, located));
                 driver.flush();
             };
-            if net.take_turn(hand_over, &mut next).is_none() {
+            if net.turns().take_turn(hand_over, &mut next).is_none() {
                 return fork_lock::when_free(move || Self { net, is_leaving, list }.answer());
             }
         }

@@ -3,6 +3,7 @@
 //! The calling thread posts and polls. The background thread does the rest, and takes over the
 //! polling when no thread of the program has done it lately.
 
+mod armed_wait;
 mod coalescer;
 mod discovery_socket;
 mod driver;
@@ -20,8 +21,10 @@ mod shared_port;
 mod sockets;
 mod takeover;
 mod tasks;
+mod turns;
 
+pub use armed_wait::ArmedWait;
 pub use discovery_socket::DiscoverySocket;
-pub use net::{ArmedWait, Net};
+pub use net::Net;
 pub use shards::{Claimant, ShardSet, Shards};
 pub use sockets::Sockets;

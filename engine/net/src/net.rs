@@ -1,12 +1,11 @@
-//! One shard's driver, and the lock under which any thread may run it.
+//! One shard's driver, as the program's sockets and threads use it.
 
 use std::cell::Cell;
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, MutexGuard};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use keelgram_ops::settings;
@@ -15,16 +14,16 @@ use keelgram_sys::clock::Tick;
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::lock::Lock;
 use keelgram_sys::section::uncancellable;
-use keelgram_sys::{background, fork_lock, process, reserve, sleep, slow, throttled};
+use keelgram_sys::{fork_lock, reserve, slow, throttled};
 
 use crate::coalescer::Company;
 use crate::driver::{self, Driver};
-use crate::inquiries::Inquiries;
 use crate::link_set::allowed_links;
 use crate::rows::Board;
 use crate::shards::MAX_SHARDS;
 use crate::shared_port::SharedPort;
-use crate::{ShardSet, Sockets, takeover};
+use crate::turns::Turns;
+use crate::{ArmedWait, ShardSet, Sockets, takeover};
 
 /// The longest that `close`, or a send that may not fall back, waits for a session to open.
 const RESOLUTION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -43,20 +42,15 @@ pub struct Net<S: Sockets> {
     sockets: S,
     shard: usize,
     board: Arc<Board>,
-    driver: Lock<Option<Box<Driver<S>>>>,
+    turns: Turns<S>,
     /// Held while the driver starts, which is slow.
     gate: Lock<Startup>,
-    /// Threads that wait for the lock, which one that spins would take again before they woke.
-    queued: AtomicU32,
     is_running: AtomicBool,
-    is_active: AtomicBool,
     /// Whether the verbs link has ever listened.
     has_verbs: AtomicBool,
     /// The tick before which a kernel datagram prompts no check of the discovery port.
     next_port_check: AtomicU64,
 }
-
-type Guard<'a, S> = MutexGuard<'a, Option<Box<Driver<S>>>>;
 
 #[derive(Default)]
 struct Startup {
@@ -71,11 +65,9 @@ impl<S: Sockets> Net<S> {
             sockets,
             shard,
             board,
-            driver: Lock::new(None),
+            turns: Turns::new(),
             gate: Lock::default(),
-            queued: AtomicU32::new(0),
             is_running: AtomicBool::new(false),
-            is_active: AtomicBool::new(false),
             has_verbs: AtomicBool::new(false),
             next_port_check: AtomicU64::new(0),
         }
@@ -93,85 +85,14 @@ impl<S: Sockets> Net<S> {
         &self.board
     }
 
-    /// `None` if the driver has not started, or if waiting for it could deadlock a fork.
+    pub(crate) fn turns(&self) -> &Turns<S> {
+        &self.turns
+    }
+
+    /// See [`Turns::with_driver`].
+    #[inline(always)]
     pub(crate) fn with_driver<R>(&self, work: impl FnOnce(&mut Driver<S>) -> R) -> Option<R> {
-        self.run(self.lock()?, Instant::now(), work)
-    }
-
-    /// The same, but it leaves the endpoint's inquiries to the caller.
-    pub(crate) fn take_turn(
-        &self,
-        work: impl FnOnce(&mut Driver<S>),
-        inquiries: &mut Option<Inquiries<S>>,
-    ) -> Option<()> {
-        self.turn(self.lock()?, Instant::now(), work, inquiries)
-    }
-
-    #[inline(always)]
-    fn lock(&self) -> Option<Guard<'_, S>> {
-        self.driver.try_lock().or_else(|| self.queue_for_lock())
-    }
-
-    /// The holder may be in foreign code, so a thread that a fork could be waiting for gives up.
-    #[cold]
-    fn queue_for_lock(&self) -> Option<Guard<'_, S>> {
-        self.queued.fetch_add(1, Relaxed);
-        let guard = match fork_lock::is_held() {
-            true => fork_lock::lock_unless_forking(&self.driver),
-            false => Some(self.driver.lock()),
-        };
-        self.queued.fetch_sub(1, Relaxed);
-        guard
-    }
-
-    #[inline(always)]
-    fn run_if_free(&self, now: Instant, work: impl FnOnce(&mut Driver<S>)) {
-        if let Some(guard) = self.driver.try_lock() {
-            self.run(guard, now, work);
-        }
-    }
-
-    /// Runs `work`, and then answers what it has left the endpoint asking.
-    fn run<R>(
-        &self,
-        guard: Guard<'_, S>,
-        now: Instant,
-        work: impl FnOnce(&mut Driver<S>) -> R,
-    ) -> Option<R> {
-        let mut inquiries = None;
-        let result = self.turn(guard, now, work, &mut inquiries);
-        if let Some(inquiries) = inquiries {
-            slow::when_allowed(|| inquiries.answer());
-        }
-        result
-    }
-
-    #[inline(always)]
-    fn turn<R>(
-        &self,
-        mut guard: Guard<'_, S>,
-        now: Instant,
-        work: impl FnOnce(&mut Driver<S>) -> R,
-        inquiries: &mut Option<Inquiries<S>>,
-    ) -> Option<R> {
-        let driver = guard.as_mut()?;
-        let _hold = slow::forbid();
-        driver.set_time(now);
-        let result = uncancellable(|| {
-            let result = work(driver);
-            if driver.awaits_threads() && self.queued.load(Relaxed) == 0 {
-                keelgram_sys::unlikely();
-                driver.flush();
-            }
-            result
-        });
-        self.is_active
-            .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
-        if driver.endpoint.has_inquiries() {
-            *inquiries = Some(Inquiries::take(driver));
-        }
-        drop(guard);
-        Some(result)
+        self.turns.with_driver(work)
     }
 
     #[cold]
@@ -185,7 +106,7 @@ impl<S: Sockets> Net<S> {
             || reserve::set_aside().map_err(Into::into).and_then(|()| Driver::start(self, standby));
         match uncancellable(start) {
             Ok(driver) => {
-                *self.driver.lock() = Some(driver);
+                self.turns.install(driver);
                 self.is_running.store(true, Relaxed);
             }
             Err(error) => {
@@ -205,11 +126,6 @@ impl<S: Sockets> Net<S> {
     #[inline]
     pub fn is_running(&self) -> bool {
         self.is_running.load(Relaxed)
-    }
-
-    /// Whether another thread has the driver just now.
-    pub(crate) fn is_busy(&self) -> bool {
-        self.driver.try_lock().is_none()
     }
 
     /// Lets other hosts find this process's sockets.
@@ -244,11 +160,11 @@ impl<S: Sockets> Net<S> {
     /// A routed socket has read a datagram from the kernel, whose sender may have asked in vain.
     pub fn note_kernel_datagram(&'static self) {
         let now = Tick::now();
-        if self.next_port_check.load(Relaxed) <= now.0
-            && let Some(guard) = self.driver.try_lock()
-        {
-            self.next_port_check.store(now.after(takeover::INTERVAL).0, Relaxed);
-            uncancellable(|| guard.iter().for_each(|driver| driver.takeover.check_now()));
+        if self.is_running() && self.next_port_check.load(Relaxed) <= now.0 {
+            self.turns.run_if_free(Instant::now(), |driver| {
+                self.next_port_check.store(now.after(takeover::INTERVAL).0, Relaxed);
+                driver.takeover.check_now();
+            });
         }
     }
 
@@ -268,10 +184,10 @@ impl<S: Sockets> Net<S> {
             HOLDING.set(HOLDING.get().with(ShardSet::of(self.shard)));
         }
         let sent = self.with_driver(|driver| {
-            let company = match self.queued.load(Relaxed) {
+            let company = match self.turns.has_queue() {
                 _ if is_in_batch => Company::Batch,
-                0 => Company::None,
-                _ => Company::Threads,
+                false => Company::None,
+                true => Company::Threads,
             };
             self.sockets.serves(origin).then(|| driver.send(origin, envelope, payload, company))
         });
@@ -305,11 +221,12 @@ impl<S: Sockets> Net<S> {
     /// Finds out whether a link can carry a flow, so that the send that none can carry is the one that
     /// fails. A caller that may not wait learns only of a refusal that comes at once.
     pub fn resolve(&'static self, origin: &S::Socket, envelope: &Envelope, may_wait: bool) {
-        let is_resolved =
-            |driver: &mut Driver<S>| !driver.endpoint.resolve(origin, FlowAddrs::of(envelope));
+        let is_resolved = |driver: &mut Driver<S>| {
+            !driver.endpoint.sending().resolve(origin, FlowAddrs::of(envelope))
+        };
         if self.start_for_sending() {
             let limit = if may_wait { RESOLUTION_TIMEOUT } else { Duration::ZERO };
-            self.wait_until(limit, |driver| {
+            self.turns.wait_until(limit, |driver| {
                 is_resolved(driver) || {
                     driver.read_private_port();
                     is_resolved(driver)
@@ -321,8 +238,9 @@ impl<S: Sockets> Net<S> {
     /// What [`Self::send`] would refuse with now.
     pub fn refusal(&'static self, origin: &S::Socket, envelope: &Envelope) -> Option<SendError> {
         self.with_driver(|driver| {
-            let ask =
-                |driver: &Driver<S>| driver.endpoint.send_error(origin, FlowAddrs::of(envelope));
+            let ask = |driver: &mut Driver<S>| {
+                driver.endpoint.sending().send_error(origin, FlowAddrs::of(envelope))
+            };
             ask(driver)?;
             driver.poll_and_flush();
             ask(driver)
@@ -333,10 +251,10 @@ impl<S: Sockets> Net<S> {
     /// `limit` the links are polled first.
     pub fn unacknowledged_bytes(&'static self, cookie: u64, limit: usize) -> usize {
         let bytes = self.with_driver(|driver| {
-            if driver.endpoint.unacknowledged_bytes(cookie) >= limit {
+            if driver.endpoint.standing(cookie).unacknowledged_bytes() >= limit {
                 driver.poll_and_flush();
             }
-            driver.endpoint.unacknowledged_bytes(cookie)
+            driver.endpoint.standing(cookie).unacknowledged_bytes()
         });
         bytes.unwrap_or(0)
     }
@@ -357,7 +275,7 @@ impl<S: Sockets> Net<S> {
     /// Forgets the unacknowledged messages from a socket to `destination`.
     pub fn cancel(&'static self, cookie: u64, destination: SocketAddr) {
         self.with_driver(|driver| {
-            driver.endpoint.cancel(cookie, destination);
+            driver.endpoint.sending().cancel(cookie, destination);
             driver.flush();
         });
     }
@@ -374,10 +292,11 @@ impl<S: Sockets> Net<S> {
     /// The kernel socket is about to become unable to send. Waits, for a bounded time, until no queued
     /// datagram needs it to prove its source or to fall back.
     pub fn finish_discovery(&'static self, cookie: u64) {
-        if self.with_driver(|driver| driver.endpoint.is_resolving(cookie)) == Some(true) {
+        if self.with_driver(|driver| driver.endpoint.standing(cookie).is_resolving()) == Some(true)
+        {
             let limit = (settings::get().discovery_timeout + RESOLUTION_TIMEOUT)
                 .min(settings::get().linger);
-            self.wait_until(limit, |driver| !driver.endpoint.is_resolving(cookie));
+            self.turns.wait_until(limit, |driver| !driver.endpoint.standing(cookie).is_resolving());
         }
     }
 
@@ -402,16 +321,17 @@ impl<S: Sockets> Net<S> {
             let is_roomy =
                 endpoint.session_count() * 4 * MAX_SHARDS <= settings::get().max_sessions;
             let is_possible = is_roomy
-                && (!patience.is_zero() || !endpoint.has_queued(cookie))
-                && endpoint.could_hand_over(cookie);
-            is_possible.then(|| endpoint.rds_peers(cookie))
+                && (!patience.is_zero() || !endpoint.standing(cookie).has_queued())
+                && endpoint.standing(cookie).could_hand_over();
+            is_possible.then(|| endpoint.standing(cookie).rds_peers())
         })?
     }
 
     /// Says whether each of these RDS flows has a session, and sets about opening any that has not.
     pub(crate) fn reaches(&self, peers: &[FlowAddrs]) -> bool {
         let reach = |driver: &mut Driver<S>| {
-            let reached = peers.iter().filter(|addrs| driver.endpoint.reach(**addrs)).count();
+            let reached =
+                peers.iter().filter(|addrs| driver.endpoint.sending().reach(**addrs)).count();
             driver.flush();
             reached == peers.len()
         };
@@ -419,7 +339,7 @@ impl<S: Sockets> Net<S> {
     }
 
     pub(crate) fn await_acknowledgements(&'static self, cookie: u64, patience: Duration) {
-        self.wait_until(patience, |driver| !driver.endpoint.has_queued(cookie));
+        self.turns.wait_until(patience, |driver| !driver.endpoint.standing(cookie).has_queued());
     }
 
     /// Lets go of a socket that has nothing under way, after `reassign` has given it to another shard.
@@ -427,8 +347,8 @@ impl<S: Sockets> Net<S> {
         self.with_driver(|driver| {
             let (endpoint, cookie) = (&mut driver.endpoint, S::cookie(socket));
             if self.sockets.serves(socket)
-                && !endpoint.has_queued(cookie)
-                && endpoint.could_hand_over(cookie)
+                && !endpoint.standing(cookie).has_queued()
+                && endpoint.standing(cookie).could_hand_over()
             {
                 reassign();
                 endpoint.handle_socket_closed(cookie);
@@ -441,18 +361,18 @@ impl<S: Sockets> Net<S> {
     /// Whether it has any session, or any datagram that waits for one.
     #[inline]
     pub fn is_active(&self) -> bool {
-        self.is_active.load(Relaxed)
+        self.turns.is_active()
     }
 
     /// Polls the links from one of the program's threads, unless another thread is at it.
     pub fn progress(&'static self) {
-        self.run_if_free(Instant::now(), Driver::poll_for_program);
+        self.turns.run_if_free(Instant::now(), Driver::poll_for_program);
     }
 
     /// The same for a thread that is spinning, and has just read the clock.
     pub fn spin(&'static self, now: Instant) {
-        if self.queued.load(Relaxed) == 0 {
-            self.run_if_free(now, Driver::spin_for_program);
+        if !self.turns.has_queue() {
+            self.turns.run_if_free(now, Driver::spin_for_program);
         }
     }
 
@@ -470,9 +390,7 @@ impl<S: Sockets> Net<S> {
 
     /// Arms the links for a thread that is about to sleep. It may deliver datagrams.
     pub fn arm(&'static self) -> Option<ArmedWait<S>> {
-        let arm = |driver: &mut Driver<S>| (driver.arm(), driver.endpoint.link_events());
-        let (fd, link_events) = self.is_active().then(|| self.with_driver(arm))??;
-        Some(ArmedWait { net: self, fd, generation: process::generation(), link_events })
+        self.is_active().then(|| ArmedWait::begin(self))?
     }
 
     /// Waits for acknowledgements. A slow reader is waited for; the linger limits only the time without
@@ -480,7 +398,7 @@ impl<S: Sockets> Net<S> {
     pub(crate) fn linger(&'static self, started: Instant) {
         let linger = settings::get().linger;
         let Some(pending) = self.with_driver(|driver| driver.endpoint.flush_mark()) else { return };
-        self.wait_until(Duration::MAX, |driver| {
+        self.turns.wait_until(Duration::MAX, |driver| {
             let has_lingered = |since: Instant| since.elapsed() >= linger;
             driver.endpoint.is_drained()
                 || has_lingered(started)
@@ -494,13 +412,13 @@ impl<S: Sockets> Net<S> {
             driver.set_leaving(true);
             driver.endpoint.close_all();
         });
-        self.wait_until(CLOSE_TIMEOUT, |driver| driver.endpoint.is_closed());
+        self.turns.wait_until(CLOSE_TIMEOUT, |driver| driver.endpoint.is_closed());
         self.publish_rows();
     }
 
     /// Call once no thread will drive the engine again.
     pub fn end(&'static self) {
-        self.is_active.store(false, Relaxed);
+        self.turns.deactivate();
     }
 
     /// The process goes on after all.
@@ -511,59 +429,5 @@ impl<S: Sockets> Net<S> {
     /// Brings up to date what other processes, and `RDS_INFO`, see of this engine.
     pub fn publish_rows(&'static self) {
         self.with_driver(Driver::publish_rows);
-    }
-
-    /// Drives the engine from this thread until `is_done` or for `limit`.
-    fn wait_until(&'static self, limit: Duration, is_done: impl Fn(&mut Driver<S>) -> bool) {
-        const MIN_NAP: Duration = Duration::from_micros(50);
-        // Hundreds of processes may be waiting for one busy peer, and must leave it the processors.
-        let max_nap = Duration::from_millis(if background::is_running() { 50 } else { 2 });
-        let started = Instant::now();
-        let step = |driver: &mut Driver<S>| {
-            is_done(driver) || {
-                driver.poll_and_flush();
-                is_done(driver)
-            }
-        };
-        while self.with_driver(step) == Some(false) && started.elapsed() < limit {
-            sleep::briefly((started.elapsed() / 8).clamp(MIN_NAP, max_nap));
-        }
-    }
-}
-
-/// A thread's promise to call [`Self::take_packets`] when [`Self::fd`] turns readable.
-pub struct ArmedWait<S: Sockets> {
-    net: &'static Net<S>,
-    /// `None` for a follower.
-    fd: Option<RawFd>,
-    generation: u32,
-    link_events: u64,
-}
-
-impl<S: Sockets> ArmedWait<S> {
-    /// Negative, which `poll` ignores, if other threads watch the links.
-    pub fn fd(&self) -> RawFd {
-        self.fd.unwrap_or(-1)
-    }
-
-    /// Says whether anything but heartbeats has come since the links were armed.
-    pub fn take_packets(&self) -> bool {
-        if self.fd.is_none() {
-            return true;
-        }
-        let link_events = self.net.with_driver(|driver| {
-            driver.poll_and_flush();
-            driver.endpoint.link_events()
-        });
-        link_events != Some(self.link_events)
-    }
-}
-
-impl<S: Sockets> Drop for ArmedWait<S> {
-    fn drop(&mut self) {
-        // A signal handler may have forked meanwhile.
-        if self.generation == process::generation() {
-            self.net.with_driver(|driver| driver.disarm(self.fd.is_some()));
-        }
     }
 }

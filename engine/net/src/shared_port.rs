@@ -85,7 +85,7 @@ impl<S: Sockets> Task for Reader<S> {
             self.net.unless_running(Net::start);
             return Next { watch: false, at: Some(now + START_PAUSE) };
         }
-        if self.net.is_busy() {
+        if self.net.turns().is_busy() {
             self.acknowledge(&mut backlog);
         }
         let answer = |driver: &mut Driver<S>| {

@@ -82,12 +82,11 @@ fn port_holder() -> Option<Found> {
 }
 
 fn take_over_from<S: Sockets>(net: &'static Net<S>, holder: Found) {
-    net.with_driver(|driver| {
-        if driver.shared_port.as_ref().is_some_and(|own| own.cookie() != holder.cookie)
-            && let Ok(port) = SharedPort::open(net)
-        {
-            tracing::info!("took the discovery port from a process that does not read it");
-            driver.shared_port = Some(port);
-        }
-    });
+    let own = net.with_driver(|driver| driver.shared_port.as_ref().map(SharedPort::cookie));
+    if own.flatten().is_some_and(|own| own != holder.cookie)
+        && let Ok(port) = SharedPort::open(net)
+    {
+        tracing::info!("took the discovery port from a process that does not read it");
+        net.with_driver(|driver| driver.shared_port.replace(port));
+    }
 }

@@ -51,7 +51,7 @@ mod wire;
 pub use config::{Config, Limits, LocalNetwork};
 pub use context::Inquiry;
 pub use datagram::{Envelope, FlowSeq, Kind, MAX_MESSAGE_BYTES, MAX_UDP_BYTES};
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, Sending, Standing};
 pub use flow::{FlushMark, QueuedMessage};
 pub use host::{Backlog, Delivery, Host, Inlet, Located, Notice, SendPolicy};
 pub use link::LinkKind;

@@ -26,6 +26,7 @@ pub(crate) use self::send_memory::{AccountId, SendMemory};
 pub(crate) use self::timers::{Target, Timer, Timers};
 use crate::config::{Config, LocalNetwork};
 use crate::host::{Host, Notice};
+use crate::link::LinkKind;
 use crate::metric::Metric;
 use crate::reason::{Loss, Refusal};
 use crate::secrets::{Secrets, SocketSecret};
@@ -60,6 +61,8 @@ pub(crate) struct Context<H> {
     pub host: H,
     pub config: Config,
     pub network: LocalNetwork,
+    /// Whether any link has ever had a rail. Until then no message can hope to leave.
+    pub has_had_link: bool,
     pub secrets: Secrets,
     /// Random, so that a restarted process is a different endpoint.
     pub endpoint_id: u64,
@@ -82,6 +85,7 @@ impl<H: Host> Context<H> {
     pub(crate) fn new(config: Config, host: H, now: Instant) -> Self {
         let mut secrets = Secrets::new(&config.seed, &config.key);
         Self {
+            has_had_link: config.links.contains(&LinkKind::Shm),
             host,
             config,
             network: LocalNetwork::default(),

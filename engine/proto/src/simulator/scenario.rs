@@ -371,7 +371,9 @@ impl Scenario {
                 let stream = &world.streams[stream];
                 let (process, cookie, addrs) = (stream.process, stream.origin.cookie, stream.addrs);
                 if addrs.kind == Kind::Rds && world.nodes[process].is_alive {
-                    world.act(process, |endpoint| endpoint.cancel(cookie, addrs.destination));
+                    world.act(process, |endpoint| {
+                        endpoint.sending().cancel(cookie, addrs.destination)
+                    });
                 }
                 return false;
             }

@@ -346,8 +346,8 @@ fn rds_messages_wait_for_their_host_up_to_the_send_limit_or_until_cancelled() {
         );
     }
     world.run_for(100 * SECOND);
-    world.act(SENDER, |endpoint| endpoint.cancel(origin.cookie, socket.address));
-    assert_eq!(world.nodes[SENDER].endpoint.unacknowledged_bytes(origin.cookie), 0);
+    world.act(SENDER, |endpoint| endpoint.sending().cancel(origin.cookie, socket.address));
+    assert_eq!(world.nodes[SENDER].endpoint.standing(origin.cookie).unacknowledged_bytes(), 0);
     socket.process.set(world.start(1));
     assert!(world.run_until(SECOND / 2, is_drained));
     assert_eq!([STREAM, cancelled].map(|stream| world.outcomes(stream, Linked)), [2, 0]);

@@ -219,7 +219,7 @@ impl World {
         let links = &mut Adapter { network: &mut self.network, process, link: LinkKind::Tcp };
         let endpoint = &mut self.nodes[process].endpoint;
         endpoint.set_time(links.network.now);
-        let result = endpoint.send(&origin, &addrs.plain_envelope(), parts, links);
+        let result = endpoint.sending().send(&origin, &addrs.plain_envelope(), parts, links);
         self.sends_left_in_line += u64::from(endpoint.has_output());
         self.act(process, |_| ());
         if result.is_err() {

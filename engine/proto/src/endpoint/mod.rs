@@ -1,31 +1,32 @@
 //! One process's end of the protocol.
 
-use std::collections::BTreeMap;
-use std::io::IoSlice;
+mod sending;
+mod standing;
+
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
+pub use self::sending::Sending;
+pub use self::standing::Standing;
 use crate::acceptor::Acceptor;
 use crate::config::{Config, LocalNetwork};
 use crate::context::{
     Closure, Context, Event, FlowId, Inquiry, Owner, Purpose, SessionEvent, SessionId, Target,
 };
-use crate::datagram::{Envelope, Kind};
 use crate::discovery::{Discovery, Router};
-use crate::flow::{self, Admission, Fate, Flow, Flows, FlushMark, PING_COOKIE, QueuedMessage};
+use crate::flow::{Fate, Flows, FlushMark, QueuedMessage};
 use crate::host::{Host, InletOf, Located};
 use crate::link::{self, LinkKind, Links};
-use crate::metric::Metric;
 use crate::parking::Parking;
-use crate::reason::{Fallback, Loss, Refusal, SendError};
+use crate::reason::{Fallback, Loss};
 use crate::session::{Path, SessionSummary, Sessions};
 use crate::wire::FlowAddrs;
 use crate::wire::data::Data;
-use crate::wire::greeting::{Cause, Role};
+use crate::wire::greeting::Role;
 
 /// All of one process's flows and sessions.
 ///
-/// A driver calls [`Self::set_time`], then [`Self::send`] or any `handle_*` method, then
+/// A driver calls [`Self::set_time`], then [`Sending::send`] or any `handle_*` method, then
 /// [`Self::transmit`]. It answers the inquiries, and comes back by [`Self::deadline`].
 pub struct Endpoint<H: Host> {
     cx: Context<H>,
@@ -34,15 +35,12 @@ pub struct Endpoint<H: Host> {
     acceptor: Acceptor,
     discovery: Discovery,
     parking: Parking,
-    /// Whether any link has ever had a rail. Until then no message can hope to leave.
-    has_had_link: bool,
     link_events: u64,
 }
 
 impl<H: Host> Endpoint<H> {
     pub fn new(config: Config, host: H, now: Instant) -> Self {
         Self {
-            has_had_link: config.links.contains(&LinkKind::Shm),
             cx: Context::new(config, host, now),
             flows: Flows::new(),
             sessions: Sessions::new(),
@@ -77,7 +75,7 @@ impl<H: Host> Endpoint<H> {
 
     pub fn set_network(&mut self, network: LocalNetwork) {
         if network != self.cx.network {
-            self.has_had_link |= !network.listeners.is_empty();
+            self.cx.has_had_link |= !network.listeners.is_empty();
             let old = std::mem::replace(&mut self.cx.network, network);
             self.sessions.on_network_changed(&old, &mut self.cx);
         }
@@ -90,130 +88,14 @@ impl<H: Host> Endpoint<H> {
 
     // The program's sockets.
 
-    /// Queues a datagram, and may hand it to a link already. One that may wait no longer is dropped
-    /// and counted.
     #[inline(always)]
-    pub fn send(
-        &mut self,
-        origin: &H::Socket,
-        envelope: &Envelope,
-        payload: &[IoSlice<'_>],
-        links: &mut impl Links,
-    ) -> Result<(), SendError> {
-        let Self { cx, flows, sessions, .. } = self;
-        if let [whole] = payload
-            && let Some(flow) = flows.recent(H::cookie(origin), envelope)
-            && let Some(session) = flow.session().and_then(|id| sessions.get_mut(id))
-            && let stalled_since = session.stalled_since(flow.addrs().port())
-            && let Admission::Queue = flow::admit(flow, origin, stalled_since, cx)
-            && session.is_up()
-        {
-            let datagram = flow.push(envelope, payload, cx);
-            session.send_newest(flow, datagram, whole, links, cx);
-            return Ok(());
-        }
-        self.route_and_queue(origin, envelope, payload)
+    pub fn sending(&mut self) -> Sending<'_, H> {
+        let Self { cx, flows, sessions, discovery, .. } = self;
+        Sending { cx, flows, sessions, discovery }
     }
 
-    #[inline(never)]
-    fn route_and_queue(
-        &mut self,
-        origin: &H::Socket,
-        envelope: &Envelope,
-        payload: &[IoSlice<'_>],
-    ) -> Result<(), SendError> {
-        let id = self.flow_from(origin, FlowAddrs::of(envelope))?;
-        match self.admission(id, origin) {
-            Admission::Queue => self.enqueue(id, envelope, payload),
-            Admission::Drop(reason) => self.flows[id].skip(reason, &mut self.cx),
-            Admission::Refuse(error) => {
-                self.router(id).seek_route();
-                return Err(error);
-            }
-        }
-        Ok(())
-    }
-
-    /// What [`Self::send`] would fail with now.
-    pub fn send_error(&self, origin: &H::Socket, addrs: FlowAddrs) -> Option<SendError> {
-        let cookie = H::cookie(origin);
-        let Some(id) = self.flows.find(cookie, addrs) else {
-            let is_full =
-                self.unacknowledged_bytes(cookie) >= H::send_limit(origin) || self.has_all_flows();
-            return (addrs.kind == Kind::Rds && is_full).then_some(SendError::QueueFull);
-        };
-        match self.admission(id, origin) {
-            Admission::Refuse(error) => Some(error),
-            Admission::Queue | Admission::Drop(_) => None,
-        }
-    }
-
-    /// The payload bytes that a socket has sent and no peer has acknowledged.
-    pub fn unacknowledged_bytes(&self, cookie: u64) -> usize {
-        self.flows.unacknowledged_bytes(cookie, &self.cx)
-    }
-
-    /// Forgets a socket's unacknowledged messages to one destination.
-    pub fn cancel(&mut self, cookie: u64, destination: SocketAddr) {
-        for id in self.flows.of_socket(cookie) {
-            if self.flows[id].addrs().destination == destination {
-                self.remove_flow(id, Loss::Cancelled);
-            }
-        }
-    }
-
-    /// Begins discovery for a flow, without a datagram, and says whether it is still going on.
-    pub fn resolve(&mut self, origin: &H::Socket, addrs: FlowAddrs) -> bool {
-        let Ok(id) = self.flow_from(origin, addrs) else { return false };
-        self.router(id).seek_route();
-        !self.flows[id].was_carried() && self.flows[id].state().fallback().is_none()
-    }
-
-    /// Whether a socket has datagrams whose way is not yet known. Until it is, they need the
-    /// kernel socket, to prove their source or to fall back.
-    pub fn is_resolving(&self, cookie: u64) -> bool {
-        self.flows.of_socket(cookie).into_iter().map(|id| &self.flows[id]).any(|flow| {
-            let is_settled = flow.session().is_some()
-                && flow.was_carried()
-                && flow.state().lookup().is_none()
-                && !flow.grant().is_pending;
-            flow.addrs().kind == Kind::Udp && !flow.queue().is_empty() && !is_settled
-        })
-    }
-
-    /// Whether another endpoint could take over the socket with no loss and hardly a pause, once
-    /// what it has sent is acknowledged.
-    pub fn could_hand_over(&self, cookie: u64) -> bool {
-        let is_calm = |flow: &Flow<H::Socket>| {
-            // The other would not know that the port is congested.
-            let is_congested =
-                flow.addrs().kind == Kind::Rds && self.sessions.stalled_since(flow).is_some();
-            flow.state().fallback().is_none() && flow.state().lookup().is_none() && !is_congested
-        };
-        self.flows.of_socket(cookie).into_iter().all(|id| is_calm(&self.flows[id]))
-            && self.sessions.iter().all(|session| session.is_up() && !session.is_detour())
-    }
-
-    /// For each session that carries an RDS socket's messages either way, a flow from it to that peer.
-    pub fn rds_peers(&self, cookie: u64) -> Vec<FlowAddrs> {
-        let sent = self.flows.of_socket(cookie).into_iter().map(|id| &self.flows[id]);
-        let sent = sent.filter_map(|flow| Some((flow.session()?, flow.addrs())));
-        let received = self.sessions.flows_into(cookie, &self.cx);
-        let all = received.map(|(id, addrs)| (id, addrs.reversed())).chain(sent);
-        let by_session: BTreeMap<_, _> = all.filter(|(_, it)| it.kind == Kind::Rds).collect();
-        by_session.into_values().collect()
-    }
-
-    /// Says whether a session is ready for an RDS flow, and sets about opening one if not.
-    pub fn reach(&mut self, addrs: FlowAddrs) -> bool {
-        let Some(id) = self.own_flow(addrs) else { return false };
-        self.router(id).seek_route();
-        self.flows[id].session().is_some_and(|id| self.sessions[id].is_up())
-    }
-
-    /// Whether any datagram of the socket's is unacknowledged, even an empty one.
-    pub fn has_queued(&self, cookie: u64) -> bool {
-        self.flows.of_socket(cookie).into_iter().any(|id| !self.flows[id].queue().is_empty())
+    pub fn standing(&self, cookie: u64) -> Standing<'_, H> {
+        Standing { cx: &self.cx, flows: &self.flows, sessions: &self.sessions, cookie }
     }
 
     /// This process has closed the socket. What it sent still goes to the socket that granted the
@@ -221,7 +103,7 @@ impl<H: Host> Endpoint<H> {
     pub fn handle_socket_closed(&mut self, cookie: u64) {
         for id in self.flows.of_socket(cookie) {
             self.flows[id].orphan(self.cx.now);
-            self.advance_flow(id);
+            self.sending().advance_flow(id);
         }
         self.sessions.on_socket_closed(cookie, &mut self.cx);
     }
@@ -402,7 +284,7 @@ impl<H: Host> Endpoint<H> {
         match target {
             Target::Flow(id) => {
                 if flows.get_mut(id).is_some_and(|flow| flow.timer_fires(due)) {
-                    self.advance_flow(id);
+                    self.sending().advance_flow(id);
                 }
             }
             Target::Session(id) => sessions.on_timer(id, due, flows, cx),
@@ -441,7 +323,7 @@ impl<H: Host> Endpoint<H> {
 
     /// Gives up what is unacknowledged, and closes every session in good order.
     pub fn close_all(&mut self) {
-        self.flows.ids().into_iter().for_each(|id| self.remove_flow(id, Loss::Linger));
+        self.flows.ids().into_iter().for_each(|id| self.sending().remove_flow(id, Loss::Linger));
         self.acceptor.abandon_all(&mut self.cx);
         self.cx.channels.finish_all_closing();
         self.sessions.ids().into_iter().for_each(|id| self.close_session(id, Closure::Local));
@@ -485,104 +367,11 @@ impl<H: Host> Endpoint<H> {
         self.flows.queued_rds_messages()
     }
 
-    // Flows.
+    // Events.
 
     fn router(&mut self, id: FlowId) -> Router<'_, H> {
         self.discovery.router(&mut self.flows[id], &mut self.sessions, &mut self.cx)
     }
-
-    fn has_all_flows(&self) -> bool {
-        self.flows.len() >= self.cx.config.limits.flows
-    }
-
-    #[inline(always)]
-    fn flow_from(&mut self, origin: &H::Socket, addrs: FlowAddrs) -> Result<FlowId, SendError> {
-        let cookie = H::cookie(origin);
-        match self.flows.find_for_send(cookie, addrs, origin) {
-            Some(id) => Ok(id),
-            None => self.create_flow(cookie, addrs, Some(origin.clone())),
-        }
-    }
-
-    /// An RDS flow of the endpoint's own, from no socket.
-    fn own_flow(&mut self, addrs: FlowAddrs) -> Option<FlowId> {
-        let known = self.flows.find(PING_COOKIE, addrs);
-        known.or_else(|| self.create_flow(PING_COOKIE, addrs, None).ok())
-    }
-
-    #[inline(never)]
-    fn create_flow(
-        &mut self,
-        cookie: u64,
-        addrs: FlowAddrs,
-        origin: Option<H::Socket>,
-    ) -> Result<FlowId, SendError> {
-        let (is_udp, peer) = (addrs.kind == Kind::Udp, addrs.destination.ip());
-        if !is_udp && !self.has_had_link {
-            return Err(SendError::Kernel(Fallback::NoLink));
-        }
-        if !self.cx.admits(peer) {
-            if is_udp {
-                return Err(SendError::Kernel(Fallback::NotAPeer));
-            }
-            // The messages wait, as for a host that is down: its subnet may yet be attached.
-            self.cx.report_refusal(peer, Cause::NotAPeer);
-        }
-        if self.has_all_flows() {
-            self.cx.report_limit(peer, Refusal::FlowLimit);
-            return Err(if is_udp {
-                SendError::Kernel(Fallback::Resources)
-            } else {
-                SendError::QueueFull
-            });
-        }
-        let id = self.flows.insert(cookie, addrs, origin, &mut self.cx).id();
-        self.router(id).on_created();
-        Ok(id)
-    }
-
-    #[inline(always)]
-    fn admission(&self, id: FlowId, origin: &H::Socket) -> Admission {
-        let flow = &self.flows[id];
-        flow::admit(flow, origin, self.sessions.stalled_since(flow), &self.cx)
-    }
-
-    #[inline(always)]
-    fn enqueue(&mut self, id: FlowId, envelope: &Envelope, payload: &[IoSlice<'_>]) {
-        let flow = &mut self.flows[id];
-        flow.push(envelope, payload, &mut self.cx);
-        if let Some(session) = flow.session().map(|id| &mut self.sessions[id]) {
-            session.schedule(flow, &mut self.cx);
-            if session.is_up() {
-                return;
-            }
-        }
-        match flow.state().is_replaying() {
-            true => flow::replay(flow, &mut self.cx),
-            false => self.router(id).seek_route(),
-        }
-    }
-
-    fn advance_flow(&mut self, id: FlowId) {
-        self.router(id).on_timer();
-        let is_crowded = self.flows.len() > self.cx.config.limits.flows / 2;
-        if self.flows[id].expires(is_crowded, &self.cx) {
-            return self.remove_flow(id, Loss::Linger);
-        }
-        if !self.flows[id].queue().is_empty() {
-            self.router(id).seek_route();
-        }
-        self.flows[id].wake_at_next_tick(&mut self.cx);
-    }
-
-    /// What it still holds is lost for `reason`.
-    fn remove_flow(&mut self, id: FlowId, reason: Loss) {
-        self.router(id).disconnect();
-        self.flows[id].lose(u64::MAX, reason, &mut self.cx);
-        self.flows.remove(id, &mut self.cx);
-    }
-
-    // Events.
 
     #[inline]
     fn dispatch_events(&mut self) {
@@ -603,7 +392,7 @@ impl<H: Host> Endpoint<H> {
             Event::Moved(id) => self.router(id).on_moved(),
             Event::Unproved(id) => self.router(id).on_unproved(),
             Event::OverFlowLimit(id) => self.router(id).fall_back(Fallback::Resources),
-            Event::Ping(ping) => self.answer_ping(&ping),
+            Event::Ping(ping) => self.sending().answer_ping(&ping),
             Event::ReassemblyMemoryChanged => sessions.on_reassembly_memory_changed(cx),
         }
     }
@@ -636,22 +425,6 @@ impl<H: Host> Endpoint<H> {
                 Closure::Refused => self.router(flow).fall_back(Fallback::Refused),
                 _ => self.router(flow).reroute(),
             }
-        }
-    }
-
-    fn answer_ping(&mut self, ping: &Envelope) {
-        let pong = Envelope { source: ping.destination, destination: ping.source, ..*ping };
-        let addrs = FlowAddrs::of(&pong);
-        // The answer to a ping from port 0 would be a ping.
-        if addrs.is_ping() {
-            return;
-        }
-        let Some(id) = self.own_flow(addrs) else { return };
-        if self.flows[id].queue().charged_bytes() < self.cx.config.limits.window_bytes {
-            self.cx.host.count(Metric::Pings, 1);
-            self.enqueue(id, &pong, &[]);
-        } else {
-            self.cx.report_loss(addrs, 1, Loss::StallTimeout);
         }
     }
 }
