@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from suite import NOBODY, Gate, become, case, drain, kill, main, udp_probe
 
@@ -73,6 +74,31 @@ def members_get_a_burst_and_the_kernel_is_spared():
     assert kernel_sends() < BURST / 10
     for each in members:
         expect(each, range(BURST))
+
+
+@case(*ROUTED)
+def threads_send_to_many_groups_at_once():
+    groups = [(f"239.1.7.{last}", GROUP[1]) for last in range(1, 11)]
+    members = [socket.socket(socket.AF_INET, socket.SOCK_DGRAM) for _ in groups]
+    for sock, group in zip(members, groups):
+        sock.bind(group)
+        sock.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(group[0]) + LOOPBACK)
+    shared = sender()
+    with ThreadPoolExecutor(len(groups)) as threads:
+        list(threads.map(lambda group: send(shared, range(BURST), to=group), groups))
+    assert kernel_sends() < BURST
+    for each in members:
+        expect(each, range(BURST))
+
+
+@case(*ROUTED)
+def a_limit_on_address_space_costs_no_member_a_datagram():
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
+    gate = Gate()
+    reader = reader_in_child(lambda sock: (gate.wait(), expect(sock, range(BURST))))
+    send(sender(), range(BURST), size=400)
+    gate.open()
+    assert "whole" in str(reader())
 
 
 @case("mixed", "KEELGRAM_GROUPS=239.9.9.9")

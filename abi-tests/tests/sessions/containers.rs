@@ -68,6 +68,16 @@ fn shared_memory_can_be_the_only_link_and_a_killed_process_is_cleared_away() {
 }
 
 #[test]
+fn memory_is_shared_under_a_limit_on_address_space() {
+    let (a, b) = require!(Host::pair(1));
+    let shared = directory(&a, 0o700);
+    let receiver = sharing(receive(&b), &shared).spawn().ready();
+    let limit = [format!("--pid={}", receiver.pid()), format!("--as={}", 1u64 << 40)];
+    assert!(std::process::Command::new("prlimit").args(limit).status().unwrap().success());
+    assert_shared_memory(&sharing(send(&a, "--count 1000"), &shared).succeed(), receiver);
+}
+
+#[test]
 fn a_peer_outside_the_directory_is_reached_by_tcp() {
     let (a, b) = require!(Host::pair(1));
     let (shared, receiver) = (directory(&a, 0o700), receive(&b).spawn().ready());

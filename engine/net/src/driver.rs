@@ -234,6 +234,9 @@ impl<S: Sockets> Driver<S> {
 
     #[inline(always)]
     fn poll_links(&mut self) {
+        if self.endpoint.is_backlogged() {
+            return self.work_off_backlog();
+        }
         let must_arm = self.lease.has_sleeper();
         self.drain_links(|_, link, sink| {
             if must_arm {
@@ -241,6 +244,18 @@ impl<S: Sockets> Driver<S> {
             }
             link.poll(sink);
         });
+    }
+
+    /// This thread answers inquiries instead of polling, and the background thread polls for it later.
+    #[cold]
+    fn work_off_backlog(&mut self) {
+        self.endpoint.repeat_inquiries();
+        self.wake_background();
+    }
+
+    pub fn wake_background(&mut self) {
+        self.wakes_at = Some(self.now);
+        self.data_task.wake_at(self.now);
     }
 
     /// Gives the endpoint the events that `listen` draws from each link.
@@ -332,7 +347,7 @@ impl<S: Sockets> Driver<S> {
     pub fn spin_for_program(&mut self) {
         let link_events = self.endpoint.link_events();
         self.poll_for_program();
-        if self.endpoint.link_events() == link_events {
+        if self.endpoint.link_events() == link_events && !self.endpoint.is_backlogged() {
             self.drain_links(|_, link, sink| link.busy_poll(sink));
             if self.endpoint.link_events() != link_events {
                 self.flush();
@@ -364,6 +379,7 @@ impl<S: Sockets> Driver<S> {
 
     pub fn run_in_background(&mut self) -> Next {
         self.lease.renew(self.now);
+        self.endpoint.repeat_inquiries();
         self.poll_links();
         self.endpoint.handle_timers();
         self.write();

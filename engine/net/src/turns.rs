@@ -57,15 +57,6 @@ impl<S: Sockets> Turns<S> {
         self.run(self.lock()?, Instant::now(), work)
     }
 
-    /// The same, but it leaves the endpoint's inquiries to the caller.
-    pub fn take_turn(
-        &self,
-        work: impl FnOnce(&mut Driver<S>),
-        inquiries: &mut Option<Inquiries<S>>,
-    ) -> Option<()> {
-        self.turn(self.lock()?, Instant::now(), work, inquiries)
-    }
-
     #[inline(always)]
     fn lock(&self) -> Option<Guard<'_, S>> {
         self.driver.try_lock().or_else(|| self.queue_for_lock())
@@ -93,25 +84,9 @@ impl<S: Sockets> Turns<S> {
     /// Runs `work`, and then answers what it has left the endpoint asking.
     fn run<R>(
         &self,
-        guard: Guard<'_, S>,
-        now: Instant,
-        work: impl FnOnce(&mut Driver<S>) -> R,
-    ) -> Option<R> {
-        let mut inquiries = None;
-        let result = self.turn(guard, now, work, &mut inquiries);
-        if let Some(inquiries) = inquiries {
-            slow::when_allowed(|| inquiries.answer());
-        }
-        result
-    }
-
-    #[inline(always)]
-    fn turn<R>(
-        &self,
         mut guard: Guard<'_, S>,
         now: Instant,
         work: impl FnOnce(&mut Driver<S>) -> R,
-        inquiries: &mut Option<Inquiries<S>>,
     ) -> Option<R> {
         let driver = guard.as_mut()?;
         let _hold = slow::forbid();
@@ -127,7 +102,7 @@ impl<S: Sockets> Turns<S> {
         self.is_active
             .store(driver.endpoint.has_sessions() || !driver.endpoint.is_drained(), Relaxed);
         if driver.endpoint.has_inquiries() {
-            *inquiries = Some(Inquiries::take(driver));
+            Inquiries::answer_after_turn(driver);
         }
         drop(guard);
         Some(result)

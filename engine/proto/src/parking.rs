@@ -8,9 +8,9 @@ use crate::context::{Inquiry, Purpose, SessionId};
 use crate::link::{ChannelId, Ending, Event, LinkKind};
 use crate::wire::FlowAddrs;
 
-/// Each time that this much more is parked, the inquiry is repeated. The thread that brought the
-/// packets then answers it, and so cannot pile up more behind a thread that has lost its processor.
-const BYTES_PER_INQUIRY: usize = 256 << 10;
+/// With this much parked, the links wait.
+const FULL_BYTES: usize = 1 << 20;
+const MAX_SPARE_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub(crate) struct Parking {
@@ -25,7 +25,6 @@ struct Queue {
     /// What its first event waits for.
     inquiry: Inquiry,
     events: Events,
-    bytes_since_inquiry: usize,
 }
 
 /// Copies of a session's events.
@@ -74,23 +73,23 @@ impl Parking {
         self.last_number += 1;
         let purpose = Purpose::Packet { session, number: self.last_number };
         let inquiry = Inquiry { addrs, purpose };
-        self.queues.push(Queue { session, inquiry, events, bytes_since_inquiry: 0 });
+        self.queues.push(Queue { session, inquiry, events });
         inquiry
     }
 
-    /// Adds to a session's queue. Returns its inquiry, if that is to be repeated.
     #[cold]
-    pub(crate) fn push(
-        &mut self,
-        session: SessionId,
-        (link, event): (LinkKind, &Event<'_>),
-    ) -> Option<Inquiry> {
-        let queue = self.queues.iter_mut().find(|queue| queue.session == session)?;
-        queue.bytes_since_inquiry += queue.events.push(link, event);
-        (queue.bytes_since_inquiry >= BYTES_PER_INQUIRY).then(|| {
-            queue.bytes_since_inquiry = 0;
-            queue.inquiry
-        })
+    pub(crate) fn push(&mut self, session: SessionId, (link, event): (LinkKind, &Event<'_>)) {
+        let queue = self.queues.iter_mut().find(|queue| queue.session == session);
+        queue.into_iter().for_each(|queue| queue.events.push(link, event));
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_full(&self) -> bool {
+        self.queues.iter().map(|queue| queue.events.bytes()).sum::<usize>() >= FULL_BYTES
+    }
+
+    pub(crate) fn inquiries(&self) -> impl Iterator<Item = Inquiry> {
+        self.queues.iter().map(|queue| queue.inquiry)
     }
 
     /// The events that waited for this inquiry, unless it has been answered before.
@@ -100,19 +99,22 @@ impl Parking {
     }
 
     pub(crate) fn recycle(&mut self, events: Events) {
-        if events.packets.capacity() <= BYTES_PER_INQUIRY {
+        if events.packets.capacity() <= MAX_SPARE_BYTES {
             self.spare = events;
         }
     }
 }
 
 impl Events {
-    /// Returns the memory that it takes.
-    fn push(&mut self, link: LinkKind, event: &Event<'_>) -> usize {
+    fn bytes(&self) -> usize {
+        self.packets.len() - self.start
+            + self.entries.len() * size_of::<(LinkKind, ChannelId, Entry)>()
+    }
+
+    fn push(&mut self, link: LinkKind, event: &Event<'_>) {
         if self.start > self.packets.len() / 2 {
             self.packets.drain(..std::mem::take(&mut self.start));
         }
-        let before = self.packets.len();
         let (channel, entry) = match *event {
             Event::Packet { channel, bytes } => {
                 self.packets.extend_from_slice(bytes);
@@ -121,10 +123,9 @@ impl Events {
             Event::Acknowledged { channel, value } => (channel, Entry::Acknowledged(value)),
             Event::Writable { channel } => (channel, Entry::Writable),
             Event::Ended { channel, why } => (channel, Entry::Ended(why)),
-            _ => return 0,
+            _ => return,
         };
         self.entries.push_back((link, channel, entry));
-        size_of_val(&(link, channel, entry)) + self.packets.len() - before
     }
 
     pub(crate) fn first(&self) -> Option<(LinkKind, Event<'_>)> {
@@ -144,5 +145,29 @@ impl Events {
         if let Some((.., Entry::Packet { length })) = self.entries.pop_front() {
             self.start += length;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::datagram::Kind;
+
+    #[test]
+    fn it_is_full_until_enough_has_left_however_often_the_rest_is_parked_again() {
+        let (mut parking, session) = (Parking::default(), SessionId::default());
+        let address = "10.0.0.1:9".parse().unwrap();
+        let addrs = FlowAddrs { kind: Kind::Udp, source: address, destination: address };
+        let bytes = &vec![7; FULL_BYTES / 4];
+        let packet = (LinkKind::Tcp, &Event::Packet { channel: ChannelId(1), bytes });
+        parking.begin(session, addrs, packet);
+        (0..4).for_each(|_| parking.push(session, packet));
+        let fullness = [1, 2].map(|number| {
+            let mut events = parking.take(number).unwrap();
+            events.pop();
+            parking.park(session, addrs, events);
+            parking.is_full()
+        });
+        assert_eq!(fullness, [true, false]);
     }
 }

@@ -87,7 +87,7 @@ thread_local! {
 }
 
 /// Whether the calling thread is the library's own.
-pub(crate) fn is_caller() -> bool {
+pub fn is_caller() -> bool {
     IS_CALLER.get()
 }
 

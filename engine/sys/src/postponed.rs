@@ -42,6 +42,12 @@ impl Postponed {
         self.depth.set(self.depth.get() | HAS_JOBS);
     }
 
+    pub fn hurry_newest(&self) {
+        let mut jobs = self.jobs.borrow_mut();
+        let newest = jobs.len().min(1);
+        jobs.rotate_right(newest);
+    }
+
     #[cold]
     fn run_jobs(&self) {
         self.depth.set(0);

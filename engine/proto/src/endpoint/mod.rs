@@ -158,9 +158,7 @@ impl<H: Host> Endpoint<H> {
         let (owner, role) = cx.channels.owner(link, channel)?;
         let mut unlocated = None;
         match owner {
-            Owner::Session(id) if parking.holds(id) => {
-                cx.inquiries.extend(parking.push(id, (link, event)));
-            }
+            Owner::Session(id) if parking.holds(id) => parking.push(id, (link, event)),
             Owner::Session(id) => {
                 unlocated = sessions[id].on_link_event(role, event, flows, cx).map(|it| (id, it));
             }
@@ -183,7 +181,18 @@ impl<H: Host> Endpoint<H> {
         !self.cx.inquiries.is_empty()
     }
 
-    /// Each must be answered, in any order.
+    /// Whether so much input waits for answers that the links should bring no more.
+    #[inline(always)]
+    pub fn is_backlogged(&self) -> bool {
+        self.parking.is_full()
+    }
+
+    /// Asks again what sessions are waiting for. The first answer to each counts.
+    pub fn repeat_inquiries(&mut self) {
+        self.cx.inquiries.extend(self.parking.inquiries());
+    }
+
+    /// They may be answered in any order. A session whose inquiry is not waits until it is repeated.
     pub fn take_inquiries(&mut self) -> Vec<Inquiry> {
         std::mem::take(&mut self.cx.inquiries)
     }

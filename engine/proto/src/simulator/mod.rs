@@ -11,6 +11,8 @@ mod admission;
 #[cfg(test)]
 mod detours;
 pub mod fuzz;
+#[cfg(test)]
+mod inquiries;
 mod ledger;
 mod machine;
 mod network;

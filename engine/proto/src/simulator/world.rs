@@ -87,7 +87,9 @@ pub struct World {
     /// The most that is added to each datagram's way, as when an endpoint is slow to answer.
     pub datagram_delay: Duration,
     pub sends_icmp: bool,
-    /// If present, decides how long inquiries take, and when routes into sockets go stale.
+    /// The least time that an inquiry takes.
+    pub kernel_delay: Duration,
+    /// If present, decides how much longer each takes, and when routes into sockets go stale.
     pub slow_kernels: Option<fastrand::Rng>,
     /// Whether hosts drop UDP that comes by another rail than its source's, as `rp_filter` can.
     pub filters_paths: bool,
@@ -132,6 +134,7 @@ impl World {
             datagram_loss_percent: 0,
             datagram_delay: Duration::ZERO,
             sends_icmp: true,
+            kernel_delay: Duration::ZERO,
             slow_kernels: None,
             filters_paths: false,
             datagram_capture: None,
@@ -343,7 +346,7 @@ impl World {
         loop {
             for inquiry in endpoint.take_inquiries() {
                 let slowness = self.slow_kernels.as_mut().map_or(0, |random| random.u64(..300));
-                let due = now + Duration::from_micros(slowness);
+                let due = now + self.kernel_delay + Duration::from_micros(slowness);
                 answers.push((due, inquiry, endpoint.host().locate(&inquiry)));
             }
             let Some((_, inquiry, located)) = answers.extract_if(.., |it| it.0 <= now).next()

@@ -11,7 +11,7 @@ use keelgram_shm::door_turn::Answering;
 use keelgram_shm::{Flags, Inbox, Record, RecordFlags, Rejected, door_turn};
 use keelgram_sys::fd::borrow;
 use keelgram_sys::section::uncancellable;
-use keelgram_sys::{Errno, Result, fd, raw, sleep, throttled};
+use keelgram_sys::{Errno, Result, background, fd, raw, sleep, throttled};
 use rustix::net::{Shutdown, SocketFlags};
 use smallvec::SmallVec;
 
@@ -107,8 +107,9 @@ impl<'a> DoorServer<'a> {
         while batch.callers.len() < BATCH && batch.bytes < BATCH_BYTES {
             let accept = |door: BorrowedFd<'_>| {
                 // Most callers come alone, and `accept` makes a socket even when it finds nobody.
-                if !batch.callers.is_empty() && raw::events_now(door.as_raw_fd(), libc::POLLIN) == 0
-                {
+                // On the library's thread, that would take the number that the program expects next.
+                let must_look = !batch.callers.is_empty() || background::is_caller();
+                if must_look && raw::events_now(door.as_raw_fd(), libc::POLLIN) == 0 {
                     return Err(Errno::AGAIN);
                 }
                 fd::despite_limit(|| rustix::net::accept_with(door, SocketFlags::CLOEXEC))

@@ -63,8 +63,9 @@ impl Engine {
             discovery_timeout: settings.discovery_timeout,
             stall_timeout: settings.stall_timeout,
         };
-        let (outlets, fabrics, output) = Default::default();
-        let host = Host { stripe, carrier, outlets, fabrics, output, link: None };
+        let (outlets, members, subscribing, fabrics, output) = Default::default();
+        let host =
+            Host { stripe, carrier, outlets, members, subscribing, fabrics, output, link: None };
         Self {
             stripe,
             wakes_at: None,
@@ -220,6 +221,11 @@ impl Engine {
     pub fn forget_socket(&mut self, cookie: u64, may_have_successor: bool) {
         self.close_feeds_where(|(sender, _), _| *sender == cookie);
         self.groups.release(cookie, may_have_successor);
+        self.groups.host().members.remove(&cookie);
+    }
+
+    pub fn is_subscribing(&mut self, cookie: u64) -> bool {
+        self.groups.host().subscribing.contains(&cookie)
     }
 
     pub fn is_joining(&mut self, cookie: u64) -> bool {
@@ -272,6 +278,7 @@ impl Engine {
     fn sweep(&mut self) {
         let now = Tick::now();
         self.groups.host().carrier.follow_descriptor();
+        self.groups.host().members.retain(|_, socket| socket.strong_count() > 0);
         self.resolutions.retain(|_, it| now.since(it.made_at) < route::TABLE_LIFE);
         self.close_feeds_where(|_, used_at| now.since(used_at) >= FEED_LIFE);
         if self.publish_rows() > 0 || !self.fabrics().is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use keelgram_ops::stats::{self, Counter};
@@ -29,6 +29,10 @@ pub(super) struct Host {
     pub carrier: Arc<Carrier>,
     /// By the feed's name.
     pub outlets: BTreeMap<u64, Outlet>,
+    /// The sockets that have been delivered to, by cookie, so that a datagram need not ask the registry.
+    pub members: BTreeMap<u64, Weak<Socket>>,
+    /// A cookie for each request to subscribe that is being carried out.
+    pub subscribing: Vec<u64>,
     pub fabrics: Fabrics,
     /// For the sessions, whose lock comes before the engine's.
     pub output: Vec<(Peer, Vec<u8>)>,
@@ -102,9 +106,13 @@ impl GroupHost for Host {
     fn subscribe(&mut self, request: Subscribe) {
         let Subscribe { cookie, channel, token, .. } = request;
         let socket = self.socket(cookie);
+        self.subscribing.push(cookie);
         self.stripe.ask(
             move || socket.is_some_and(|it| Member::new(&it).subscribe(&channel, token)),
-            move |engine, is_live| engine.groups().handle_subscribed(request, is_live),
+            move |engine, is_live| {
+                engine.groups().host().subscribing.extract_if(.., |it| *it == cookie).next();
+                engine.groups().handle_subscribed(request, is_live);
+            },
         );
     }
 
@@ -126,10 +134,12 @@ impl GroupHost for Host {
         tos_and_ttl: [u8; 2],
         payload: &[u8],
     ) -> Verdict {
-        let deliver = |socket: &Arc<Socket>| {
-            Member::new(socket).deliver(channel, place, tos_and_ttl, self.link, payload)
-        };
-        self.with_socket(cookie, deliver).unwrap_or(Verdict::Left)
+        let known = self.members.get(&cookie).and_then(Weak::upgrade);
+        let socket = known.or_else(|| {
+            self.socket(cookie).inspect(|it| _ = self.members.insert(cookie, Arc::downgrade(it)))
+        });
+        let Some(socket) = socket else { return Verdict::Left };
+        Member::new(&socket).deliver(channel, place, tos_and_ttl, self.link, payload)
     }
 
     fn fabric(

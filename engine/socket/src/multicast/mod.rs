@@ -202,17 +202,19 @@ impl Multicast {
         }
         let inbox = socket.inbox();
         let is_shared = inbox.has(Flags::SHARED) || socket.handover().is_pending();
+        let (cookie, began) = (socket.cookie(), Instant::now());
+        let wait_while = |is_busy: &dyn Fn(&mut Engine) -> bool| {
+            while self.drive_all(is_busy) && began.elapsed() < settings::get().linger {
+                sleep::briefly(NAP);
+            }
+        };
+        wait_while(&|engine| !engine.release_backlogs_of(cookie));
+        self.drive_each(|engine| engine.forget_socket(cookie, is_shared));
         if is_shared && !inbox.has(Flags::READER_SEEN) {
             // The next holder may not have the library, and could then never remove the filter.
+            wait_while(&|engine| engine.is_subscribing(cookie));
             Member::new(socket).unsubscribe_all();
         }
-        let began = Instant::now();
-        while self.drive_all(|engine| !engine.release_backlogs_of(socket.cookie()))
-            && began.elapsed() < settings::get().linger
-        {
-            sleep::briefly(NAP);
-        }
-        self.drive_each(|engine| engine.forget_socket(socket.cookie(), is_shared));
     }
 
     /// Ends this process's feeds once their members have what was sent.

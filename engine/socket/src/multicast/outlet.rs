@@ -10,6 +10,7 @@ use keelgram_ops::stats::{self, Counter};
 use keelgram_proto::Loss;
 use keelgram_proto::group::{Channel, Reach};
 use keelgram_shm::{Inbox, Record, RecordFlags};
+use keelgram_sys::memory::budget;
 use keelgram_sys::{Errno, slow};
 
 use super::census::{Census, Stamp};
@@ -175,6 +176,8 @@ impl Outlet {
         if has_change || !is_known {
             self.censuses_asked += 1;
             let number = self.censuses_asked;
+            // Several members' pages may be wanted in one turn, and a datagram cannot wait for them.
+            slow::when_allowed(budget::look_ahead);
             self.ask(Census::take, move |outlet, census| outlet.take_census(number, census));
         }
         is_known

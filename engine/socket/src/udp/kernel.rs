@@ -15,7 +15,7 @@ use keelgram_shm::{Flags, Inbox};
 use keelgram_sys::clock::Tick;
 use keelgram_sys::cmsg::ControlWriter;
 use keelgram_sys::raw::{Incoming, Outgoing, Received};
-use keelgram_sys::{Errno, Result, diag, raw, sockaddr};
+use keelgram_sys::{Errno, Result, diag, raw, slow, sockaddr};
 use rustix::net::Shutdown;
 
 use crate::Socket;
@@ -123,7 +123,8 @@ impl<'a> KernelSocket<'a> {
         self.inbox.set(Flags::KERNEL_ONLY, true);
         self.socket.rings().close();
         self.inbox.invalidate_routes();
-        Member::new(self.socket).unsubscribe_all();
+        let socket = Arc::clone(self.socket);
+        slow::when_allowed(move || Member::new(&socket).unsubscribe_all());
         if let Some(door) = self.socket.door().own() {
             let _ = rustix::net::shutdown(door, Shutdown::Read);
         }

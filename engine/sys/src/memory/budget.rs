@@ -20,6 +20,7 @@ const ARENA_BYTES: usize = 64 << 20;
 /// none. A process that stays below the first never looks.
 const STEP_BYTES: usize = 512 << 10;
 const UNLIMITED_STEP_BYTES: usize = 8 << 20;
+const FIRST_CEILING: usize = 2 * STEP_BYTES;
 const REFUSAL_LIFE: Duration = Duration::from_millis(100);
 
 struct Ledger {
@@ -29,9 +30,11 @@ struct Ledger {
     charged: AtomicUsize,
     /// How far `charged` may rise before the next look.
     allowed: AtomicUsize,
-    /// How far the last look allowed it to.
-    step: AtomicUsize,
-    /// 0 unless the last look refused.
+    /// How far it could have risen at the last look, which stands in where none can be had.
+    ceiling: AtomicUsize,
+    /// The address space that was not the library's at the last look, which stands in likewise.
+    programs_space: AtomicUsize,
+    looked_at: AtomicU64,
     refused_at: AtomicU64,
 }
 
@@ -40,7 +43,9 @@ static LEDGER: Ledger = Ledger {
     has_thread: AtomicBool::new(false),
     charged: AtomicUsize::new(0),
     allowed: AtomicUsize::new(STEP_BYTES),
-    step: AtomicUsize::new(STEP_BYTES),
+    ceiling: AtomicUsize::new(FIRST_CEILING),
+    programs_space: AtomicUsize::new(0),
+    looked_at: AtomicU64::new(0),
     refused_at: AtomicU64::new(0),
 };
 
@@ -96,7 +101,13 @@ pub fn heap_share(held: usize) -> usize {
 }
 
 fn used_address_space() -> Option<usize> {
-    procfs::number("/proc/self/statm").map(|pages: usize| pages * PAGE_BYTES)
+    let mapped = LEDGER.mapped.load(Relaxed);
+    if slow::is_forbidden() {
+        slow::when_allowed(|| _ = used_address_space());
+        return Some(LEDGER.programs_space.load(Relaxed) + mapped);
+    }
+    let used = procfs::number("/proc/self/statm").map(|pages: usize| pages * PAGE_BYTES);
+    used.inspect(|used| LEDGER.programs_space.store(used.saturating_sub(mapped), Relaxed))
 }
 
 /// `held` is the library's part of `used`.
@@ -123,33 +134,45 @@ impl Drop for Charge {
 
 /// Whether the process's control group can spare this much more memory.
 pub fn can_charge(bytes: usize) -> bool {
-    let (held, allowed) = (LEDGER.charged.load(Relaxed), LEDGER.allowed.load(Relaxed));
-    if held + bytes <= allowed {
+    let wanted = LEDGER.charged.load(Relaxed) + bytes;
+    if wanted <= LEDGER.allowed.load(Relaxed) {
         return true;
     }
-    let refused_at = LEDGER.refused_at.load(Relaxed);
-    if Tick::now().since(Tick(refused_at)) < REFUSAL_LIFE {
+    if Tick::now().since(Tick(LEDGER.refused_at.load(Relaxed))) < REFUSAL_LIFE {
         return false;
     }
-    if !slow::is_forbidden() {
-        return ask_control_group(bytes);
+    if slow::is_forbidden() {
+        slow::when_allowed(move || _ = can_charge(bytes));
+        return wanted <= LEDGER.ceiling.load(Relaxed);
     }
-    // Until the group can be asked, it is taken to grant one more step like its last.
-    slow::when_allowed(move || _ = can_charge(bytes));
-    refused_at == 0 && held < allowed + LEDGER.step.load(Relaxed)
+    look_at_control_group(bytes)
 }
 
-fn ask_control_group(bytes: usize) -> bool {
+/// Call before work under a lock that may need much memory, and could not wait for it.
+pub fn look_ahead() {
+    let spare = LEDGER.ceiling.load(Relaxed).saturating_sub(LEDGER.charged.load(Relaxed));
+    if spare <= FIRST_CEILING
+        && Tick::now().since(Tick(LEDGER.looked_at.load(Relaxed))) >= REFUSAL_LIFE
+    {
+        look_at_control_group(0);
+    }
+}
+
+fn look_at_control_group(bytes: usize) -> bool {
     let held = LEDGER.charged.load(Relaxed);
     let spare_in = |group: cgroup::Usage| {
         // Pages stay charged after their mapping has gone, so `held` alone is no bound.
         let above_floor = (group.limit - group.limit / 8).saturating_sub(group.used);
-        spare(group.limit, group.used, held).min(above_floor).min(STEP_BYTES.max(bytes))
+        spare(group.limit, group.used, held).min(above_floor)
     };
-    let step = cgroup::limited().into_iter().map(spare_in).min().unwrap_or(UNLIMITED_STEP_BYTES);
+    let spare = cgroup::limited().into_iter().map(spare_in).min();
+    let step = spare.map_or(UNLIMITED_STEP_BYTES, |spare| spare.min(STEP_BYTES.max(bytes)));
+    LEDGER.looked_at.store(Tick::now().0, Relaxed);
     LEDGER.allowed.store(held + step, Relaxed);
-    LEDGER.step.store(step, Relaxed);
-    LEDGER.refused_at.store(if step < bytes { Tick::now().0 } else { 0 }, Relaxed);
+    LEDGER.ceiling.store(spare.map_or(usize::MAX, |spare| held + spare), Relaxed);
+    if step < bytes {
+        LEDGER.refused_at.store(Tick::now().0, Relaxed);
+    }
     step >= bytes
 }
 

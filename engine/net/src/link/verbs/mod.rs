@@ -255,7 +255,8 @@ impl Transport for VerbsLink {
     }
 
     fn set_rails(&mut self, rails: &[IpAddr]) {
-        self.listeners.retain(|(_, attachment)| rails.contains(&attachment.address));
+        let kept = self.listeners.iter().filter(|(_, it)| rails.contains(&it.address));
+        self.publish(&kept.copied().collect::<Vec<_>>());
         match self.manage(&mut |_| {}, |manager, link| manager.set_rails(rails.to_vec(), link)) {
             Some(()) => self.agenda.ring(),
             None => self.order(Order::SetRails(rails.to_vec())),
