@@ -95,7 +95,7 @@ pub struct Stock {
     free: BinaryHeap<Free>,
     registered: usize,
     limit: usize,
-    /// One more than the highest index taken since the last trim.
+    /// How many, from the lowest index, have been wanted since the last trim.
     needed: usize,
     has_lent: bool,
     /// A buffer was wanted that only a new region could have given.
@@ -165,8 +165,12 @@ impl Stock {
     /// For a channel that keeps `held` already, and may keep this one for as long as its peer likes.
     /// It gets one only while more are free than it holds, and an eighth are never given out so.
     pub fn take_to_keep(&mut self, held: usize) -> Option<Buffer> {
-        (held + self.limit.div_ceil(8) < self.available() && self.has_free(2))
-            .then(|| self.pop())?
+        /// While a region is on its way, this many are left for the channels that hold fewer.
+        const MOST_LEFT: usize = 8;
+        (held + self.limit.div_ceil(8) < self.available()).then_some(())?;
+        let wanted = 2 + held.min(MOST_LEFT);
+        self.needed = self.needed.max(self.registered - self.free.len() + wanted);
+        self.has_free(wanted).then(|| self.pop())?
     }
 
     /// For a buffer that a channel cannot work without.
