@@ -8,7 +8,8 @@ use keelgram_proto::{
     Backlog, Delivery, Envelope, Fallback, FlowAddrs, FlowSeq, Host, Metric, Notice, SendPolicy,
 };
 use keelgram_sys::fd::{self, Need};
-use keelgram_sys::throttled;
+use keelgram_sys::memory::budget;
+use keelgram_sys::{slow, throttled};
 
 use crate::discovery_socket::DiscoverySocket;
 use crate::link::{LinkKind, shm};
@@ -118,6 +119,7 @@ impl<S: Sockets> Host for Process<S> {
         self.has_news = true;
         if matches!(notice, Notice::Connected { .. }) {
             self.net.sockets().on_connected();
+            slow::when_allowed(budget::look_ahead);
         }
         log(notice);
     }

@@ -71,6 +71,8 @@ pub fn reaches(engine: u64) -> bool {
 
 impl ShmLink {
     pub fn new() -> io::Result<Self> {
+        // Rings are mapped under the owner's lock.
+        keelgram_sys::memory::budget::look_ahead();
         Ok(Self {
             directory: directory().ok_or(io::ErrorKind::NotFound)?,
             listener: None,

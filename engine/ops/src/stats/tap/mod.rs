@@ -12,10 +12,10 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use keelgram_sys::clock;
 use keelgram_sys::lock::Lock;
 use keelgram_sys::memory::Atomics;
 use keelgram_sys::process::PerProcess;
+use keelgram_sys::{clock, slow};
 pub use listener::Listener;
 pub use ring::{Direction, Sighting};
 use zerocopy::FromBytes;
@@ -55,7 +55,13 @@ struct Tap {
 }
 
 impl Tap {
-    fn copy<'a>(&mut self, page: &Page, seen: &Sighting, parts: impl Iterator<Item = &'a [u8]>) {
+    /// `counted` is how many datagrams had been counted before this one.
+    fn copy<'a>(
+        &mut self,
+        page: &Page,
+        (seen, counted): (&Sighting, u64),
+        parts: impl Iterator<Item = &'a [u8]>,
+    ) {
         let control = page.tap_control();
         let lease = control.leased_until.load(Relaxed);
         // One that is too far ahead was written before the clock was set back.
@@ -63,8 +69,7 @@ impl Tap {
         if left.is_none_or(|left| left > 2 * LEASE) {
             self.ring = None;
         } else if self.ring.is_none() {
-            // The datagram in hand has been counted already.
-            self.ring = Writer::create(datagrams_counted(page).saturating_sub(1)).ok();
+            self.ring = Writer::create(counted).ok();
             control.rings_made.fetch_add(1, Release);
         }
         match &mut self.ring {
@@ -97,7 +102,15 @@ pub fn was_on() -> bool {
 /// Copies a datagram, of which `parts` may hold only the start.
 #[cold]
 pub fn copy<'a>(seen: &Sighting, parts: impl Iterator<Item = &'a [u8]>) {
-    if let Some(page) = super::PAGE.get() {
-        TAP.get_or_init(Lock::default).lock().copy(page, seen, parts);
+    let Some(page) = super::PAGE.get() else { return };
+    let tap = TAP.get_or_init(Lock::default);
+    let mut held = tap.lock();
+    if held.ring.is_some() {
+        return held.copy(page, (seen, 0), parts);
     }
+    drop(held);
+    // The datagram in hand has been counted already. Making the ring is slow.
+    let (seen, counted) = (*seen, datagrams_counted(page).saturating_sub(1));
+    let bytes = parts.collect::<Vec<_>>().concat();
+    slow::when_allowed(move || tap.lock().copy(page, (&seen, counted), [&*bytes].into_iter()));
 }
