@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::Duration;
 
 use keelgram_net::Claimant;
@@ -17,13 +17,14 @@ use keelgram_sys::lock::Lock;
 
 use crate::Socket;
 
-/// A thread has a socket to itself after this many datagrams in a row.
-const LEAST_STREAK: u32 = 256;
+/// Datagrams between two looks at the thread and its socket. A prime, so that threads that take turns
+/// are all seen.
+const STRIDE: u8 = 17;
+/// A thread has a socket to itself after this many strides in a row.
+const LEAST_STREAK: u32 = 16;
 /// A socket stays on a shard for that many too. Each move makes it sixteen times more, so a socket
 /// that a runtime passes between threads soon settles.
 const MAX_MOVES: u8 = 5;
-/// Datagrams between two looks at the thread and its socket.
-const STRIDE: u32 = 16;
 /// A thread or a socket is busy if it has this many strides within this time.
 const BUSY_STRIDES: u32 = 32;
 const BUSY_WITHIN: Duration = Duration::from_millis(250);
@@ -33,8 +34,8 @@ const PATIENCE: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub(crate) struct Affinity {
     shard: AtomicU8,
-    /// Datagrams to and from other hosts since it came to this shard. Threads may miss a few.
-    datagrams: AtomicU32,
+    /// Datagrams to and from other hosts in this stride. Threads may miss a few.
+    datagrams: AtomicU8,
     /// Only ever tried, so that no thread waits for it and a fork can do no harm.
     history: Lock<History>,
 }
@@ -42,7 +43,9 @@ pub(crate) struct Affinity {
 #[derive(Default)]
 struct History {
     moves: u8,
-    /// The thread at the last look, and the datagrams since another was seen.
+    /// Since it came to this shard.
+    strides: u32,
+    /// The thread at the last look, and the strides since another was seen.
     thread: u64,
     streak: u32,
     /// While threads share the socket.
@@ -98,9 +101,10 @@ impl Affinity {
     /// Notes a datagram to or from another host, and says whether to call [`Self::review`].
     #[inline(always)]
     pub fn count(&self) -> bool {
-        let datagrams = self.datagrams.load(Relaxed).wrapping_add(1);
-        self.datagrams.store(datagrams, Relaxed);
-        datagrams.is_multiple_of(STRIDE)
+        let datagrams = self.datagrams.load(Relaxed) + 1;
+        let is_due = datagrams >= STRIDE;
+        self.datagrams.store(if is_due { 0 } else { datagrams }, Relaxed);
+        is_due
     }
 
     /// Moves the socket if another shard has been claimed for it. Call with no lock held.
@@ -110,16 +114,16 @@ impl Affinity {
         let Some(mut history) = self.history.try_lock().filter(|_| socket.door().is_open()) else {
             return;
         };
-        let (current, datagrams) = (self.shard(), self.datagrams.load(Relaxed));
+        let current = self.shard();
         let claim = history.stride(socket, current);
-        let may_move = datagrams >= LEAST_STREAK << (4 * history.moves);
+        let may_move = history.strides >= LEAST_STREAK << (4 * history.moves);
         if let Some(wanted) = claim.filter(|&shard| may_move && shard != current) {
             // A stream is never without a datagram under way, unless it pauses.
-            let is_turn = may_sleep && datagrams.is_power_of_two();
+            let is_turn = may_sleep && history.strides.is_power_of_two();
             let patience = if is_turn { PATIENCE } else { Duration::ZERO };
             socket.runtime().shards().transfer(socket, [current, wanted], patience, || {
                 self.shard.store(wanted as u8, Relaxed);
-                self.datagrams.store(0, Relaxed);
+                history.strides = 0;
                 history.moves = MAX_MOVES.min(history.moves + 1);
                 stats::add(Counter::ShardMoves, 1);
             });
@@ -132,7 +136,8 @@ impl History {
     fn stride(&mut self, socket: &Socket, current: usize) -> Option<usize> {
         let thread = THREAD.with(|thread| *thread);
         let is_same = std::mem::replace(&mut self.thread, thread) == thread;
-        self.streak = if is_same { self.streak.saturating_add(STRIDE) } else { STRIDE };
+        self.streak = if is_same { self.streak.saturating_add(1) } else { 1 };
+        self.strides = self.strides.wrapping_add(1);
         let owner = (self.streak >= LEAST_STREAK).then_some(thread);
         let claim = |users| {
             let claimant = Claimant { thread: owner, cookie: socket.cookie(), users };

@@ -25,7 +25,7 @@ struct Claim {
 pub struct Claims(Vec<Claim>);
 
 impl Claims {
-    /// Returns the claimant's shard: `current`, unless one of the first `usable` has fewer claims.
+    /// Returns the claimant's shard: `current`, unless one of the first `usable` is less crowded.
     pub fn renew(&mut self, new: Claimant, current: usize, usable: usize, now: Instant) -> usize {
         // A socket that has passed from one thread to another shows no contention.
         let is_replaced = |old: &Claimant| {
@@ -34,16 +34,27 @@ impl Claims {
         self.0.retain(|claim| now < claim.until);
         let replaced = self.0.extract_if(.., |claim| is_replaced(&claim.claimant));
         let own = replaced.filter(|it| it.claimant.thread == new.thread).last().map(|it| it.shard);
-        let shard = own.unwrap_or_else(|| {
-            // More shards than threads would only give each thread more to poll.
-            let users = self.0.iter().fold(new.users, |all, claim| all | claim.claimant.users);
-            let others = 0..usable.min(users.count_ones() as usize);
-            let claims = |shard: &usize| self.0.iter().filter(|it| it.shard == *shard).count();
-            [current].into_iter().chain(others).min_by_key(claims).unwrap_or(current)
-        });
+        let shard = own.unwrap_or_else(|| self.choose(new, current, usable));
         self.0.push(Claim { claimant: new, shard, until: now + LIFE });
         shard
     }
+
+    fn choose(&self, new: Claimant, current: usize, usable: usize) -> usize {
+        let all = || self.0.iter().map(|claim| claim.claimant).chain([new]);
+        let owners = users(all().filter(|claimant| claimant.thread.is_some()));
+        // Threads that share sockets meet on any shard, and each more halves their batches.
+        let useful = owners.count_ones() + (users(all()) & !owners).count_ones() / 2;
+        let crowding = |shard: &usize| {
+            let there = || self.0.iter().filter(|it| it.shard == *shard).map(|it| it.claimant);
+            ((users(there()) & !new.users).count_ones(), there().count())
+        };
+        let others = 0..usable.min(useful as usize);
+        [current].into_iter().chain(others).min_by_key(crowding).unwrap_or(current)
+    }
+}
+
+fn users(claimants: impl Iterator<Item = Claimant>) -> u64 {
+    claimants.fold(0, |all, claimant| all | claimant.users)
 }
 
 #[cfg(test)]
@@ -64,12 +75,15 @@ mod tests {
     }
 
     #[test]
-    fn shared_sockets_spread_over_no_more_shards_than_they_have_threads() {
-        let (mut claims, now) = (Claims::default(), Instant::now());
-        let shared = |cookie| Claimant { thread: None, cookie, users: 0b11 };
-        for _ in 0..2 {
-            assert_eq!([1, 2, 3, 4].map(|it| claims.renew(shared(it), 0, 8, now)), [0, 1, 0, 1]);
-        }
+    fn shared_sockets_get_a_shard_for_every_two_threads_and_keep_to_their_own() {
+        let shards = |users: [u64; 4]| {
+            let (mut claims, now) = (Claims::default(), Instant::now());
+            let shared = |at: usize| Claimant { thread: None, cookie: at as u64, users: users[at] };
+            [0, 1, 2, 3].map(|at| claims.renew(shared(at), 0, 8, now))
+        };
+        assert_eq!(shards([0b11; 4]), [0; 4]);
+        assert_eq!(shards([0b1111; 4]), [0, 1, 0, 1]);
+        assert_eq!(shards([0b11, 0b1100, 0b1100, 0b11]), [0, 1, 1, 0]);
     }
 
     #[test]
