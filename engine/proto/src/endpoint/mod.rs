@@ -126,6 +126,7 @@ impl<H: Host> Endpoint<H> {
             && matches!(self.cx.channels.owner(link, channel), Some((_, Role::Data))))
     }
 
+    #[inline(always)]
     pub fn handle_link_event(&mut self, link: LinkKind, event: link::Event<'_>) {
         self.link_events += 1;
         if let Some((id, addrs)) = self.take_link_event(link, &event) {
@@ -134,7 +135,7 @@ impl<H: Host> Endpoint<H> {
     }
 
     /// Returns the session and the flow, if the event is a packet whose socket must be located first.
-    #[inline(always)]
+    #[inline(never)]
     fn take_link_event(
         &mut self,
         link: LinkKind,

@@ -152,7 +152,7 @@ impl<H: Host> Traffic<H> {
         self.sender.on_ack(packets, flows, &mut self.outbox, cx)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_data(
         &mut self,
         mut bytes: &[u8],
