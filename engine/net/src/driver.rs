@@ -8,8 +8,8 @@ use std::time::Instant;
 use ipnet::IpNet;
 use keelgram_ops::settings;
 use keelgram_proto::{
-    Config, Endpoint, Envelope, Limits, Listener, LocalNetwork, MAX_MESSAGE_BYTES, QUERY_BYTES,
-    SendError,
+    Config, Endpoint, Envelope, Inquiry, Limits, Listener, LocalNetwork, MAX_MESSAGE_BYTES,
+    QUERY_BYTES, SendError,
 };
 use keelgram_sys::background::{Handle, Next};
 use keelgram_sys::lock::Lock;
@@ -56,6 +56,8 @@ pub struct Driver<S: Sockets> {
     coalescer: Coalescer,
     queue_budget: QueueBudget,
     rows: Rows,
+    /// Inquiries that a thread has left unanswered.
+    overdue: Vec<Inquiry>,
     /// The endpoint's count when the private port was last read in the background.
     early_flows: u64,
 }
@@ -149,6 +151,7 @@ impl<S: Sockets> Driver<S> {
             coalescer: Coalescer::default(),
             queue_budget,
             rows: Rows::default(),
+            overdue: Vec::new(),
             early_flows: 0,
         });
         driver.set_leaving(false);
@@ -234,6 +237,9 @@ impl<S: Sockets> Driver<S> {
 
     #[inline(always)]
     fn poll_links(&mut self) {
+        if !self.overdue.is_empty() {
+            self.endpoint.return_inquiries(std::mem::take(&mut self.overdue));
+        }
         if self.endpoint.is_backlogged() {
             return self.work_off_backlog();
         }
@@ -253,7 +259,12 @@ impl<S: Sockets> Driver<S> {
         self.wake_background();
     }
 
-    pub fn wake_background(&mut self) {
+    pub fn ask_at_next_poll(&mut self, inquiries: Vec<Inquiry>) {
+        self.overdue.extend(inquiries);
+        self.wake_background();
+    }
+
+    fn wake_background(&mut self) {
         self.wakes_at = Some(self.now);
         self.data_task.wake_at(self.now);
     }

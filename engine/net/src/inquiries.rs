@@ -30,7 +30,7 @@ impl<S: Sockets> Inquiries<S> {
         Self { net, is_leaving, list: driver.endpoint.take_inquiries() }
     }
 
-    /// Also answers those that follow from them, or leaves the rest to the background thread.
+    /// Also answers those that follow from them, or leaves the rest to the next poll.
     fn answer(self) {
         let mut next = Some(self);
         for round in 1..=MAX_ROUNDS {
@@ -42,7 +42,7 @@ impl<S: Sockets> Inquiries<S> {
                 driver.flush();
                 next = driver.endpoint.has_inquiries().then(|| Self::take(driver));
                 if round == MAX_ROUNDS {
-                    driver.wake_background();
+                    next.take().into_iter().for_each(|rest| driver.ask_at_next_poll(rest.list));
                 }
             };
             if net.with_driver(hand_over).is_none() {

@@ -1,6 +1,6 @@
 //! Where a session's events wait while the socket for one of its packets is being located.
 //!
-//! To the session that is no different from a slow path. Other sessions do not wait.
+//! To the session that is no different from a slow path. Other sessions wait only once it is full.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,7 @@ use crate::context::{Inquiry, Purpose, SessionId};
 use crate::link::{ChannelId, Ending, Event, LinkKind};
 use crate::wire::FlowAddrs;
 
-/// With this much parked, the links wait.
+/// With this much parked, the links are polled only for their own upkeep.
 const FULL_BYTES: usize = 1 << 20;
 const MAX_SPARE_BYTES: usize = 256 << 10;
 

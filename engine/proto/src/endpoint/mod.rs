@@ -193,7 +193,13 @@ impl<H: Host> Endpoint<H> {
         self.cx.inquiries.extend(self.parking.inquiries());
     }
 
-    /// They may be answered in any order. A session whose inquiry is not waits until it is repeated.
+    /// They are to be taken again.
+    #[cold]
+    pub fn return_inquiries(&mut self, inquiries: Vec<Inquiry>) {
+        self.cx.inquiries.extend(inquiries);
+    }
+
+    /// Each must be answered or returned, in any order.
     pub fn take_inquiries(&mut self) -> Vec<Inquiry> {
         std::mem::take(&mut self.cx.inquiries)
     }

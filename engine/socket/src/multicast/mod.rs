@@ -61,6 +61,8 @@ use crate::{Runtime, Socket};
 /// sender on this host trusts its count of sockets.
 const JOIN_WAIT: Duration = Duration::from_millis(20);
 const SOLICIT_AGAIN: Duration = Duration::from_millis(4);
+/// How long a close waits for another thread to finish changing the socket's filter.
+const LONGEST_SUBSCRIBE: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(500);
 /// How soon an engine that could not start is tried again.
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
@@ -202,17 +204,18 @@ impl Multicast {
         }
         let inbox = socket.inbox();
         let is_shared = inbox.has(Flags::SHARED) || socket.handover().is_pending();
-        let (cookie, began) = (socket.cookie(), Instant::now());
-        let wait_while = |is_busy: &dyn Fn(&mut Engine) -> bool| {
-            while self.drive_all(is_busy) && began.elapsed() < settings::get().linger {
+        let cookie = socket.cookie();
+        let wait_while = |is_busy: &dyn Fn(&mut Engine) -> bool, limit| {
+            let began = Instant::now();
+            while self.drive_all(is_busy) && began.elapsed() < limit {
                 sleep::briefly(NAP);
             }
         };
-        wait_while(&|engine| !engine.release_backlogs_of(cookie));
+        wait_while(&|engine| !engine.release_backlogs_of(cookie), settings::get().linger);
         self.drive_each(|engine| engine.forget_socket(cookie, is_shared));
         if is_shared && !inbox.has(Flags::READER_SEEN) {
             // The next holder may not have the library, and could then never remove the filter.
-            wait_while(&|engine| engine.is_subscribing(cookie));
+            wait_while(&|engine| engine.is_subscribing(cookie), LONGEST_SUBSCRIBE);
             Member::new(socket).unsubscribe_all();
         }
     }

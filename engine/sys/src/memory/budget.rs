@@ -17,7 +17,7 @@ const SHARE: usize = 4;
 /// What glibc's `malloc` maps for each new thread, and so for the background thread.
 const ARENA_BYTES: usize = 64 << 20;
 /// What may be charged between two looks at a control group that has a limit, and at one that has
-/// none. A process that stays below the first never looks.
+/// none.
 const STEP_BYTES: usize = 512 << 10;
 const UNLIMITED_STEP_BYTES: usize = 8 << 20;
 const FIRST_CEILING: usize = 2 * STEP_BYTES;

@@ -26,7 +26,7 @@ use super::{Counter, Page};
 /// How long a process goes on copying for a capture that has died or stopped.
 pub const LEASE: Duration = Duration::from_secs(3);
 
-static TAP: PerProcess<Lock<Tap>> = PerProcess::new();
+static TAP: PerProcess<Tap> = PerProcess::new();
 static WAS_ON: AtomicBool = AtomicBool::new(false);
 
 /// The tap's part of the statistics page.
@@ -47,34 +47,42 @@ impl Control {
     pub(super) fn is_leased(&self) -> bool {
         self.leased_until.load(Relaxed) != 0
     }
+
+    /// The lease, as an error if it has run out.
+    fn check_lease(&self) -> Result<u64, u64> {
+        let lease = self.leased_until.load(Relaxed);
+        // One that is too far ahead was written before the clock was set back.
+        let left = lease.checked_sub(clock::wall_time()).map(Duration::from_nanos);
+        if left.is_some_and(|left| left <= 2 * LEASE) { Ok(lease) } else { Err(lease) }
+    }
 }
 
 #[derive(Default)]
 struct Tap {
-    ring: Option<Writer>,
+    ring: Lock<Option<Writer>>,
+    /// Held while the ring is made, which is slow.
+    making: Lock<()>,
 }
 
 impl Tap {
-    /// `counted` is how many datagrams had been counted before this one.
-    fn copy<'a>(
-        &mut self,
-        page: &Page,
-        (seen, counted): (&Sighting, u64),
-        parts: impl Iterator<Item = &'a [u8]>,
-    ) {
-        let control = page.tap_control();
-        let lease = control.leased_until.load(Relaxed);
-        // One that is too far ahead was written before the clock was set back.
-        let left = lease.checked_sub(clock::wall_time()).map(Duration::from_nanos);
-        if left.is_none_or(|left| left > 2 * LEASE) {
-            self.ring = None;
-        } else if self.ring.is_none() {
-            self.ring = Writer::create(counted).ok();
+    /// `counted` is how many datagrams it will not see.
+    fn make_ring(&self, control: &Control, counted: u64) {
+        let _making = self.making.lock();
+        if control.check_lease().is_ok() && self.ring.lock().is_none() {
+            let ring = Writer::create(counted).ok();
+            *self.ring.lock() = ring;
             control.rings_made.fetch_add(1, Release);
         }
-        match &mut self.ring {
-            Some(ring) => ring.append(seen, parts),
-            None => drop(control.leased_until.compare_exchange(lease, 0, Relaxed, Relaxed)),
+    }
+
+    fn copy<'a>(&self, control: &Control, seen: &Sighting, parts: impl Iterator<Item = &'a [u8]>) {
+        let mut ring = self.ring.lock();
+        match (control.check_lease(), &mut *ring) {
+            (Ok(_), Some(ring)) => ring.append(seen, parts),
+            (Ok(lease) | Err(lease), _) => {
+                *ring = None;
+                let _ = control.leased_until.compare_exchange(lease, 0, Relaxed, Relaxed);
+            }
         }
     }
 }
@@ -103,14 +111,15 @@ pub fn was_on() -> bool {
 #[cold]
 pub fn copy<'a>(seen: &Sighting, parts: impl Iterator<Item = &'a [u8]>) {
     let Some(page) = super::PAGE.get() else { return };
-    let tap = TAP.get_or_init(Lock::default);
-    let mut held = tap.lock();
-    if held.ring.is_some() {
-        return held.copy(page, (seen, 0), parts);
+    let (tap, control) = (TAP.get_or_init(Tap::default), page.tap_control());
+    if tap.ring.lock().is_some() {
+        return tap.copy(control, seen, parts);
     }
-    drop(held);
-    // The datagram in hand has been counted already. Making the ring is slow.
+    // The datagram in hand has been counted already.
     let (seen, counted) = (*seen, datagrams_counted(page).saturating_sub(1));
     let bytes = parts.collect::<Vec<_>>().concat();
-    slow::when_allowed(move || tap.lock().copy(page, (&seen, counted), [&*bytes].into_iter()));
+    slow::when_allowed(move || {
+        tap.make_ring(control, counted);
+        tap.copy(control, &seen, [&*bytes].into_iter());
+    });
 }
