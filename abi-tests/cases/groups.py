@@ -80,7 +80,7 @@ def members_get_a_burst_and_the_kernel_is_spared():
 def threads_send_to_many_groups_at_once():
     groups = [(f"239.1.7.{last}", GROUP[1]) for last in range(1, 11)]
     members = [socket.socket(socket.AF_INET, socket.SOCK_DGRAM) for _ in groups]
-    for sock, group in zip(members, groups):
+    for sock, group in zip(members, groups, strict=True):
         sock.bind(group)
         sock.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, socket.inet_aton(group[0]) + LOOPBACK)
     shared = sender()

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use keelgram_ops::settings;
+use keelgram_ops::{log, settings};
 use keelgram_sys::fd::{self, Need};
 use keelgram_sys::lock::Lock;
 
@@ -178,5 +178,6 @@ impl<S: Sockets> Shards<S> {
         let started = Instant::now();
         self.in_use().for_each(|net| net.linger(started));
         self.in_use().for_each(Net::close_sessions);
+        log::flush();
     }
 }

@@ -8,11 +8,14 @@ mod filter;
 mod spans;
 
 use std::fmt::{self, Write};
-use std::time::SystemTime;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use destination::write_file;
 pub use filter::Filter;
-use keelgram_sys::slow;
+use keelgram_sys::process::PerProcess;
+use keelgram_sys::{sleep, slow};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -21,6 +24,9 @@ use crate::settings::{self, Problem};
 
 /// Under `PIPE_BUF`, so that lines from several processes never mix.
 const LINE_BYTES: usize = 2000;
+const FLUSH_PATIENCE: Duration = Duration::from_millis(100);
+
+static UNWRITTEN: PerProcess<AtomicU32> = PerProcess::new();
 
 /// Reads the settings and sends events to the log. Opens no descriptor and starts no thread.
 pub fn init() {
@@ -48,7 +54,21 @@ pub(crate) fn report_problem(problem: &Problem) {
 }
 
 fn write_line(level: Level, text: fmt::Arguments<'_>) {
-    slow::when_allowed(compose(level, text));
+    let (write, unwritten) = (compose(level, text), UNWRITTEN.get_or_init(AtomicU32::default));
+    unwritten.fetch_add(1, Relaxed);
+    slow::when_allowed(move || {
+        write();
+        unwritten.fetch_sub(1, Relaxed);
+    });
+}
+
+/// Call before the process ends. Gives other threads a moment to write the lines that they have put off.
+pub fn flush() {
+    let began = Instant::now();
+    while UNWRITTEN.get().is_some_and(|it| it.load(Relaxed) > 0) && began.elapsed() < FLUSH_PATIENCE
+    {
+        sleep::briefly(Duration::from_micros(100));
+    }
 }
 
 /// Returns what writes the line, which may wait.
@@ -149,7 +169,6 @@ impl Subscriber for Logger {
 mod tests {
     use std::os::unix::process::ExitStatusExt;
     use std::sync::Arc;
-    use std::time::{Duration, Instant};
     use std::{env, process, thread};
 
     use keelgram_sys::background::{self, Next, Task};
@@ -178,6 +197,16 @@ mod tests {
         let output = command.arg(NAME).env("IS_THE_CHILD", "1").output().unwrap();
         assert_eq!(output.status.signal(), Some(libc::SIGABRT));
         assert!(String::from_utf8_lossy(&output.stderr).contains("on purpose"), "{output:?}");
+    }
+
+    #[test]
+    fn a_line_that_waits_for_a_lock_holds_up_the_end_of_the_process() {
+        let hold = slow::forbid();
+        write_line(Level::INFO, format_args!("put off"));
+        let began = Instant::now();
+        flush();
+        assert!(began.elapsed() >= FLUSH_PATIENCE);
+        drop(hold);
     }
 
     #[test]
